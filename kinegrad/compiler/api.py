@@ -1,0 +1,117 @@
+"""`kernel`, and two helpers for writing derivative rules."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+
+from kinegrad.compiler import cache, jax_internals, lowering, primitive
+from kinegrad.compiler.jax_internals import Spec
+from kinegrad.compiler.rows import Row, flat_jvp
+
+F = TypeVar("F", bound=Callable[..., Any])
+Jvp = Callable[[tuple[Any, ...], Any, tuple[Any, ...]], Any]
+
+
+def kernel(fn: F, *, jvp: Jvp | None = None) -> F:
+    """Return a function with the same meaning as `fn` that runs as native code on a CPU.
+
+    `fn` takes and returns pytrees of arrays and must be traceable, as for `jax.jit`. The result
+    works eagerly and under every JAX transformation; `vmap` maps rows onto SIMD lanes and threads.
+    Unlike in XLA, a product with a constant zero is zero even if the other factor is not finite.
+    A function that cannot be compiled runs on XLA, with one warning that says why.
+
+    jvp: an optional rule `jvp(args, result, tangents)` that returns the tangent of `result`.
+        `tangents` is shaped like `args`, with None for each array that is held fixed. The rule
+        must be linear in `tangents`; higher derivatives differentiate the rule.
+    """
+    return _wrap(fn, jvp, key=None)
+
+
+def library_kernel(fn: F, *, jvp: Jvp | None = None) -> F:
+    """A `kernel` for this package's own functions, looked up on disk before it is traced.
+
+    `fn` must be defined at the top of a module and return only tuples, lists and dictionaries of
+    arrays. The `repr` of its arguments' static data must say all that `fn` reads of that data.
+    """
+    return _wrap(fn, jvp, key=f"{fn.__module__}.{fn.__qualname__}")
+
+
+def partial_jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """The tangent of `fn(*args)`, where None in `tangents` holds that part of `args` fixed."""
+    flat, tree = jax.tree.flatten(tuple(args))
+    moved: list[Any] = []
+
+    def align(tangent: Any, arg: Any) -> None:
+        moved.extend([tangent] * len(jax.tree.leaves(arg)))
+
+    jax.tree.map(align, tuple(tangents), tuple(args), is_leaf=lambda x: x is None)
+    return flat_jvp(lambda *xs: fn(*tree.unflatten(xs)), flat, moved)
+
+
+def reads(fn: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    """`args`, with each array replaced by whether the result of `fn(*args)` may depend on it."""
+    flat, tree = jax.tree.flatten(args)
+    sources = jax_internals.to_program(jax.make_jaxpr(fn)(*args)).sources
+    flags = [any(own >> k & 1 for own in sources) for k in range(len(flat))]
+    return tuple(tree.unflatten(flags))
+
+
+def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
+    name = getattr(fn, "__name__", type(fn).__name__)
+
+    @functools.lru_cache(256)
+    def prepare(tree: Any, specs: tuple[Spec, ...], x64: bool) -> tuple[Row, list[Any]]:
+        def trace() -> tuple[Any, Any]:
+            jaxpr, result = jax.make_jaxpr(
+                lambda *flat: fn(*tree.unflatten(flat)), return_shape=True
+            )(*specs)
+            leaves, nesting = jax.tree.flatten(result)
+            return jaxpr, nesting.unflatten(range(len(leaves)))
+
+        def rule(args: list[Any], outs: list[Any], tangents: list[Any]) -> list[Any]:
+            assert jvp is not None
+            result = jax.tree.structure(row.signature.nesting).unflatten(outs)
+            pushed = jvp(tree.unflatten(args), result, tree.unflatten(tangents))
+            given = jax.tree.structure(result).flatten_up_to(pushed)
+            return [
+                jax.numpy.zeros_like(y) if t is None else t
+                for y, t in zip(outs, given, strict=True)
+            ]
+
+        captured: list[Any] = []
+        if key:
+            types = [(s.shape, s.dtype.name, s.weak_type) for s in specs]
+            row = Row(trace, specs, cache.name(key, str(tree), types, x64), jvp and rule)
+        else:
+            jaxpr, nesting = trace()
+            jaxpr, captured = jax_internals.lift_tracers(jaxpr)
+            if captured and jvp:
+                raise TypeError(f"{name} has a jvp rule, so pass it traced values as arguments.")
+            inputs = [*map(jax_internals.spec_of, captured), *specs]
+            row = Row(lambda: (jaxpr, nesting), inputs, None, jvp and rule)
+        row.name = name
+        return row, captured
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            raise TypeError(f"Kernels take positional arguments only, but {name} got {[*kwargs]}.")
+        flat, tree = jax.tree.flatten(args)
+        specs = tuple(map(jax_internals.spec_of, flat))
+        row, captured = prepare(tree, specs, jax.config.read("jax_enable_x64"))
+        if captured:
+            prepare.cache_clear()  # the captured values die with the present trace
+        flat = captured + flat
+        if not key and jax_internals.has_effects(row.jaxpr):
+            lowering.warn_once(row, "it has side effects, such as a callback or a debug print")
+            outs = row(*flat)
+        else:
+            outs = primitive.bind(flat, row, (), ((),) * len(flat))
+        return jax.tree.structure(row.signature.nesting).unflatten(outs)
+
+    call.__name__ = call.__qualname__ = name
+    call.__doc__ = fn.__doc__
+    return cast(F, jax.jit(call, inline=True))

@@ -1,0 +1,104 @@
+"""From a row to a call of its machine code: the compiler's passes, in order."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kinegrad.compiler import arrays, cache, machine, runtime
+from kinegrad.compiler.algebra import Algebra
+from kinegrad.compiler.emit import emit
+from kinegrad.compiler.graph import code_of
+from kinegrad.compiler.grid import Axes, Grid, Layout, lay_out
+from kinegrad.compiler.jax_internals import Spec
+from kinegrad.compiler.rows import Row
+from kinegrad.compiler.rules.control import run_on_grid
+from kinegrad.compiler.scratch import stored_dtype
+
+_registered: set[str] = set()
+
+
+def call(args: Sequence[Any], row: Row, grid: Grid, axes: Axes) -> list[Any]:
+    """Run `row` over the grid through XLA's FFI. Raises `NotCompilableError`."""
+    specs = [*row.inputs, *row.outputs]
+    dtypes = {code_of(s.dtype) for s in specs}
+    wide = machine.host().lanes(8 if "f8" in dtypes else 4)
+    layout = lay_out(grid, axes, [s.size for s in row.inputs], wide)
+    shapes = [Spec(layout.grid + s.shape, stored_dtype(code_of(s.dtype))) for s in row.outputs]
+    operands = [
+        layout.arrange(x, has).astype(stored_dtype(code_of(x.dtype)))
+        for x, has in zip(args, axes, strict=True)
+        if math.prod(x.shape)
+    ]
+    filled = [s for s in shapes if s.size] if math.prod(grid) else []
+    if not filled:
+        return [jnp.zeros(grid + s.shape, s.dtype) for s in row.outputs]
+    name = _target_name(row, layout, wide if layout.grid else 1)
+    results = iter(jax.ffi.ffi_call(name, filled)(*operands))
+    return [
+        layout.restore(next(results), grid).astype(s.dtype)
+        if s.size
+        else jnp.zeros(grid + s.shape, s.dtype)
+        for s in row.outputs
+    ]
+
+
+def source(row: Row, layout: Layout, lanes: int, target: machine.Target) -> str:
+    """The LLVM module for one block of rows. Empty arrays are neither passed nor returned."""
+    g, inner_grid = Algebra(), layout.grid[1:]
+    args: list[arrays.Array] = []
+    passed = 0
+    for spec, has in zip(row.inputs, layout.axes, strict=True):
+        shape = (*(n for n, h in zip(inner_grid, has[1:], strict=True) if h), *spec.shape)
+        if spec.size:
+            buffer = g.operand(passed, code_of(spec.dtype), math.prod(shape), any(has[:1]))
+            args.append(arrays.in_memory(g, buffer, shape))
+            passed += 1
+        else:
+            args.append(np.zeros(shape, np.int64))
+    results = run_on_grid(g, row, inner_grid, tuple(has[1:] for has in layout.axes), args)
+    buffers = [
+        arrays.buffer_of(g, y, code_of(spec.dtype))
+        for y, spec in zip(results, row.outputs, strict=True)
+        if spec.size
+    ]
+    return emit(g, passed, buffers, lanes, target)
+
+
+def _target_name(row: Row, layout: Layout, lanes: int) -> str:
+    """The length of the first axis is read at run time, so all batch sizes share their code."""
+    target = machine.host()
+    types = [(s.shape, s.dtype.name) for s in (*row.inputs, *row.outputs)]
+    entry = cache.name(row.digest, types, layout.grid[1:], layout.axes, lanes, target)
+    name = f"kinegrad_{entry}"
+    if name not in _registered:
+        code = _machine_code(entry, lambda: source(row, layout, lanes, target))
+        with machine.LOCK:
+            if name not in _registered:
+                _load_runtime(1)
+                _load_runtime(lanes)
+                (address,) = machine.load(code, ["handler"])
+                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
+                _registered.add(name)
+    return name
+
+
+def _machine_code(entry: str, text: Callable[[], str]) -> bytes:
+    code = cache.read(entry)
+    if code is None:
+        code = machine.assemble(text(), machine.host())
+        cache.write(entry, code)
+    return code
+
+
+@functools.cache
+def _load_runtime(lanes: int) -> None:
+    text, symbols = runtime.module(lanes)
+    code = _machine_code(cache.name(text, machine.host()), lambda: text)
+    machine.load(code, symbols, export=True)

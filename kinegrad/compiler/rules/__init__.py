@@ -1,0 +1,5 @@
+"""The rules that turn each JAX primitive into scalar operations. Importing registers them."""
+
+from kinegrad.compiler.rules import control, elementwise, indexing, linalg, reductions, shapes
+
+__all__ = ["control", "elementwise", "indexing", "linalg", "reductions", "shapes"]

@@ -1,0 +1,21 @@
+"""Every error and warning that kinegrad raises on purpose."""
+
+
+class KinegradError(Exception):
+    """Base class of kinegrad's errors."""
+
+
+class ArgumentError(KinegradError, ValueError):
+    """An argument has the wrong shape, type, name or value."""
+
+
+class ModelError(ArgumentError):
+    """A model cannot be found or read."""
+
+
+class UnsupportedError(ModelError):
+    """A model, or a derivative, needs a feature that kinegrad lacks."""
+
+
+class KinegradWarning(UserWarning):
+    """The result is right, but something is worth knowing, such as a fall back to XLA."""

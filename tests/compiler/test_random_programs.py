@@ -1,0 +1,50 @@
+import jax
+import numpy as np
+import pytest
+from compiler.random_programs import random_program, random_rows
+
+from kinegrad.compiler import kernel, machine
+
+TOLERANCE = {np.float64: 1e-11, np.float32: 2e-4}
+
+
+def assert_same(found, expected, dtype):
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found, expected, rtol=TOLERANCE[dtype], atol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("seed", range(20))
+def test_random_program_equals_jax(seed, dtype):
+    rng = np.random.default_rng(seed)
+    program = random_program(rng)
+    a, b = random_rows(rng, 37, dtype), random_rows(rng, 37, dtype)
+    compiled, reference = kernel(program), jax.jit(jax.vmap(program))
+    assert_same(jax.vmap(compiled)(a, b), reference(a, b), dtype)
+    assert_same(np.stack(list(map(compiled, a, b))), reference(a, b), dtype)
+    shared = np.broadcast_to(np.nan_to_num(b[0], posinf=1, neginf=-1), b.shape)
+    assert_same(jax.vmap(compiled, (0, None))(a, shared[0]), reference(a, shared), dtype)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("seed", [100, 101])
+def test_every_batch_size_past_the_lane_count(seed, dtype):
+    rng = np.random.default_rng(seed)
+    program, most = random_program(rng), 2 * machine.host().lanes(np.dtype(dtype).itemsize) + 1
+    a, b = random_rows(rng, most, dtype), random_rows(rng, most, dtype)
+    expected, compiled = np.asarray(jax.jit(jax.vmap(program))(a, b)), jax.vmap(kernel(program))
+    for size in range(1, most + 1):
+        assert_same(compiled(a[:size], b[:size]), expected[:size], dtype)
+
+
+@pytest.mark.parametrize("seed", range(200, 208))
+def test_derivatives_of_a_random_program_equal_those_of_jax(seed):
+    rng = np.random.default_rng(seed)
+    program = random_program(rng, depth=1)
+    a, b = rng.normal(size=(2, 11, 4))
+    has_while = "while" in str(jax.make_jaxpr(program)(a[0], b[0]))
+    jacobian = jax.jacfwd if has_while else jax.jacrev
+    found, expected = (
+        jax.jit(jax.vmap(jacobian(f, (0, 1))))(a, b) for f in (kernel(program), program)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-10)

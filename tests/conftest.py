@@ -1,0 +1,34 @@
+import os
+import shutil
+import tempfile
+
+import jax
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+def pytest_configure(config):
+    """Start from an empty kernel cache, shared by the workers, unless one is named."""
+    if "KINEGRAD_CACHE_DIR" not in os.environ:
+        folder = os.environ["KINEGRAD_CACHE_DIR"] = tempfile.mkdtemp(prefix="kinegrad-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _bounded_memory():
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def use_xla(monkeypatch):
+    """Call this to run every later kernel of the test on XLA."""
+
+    def switch():
+        monkeypatch.setenv("KINEGRAD_BACKEND", "xla")
+        jax.clear_caches()
+
+    yield switch
+    jax.clear_caches()
