@@ -1,0 +1,59 @@
+"""Differentiable physics and control: MuJoCo's model in JAX, compiled to native CPU kernels."""
+
+from kinegrad import compiler, costs, mpc
+from kinegrad.dynamics.loading import builtin_models, load
+from kinegrad.dynamics.queries import (
+    body_angular_velocity,
+    body_orientation,
+    body_position,
+    body_velocity,
+    center_of_mass,
+    center_of_mass_velocity,
+    inverse_dynamics,
+    mass_matrix,
+    site_angular_velocity,
+    site_orientation,
+    site_position,
+    site_velocity,
+)
+from kinegrad.dynamics.simulation import linearize, rollout, step
+from kinegrad.dynamics.state import Flag, State
+from kinegrad.dynamics.system import System
+from kinegrad.errors import (
+    ArgumentError,
+    KinegradError,
+    KinegradWarning,
+    ModelError,
+    UnsupportedError,
+)
+
+__all__ = [
+    "ArgumentError",
+    "Flag",
+    "KinegradError",
+    "KinegradWarning",
+    "ModelError",
+    "State",
+    "System",
+    "UnsupportedError",
+    "body_angular_velocity",
+    "body_orientation",
+    "body_position",
+    "body_velocity",
+    "builtin_models",
+    "center_of_mass",
+    "center_of_mass_velocity",
+    "compiler",
+    "costs",
+    "inverse_dynamics",
+    "linearize",
+    "load",
+    "mass_matrix",
+    "mpc",
+    "rollout",
+    "site_angular_velocity",
+    "site_orientation",
+    "site_position",
+    "site_velocity",
+    "step",
+]

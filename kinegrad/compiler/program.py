@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from kinegrad.compiler.memo import memo
 
 
 class NotCompilableError(Exception):
@@ -39,12 +41,13 @@ class Program:
     equations: tuple[Equation, ...]
     outputs: tuple[int, ...]
 
-    @cached_property
+    @memo
     def digest(self) -> str:
         """A hash of everything that the compiler reads."""
-        return hashlib.sha256(_describe(vars(self)).encode()).hexdigest()
+        parts = (self.inputs, self.constants, self.equations, self.outputs)
+        return hashlib.sha256(_describe(parts).encode()).hexdigest()
 
-    @cached_property
+    @memo
     def sources(self) -> tuple[int, ...]:
         """For each output, a bit mask of the inputs that its value or derivative may read."""
         masks = {var: 1 << k for k, var in enumerate(self.inputs)}
@@ -58,7 +61,7 @@ def _describe(x: Any) -> str:
     if hasattr(x, "digest"):
         return str(x.digest)
     if isinstance(x, dict):
-        return _describe([item for item in x.items() if item[0] != "sources"])
+        return _describe(list(x.items()))
     if isinstance(x, tuple | list):
         return "(" + ",".join(map(_describe, x)) + ")"
     if isinstance(x, np.ndarray):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 
 from kinegrad.compiler import cache, jax_internals
 from kinegrad.compiler.jax_internals import Jaxpr, Spec
+from kinegrad.compiler.memo import memo
 from kinegrad.compiler.program import Program
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Row:
     def __repr__(self) -> str:
         return self.name
 
-    @cached_property
+    @memo
     def _traced(self) -> tuple[Jaxpr, Any]:
         with jax.enable_x64(self._x64), jax.disable_jit(False):
             return self._trace()
@@ -85,15 +85,15 @@ class Row:
     def jaxpr(self) -> Jaxpr:
         return self._traced[0]
 
-    @cached_property
+    @memo
     def program(self) -> Program:
         return jax_internals.to_program(jax_internals.expanded(self.jaxpr))
 
-    @cached_property
+    @memo
     def digest(self) -> str:
         return self.key or self.program.digest
 
-    @cached_property
+    @memo
     def signature(self) -> Signature:
         if self.key and (stored := cache.read(self.key)):
             return Signature(*ast.literal_eval(stored.decode()))
@@ -114,7 +114,7 @@ class Row:
     def sources(self) -> tuple[int, ...]:
         return self.signature.sources
 
-    @cached_property
+    @memo
     def outputs(self) -> list[Spec]:
         if not self.key:
             return jax_internals.output_specs(self.jaxpr)

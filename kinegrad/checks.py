@@ -1,0 +1,85 @@
+"""Turn users' arguments into arrays and names, or into errors that say what to do."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kinegrad.compiler.jax_internals import is_tracer
+from kinegrad.errors import ArgumentError
+
+_LISTED_NAMES = 12
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A JAX or NumPy array of real numbers, without moving anything to a device."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        traced = isinstance(value, list | tuple) and any(map(is_tracer, jax.tree.leaves(value)))
+        array = jnp.asarray(value) if traced else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} must be an array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise ArgumentError(f"{name} must be an array of real numbers, not {value!r:.60}.")
+    return array
+
+
+def as_floats(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """An array of the default float type, so that equal shapes never cause a second trace.
+
+    Values from the host stay there, as a copy: `jit` moves them faster than `device_put` does.
+    """
+    array = as_array(name, value)
+    if shape is not None:
+        check_shape(name, array, shape)
+    dtype = jnp.result_type(float)
+    if isinstance(array, jax.Array):
+        return array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
+    return array.astype(dtype)
+
+
+def check_shape(name: str, array: Any, shape: tuple[int, ...], user: str = "this model") -> None:
+    if array.shape != shape:
+        batched = array.ndim > len(shape) and array.shape[array.ndim - len(shape) :] == shape
+        hint = " For a batch, use jax.vmap." if batched else ""
+        raise ArgumentError(f"{name} has shape {array.shape}, but {user} needs {shape}.{hint}")
+
+
+def check_finite(name: str, array: Any) -> None:
+    """Raise if a value that is known by now holds a NaN or an infinity."""
+    if not is_tracer(array) and not np.isfinite(values := np.asarray(array)).all():
+        place = ", ".join(map(str, np.argwhere(~np.isfinite(np.atleast_1d(values)))[0]))
+        raise ArgumentError(f"{name} has a NaN or an infinity at [{place}]. Give finite values.")
+
+
+def check_type(name: str, value: Any, kind: type, source: str) -> None:
+    if not isinstance(value, kind):
+        found = type(value).__name__
+        raise ArgumentError(f"{name} must be a {kind.__name__}, not {found}. Use {source}.")
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if is_tracer(value):
+        raise ArgumentError(f"{name} sets the size of arrays, so it must be static under jit.")
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
+        raise ArgumentError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return operator.index(value)
+
+
+def unknown_name(kind: str, name: Any, known: Iterable[str]) -> ArgumentError:
+    """The error for a name that is not among `known`, listing those most like it."""
+    names = [n for n in known if n]
+    if not names:
+        return ArgumentError(f"No {kind} called {name!r}. Give the model a {kind} with that name.")
+    rest = ""
+    if len(names) > _LISTED_NAMES:
+        rest = f" and {len(names) - _LISTED_NAMES} more"
+        names = difflib.get_close_matches(str(name), names, _LISTED_NAMES, cutoff=0)
+    return ArgumentError(f"No {kind} called {name!r}. Choose from: {', '.join(names)}{rest}.")

@@ -1,0 +1,80 @@
+"""The result of planning, and its feedback law between knots."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kinegrad import checks
+from kinegrad.control.transcription import Knots
+from kinegrad.dynamics import manifold
+from kinegrad.dynamics.arrays import clamp
+from kinegrad.dynamics.state import State, checked
+from kinegrad.dynamics.structure import Structure
+
+_CLOCK_SLACK = 1e-3  # of a knot: a clock that sums time steps may fall just short of one
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """An immutable pytree, from `mpc.plan`.
+
+    controls (horizon, nu): each is held for `dt` seconds, which is `substeps` physics steps.
+    states: the horizon + 1 states that they lead to, starting with the given one.
+    gains (horizon, nu, 2 nv + na): the change in control per tangent change in state. If the cost
+    reads `state.ctrl`, nu more columns follow for that.
+    cost (): the sum of the cost over the knots, plus the final cost.
+    status (): an int32 to compare with `Status`. iterations (): how many the solver ran.
+    bounds: the lowest and the highest control, (nu,) each.
+    """
+
+    controls: Array
+    states: State
+    gains: Array
+    cost: Array
+    status: Array
+    iterations: Array
+    bounds: tuple[Array, Array] = field(repr=False)
+    knots: Knots = field(repr=False, metadata={"static": True})
+    structure: Structure = field(repr=False, metadata={"static": True})
+
+    @property
+    def substeps(self) -> int:
+        return self.knots.substeps
+
+    @property
+    def dt(self) -> float:
+        """The time between knots [s]."""
+        return self.substeps * self.structure.timestep
+
+    def control(self, state: State) -> Array:
+        """(nu,): feed-forward plus feedback at `state.time`, finite and within the limits.
+
+        Before the plan's start and after its end, the first and the last knot apply.
+        """
+        ctrl: Array = _control(self, state)
+        return ctrl
+
+    def sample(self, time: Array) -> tuple[State, Array, Array]:
+        """The planned state at this time [s], and the control and gain that apply then."""
+        s, horizon = self.structure, len(self.controls)
+        place = jnp.clip(jnp.nan_to_num((time - self.states.time[0]) / self.dt), 0, horizon)
+        k = jnp.minimum(jnp.floor(place + _CLOCK_SLACK).astype(jnp.int32), horizon - 1)
+        before, after = self.states[k], self.states[k + 1]
+        between = manifold.move(s, before, (place - k) * manifold.difference(s, after, before))
+        ctrl = jnp.where(place - k > _CLOCK_SLACK, after.ctrl, before.ctrl)
+        return dataclasses.replace(between, time=time, ctrl=ctrl), self.controls[k], self.gains[k]
+
+
+@jax.jit
+def _control(plan: Plan, state: State) -> Array:
+    checks.check_shape("plan.cost", plan.cost, (), "one plan")
+    state = checked(plan.structure, state)
+    reference, ctrl, gain = plan.sample(state.time)
+    correction = gain @ plan.knots.deviation(plan.structure, state, reference)
+    return clamp(ctrl + jnp.where(jnp.isfinite(correction), correction, 0.0), *plan.bounds)

@@ -1,0 +1,66 @@
+"""The backward pass of iLQR, with control limits (Tassa, Mansard and Todorov, 2014)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kinegrad.compiler.api import library_kernel
+from kinegrad.control.box_qp import box_qp, solve_free
+from kinegrad.control.problem import Linear, Quadratic, Room
+
+_LARGEST_KERNEL = (
+    80  # states and controls; above this the products dominate, and XLA compiles sooner
+)
+
+
+def _backward(
+    dynamics: Linear, running: Quadratic, final: Quadratic, room: Room, damping: Array
+) -> tuple[Array, Array, Array]:
+    n = len(final.gradient)
+
+    def knot(carry: Any, inputs: Any) -> Any:
+        (slope, curvature, saving), ((f, gap), cost, (low, high, slopes)) = carry, inputs
+        q = cost.gradient + f @ (slope + curvature @ gap)
+        qq = cost.hessian + (f @ curvature) @ f.T
+        q_x, q_u, q_xx, q_ux, q_uu = q[:n], q[n:], qq[:n, :n], qq[n:, :n], qq[n:, n:]
+
+        # Damping in proportion to the diagonal makes the step independent of the controls' units.
+        diagonal = jnp.abs(jnp.diagonal(q_uu))
+        unit = jnp.where(diagonal > 0, damping * diagonal, damping + (q_u == 0))
+        damped = q_uu + jnp.diag(unit)
+        step, free = box_qp(damped, q_u, low, high)
+        riding = jnp.zeros_like(q_ux)  # a control on a limit moves with that limit
+        if slopes is not None:
+            on_low = (step - low < high - step)[:, None]
+            riding = jnp.where(free[:, None], 0.0, jnp.where(on_low, *slopes))
+        gain = riding - solve_free(damped, free, q_ux + damped @ riding)
+
+        pushed = q_uu @ step
+        slope = q_x + (pushed + q_u) @ gain + step @ q_ux
+        curvature = q_xx + gain.T @ (q_uu @ gain + 2 * q_ux)
+        saving -= step @ (q_u + pushed / 2)
+        return (slope, (curvature + curvature.T) / 2, saving), (step, gain)
+
+    start = (*final, jnp.zeros_like(damping))
+    (_, _, saving), (steps, gains) = jax.lax.scan(
+        knot, start, (dynamics, running, room), reverse=True
+    )
+    return steps, gains, saving
+
+
+_backward_kernel = library_kernel(_backward)
+
+
+def backward_pass(
+    dynamics: Linear, running: Quadratic, final: Quadratic, room: Room, damping: Array
+) -> tuple[Array, Array, Array]:
+    """Feed-forward steps (T, m), gains (T, m, n) and the fall in cost that they predict.
+
+    The prediction is NaN if a control Hessian, after damping, is not positive definite.
+    """
+    run = _backward_kernel if dynamics.jacobian.shape[1] <= _LARGEST_KERNEL else _backward
+    return run(dynamics, running, final, room, damping)

@@ -1,0 +1,94 @@
+"""Small array helpers that trace quickly. Indices are NumPy arrays, known when tracing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def rows(x: Array, index: Any) -> Array:
+    """`x[index]`, in one equation."""
+    index = np.asarray(index, np.int32)
+    if index.size == 0:
+        return jnp.zeros(index.shape + x.shape[1:], x.dtype)
+    if index.ndim == 1 and np.all(np.diff(index) == 1):
+        whole = len(index) == len(x)
+        return x if whole else lax.slice_in_dim(x, int(index[0]), int(index[-1]) + 1)
+    dims = lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + x.ndim - 1)), (0,), (0,))
+    return lax.gather(x, index[..., None], dims, (1, *x.shape[1:]), mode="promise_in_bounds")
+
+
+def assemble(count: int, default: Any, *parts: tuple[np.ndarray, Array]) -> Array:
+    """`count` rows. Each part is (row numbers, rows); rows that none of them gives are `default`."""
+    filler = jnp.asarray(default, float)[None]
+    given = [
+        (np.ravel(index), x.reshape(np.size(index), *filler.shape[1:]))
+        for index, x in parts
+        if np.size(index)
+    ]
+    numbers = np.concatenate([np.zeros(0, int), *(index for index, _ in given)])
+    source = np.full(count, len(numbers))
+    source[numbers] = np.arange(len(numbers))
+    return rows(jnp.concatenate([*(x for _, x in given), filler]), source)
+
+
+def cat(*parts: Any) -> Array:
+    return jnp.concatenate(parts, -1)
+
+
+def halves(x: Array) -> list[Array]:
+    """The two three-vectors of a six-vector."""
+    return list(lax.split(x, (3, 3), x.ndim - 1))
+
+
+@jax.jit
+def dot(a: Any, b: Any) -> Array:
+    return jnp.sum(a * b, -1)
+
+
+@jax.jit
+def matvec(a: Array, v: Array) -> Array:
+    return jnp.sum(a * v[..., None, :], -1)
+
+
+@jax.jit
+def matmul(a: Array, b: Array) -> Array:
+    """For stacks of small matrices, which XLA fuses in this form."""
+    return jnp.sum(a[..., None] * b[..., None, :, :], -2)
+
+
+@jax.jit
+def outer(a: Array, b: Array) -> Array:
+    return a[..., :, None] * b[..., None, :]
+
+
+def symmetric(a: Array) -> Array:
+    """Reads only the lower triangle, so that the upper one is never computed."""
+    return jnp.where(np.tri(a.shape[-1], dtype=bool), a, a.mT)
+
+
+def clamp(x: Array, low: Any, high: Any) -> Array:
+    """Unlike `jnp.clip`, keeps the slope 1 on the bounds, where optimal controls often lie."""
+    return jnp.where(x < low, low, jnp.where(x > high, high, x))
+
+
+def clamp_where(limited: np.ndarray, x: Array, ranges: Array) -> Array:
+    return jnp.where(limited, clamp(x, *ranges.T), x) if limited.any() else x
+
+
+@jax.jit
+def tree_solve(matrix: Array, b: Array) -> Array:
+    """Solve a positive definite system, leaves first, which causes no fill-in on a tree."""
+    if b.size == 0:
+        return b
+    factor = lax.linalg.cholesky(matrix[::-1, ::-1], symmetrize_input=False)
+    x = b[::-1].reshape(len(b), -1)
+    for transposed in (False, True):
+        x = lax.linalg.triangular_solve(
+            factor, x, left_side=True, lower=True, transpose_a=transposed
+        )
+    return x[::-1].reshape(b.shape)

@@ -1,0 +1,71 @@
+"""What `mj_setConst` derives from the other parameters, and its derivative."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.compiler import partial_jvp
+from kinegrad.compiler.api import library_kernel
+from kinegrad.dynamics.arrays import rows, tree_solve
+from kinegrad.dynamics.kinematics import Configuration
+from kinegrad.dynamics.parameters import Model, Parameters, pinned_model
+from kinegrad.dynamics.rigid_body import mass_matrix, place_bodies
+from kinegrad.dynamics.topology import span
+
+DERIVED = ("dof_invweight0",)
+SOURCES = (
+    *("qpos0", "body_pos", "body_quat", "body_ipos", "body_iquat", "body_mass", "body_inertia"),
+    *("jnt_pos", "jnt_axis", "dof_armature", "actuator_armature", "actuator_gear"),
+)
+
+
+def at_position(model: Model, qpos: Array) -> Configuration:
+    """`qpos`, with mocap bodies where the model puts them."""
+    mocap = np.flatnonzero(model.structure.body_mocapid >= 0)
+    return Configuration(qpos, rows(model.body_pos, mocap), rows(model.body_quat, mocap))
+
+
+def _derive(model: Model) -> dict[str, Array]:
+    s, t = model.structure, model.structure.topology
+    mass = mass_matrix(model, place_bodies(model, at_position(model, model.qpos0)))
+    mean = np.eye(s.nv)
+    for dofs in (*t.quat_dof, *span(s.jnt_dofadr[t.free], 3)):
+        mean[np.ix_(dofs, dofs)] = 1 / 3
+    invweight = mean @ jnp.diagonal(tree_solve(mass, jnp.eye(s.nv)))
+    # MuJoCo takes a lone body on aligned slides to be a point mass, without its armature.
+    point = s.body_simple[s.dof_bodyid] == 2
+    point_mass = jnp.where(point, rows(model.body_mass, s.dof_bodyid), 1.0)
+    return {"dof_invweight0": jnp.where(point, 1 / point_mass, invweight)}
+
+
+@library_kernel
+def derive_constants(sys: Parameters) -> dict[str, Array]:
+    return _derive(pinned_model(sys))
+
+
+def _stored(model: Model) -> dict[str, Array]:
+    return {name: getattr(model, name) for name in DERIVED}
+
+
+def _stored_tangent(args: Any, result: Any, tangents: Any) -> Any:
+    if all(getattr(tangents[0], name) is None for name in SOURCES):
+        return dict.fromkeys(DERIVED)
+    return partial_jvp(_derive, args, tangents)
+
+
+_linked = library_kernel(_stored, jvp=_stored_tangent)
+
+
+def resolve(sys: Parameters) -> Model:
+    """`sys` as the physics reads it.
+
+    Derived fields keep their stored values, but take their tangents from their sources. The
+    gradient with respect to a whole `System` is then the same as that through `replace`.
+    """
+    model = pinned_model(sys)
+    return dataclasses.replace(model, **_linked(model))

@@ -1,0 +1,166 @@
+"""Forward dynamics, and its derivative by the implicit function theorem.
+
+With M the mass matrix, f the smooth force less the bias, c the constraint force, h the time step
+and D the damping that the integrator treats implicitly, two accelerations solve
+
+    M qacc = f + c(qacc)        and        (M + h D) stepped = f + c(qacc).
+
+The derivative differentiates these equations at their solution, never the solver's iterations.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.compiler import partial_jvp
+from kinegrad.compiler.api import library_kernel
+from kinegrad.dynamics import passive, rigid_body, solver
+from kinegrad.dynamics.actuators import actuation
+from kinegrad.dynamics.arrays import assemble, rows, tree_solve
+from kinegrad.dynamics.constraints import constraint_rows
+from kinegrad.dynamics.kinematics import Configuration
+from kinegrad.dynamics.parameters import Model
+from kinegrad.dynamics.rigid_body import Bodies
+from kinegrad.dynamics.state import State
+from kinegrad.dynamics.structure import Disable, Structure
+from kinegrad.dynamics.transmissions import transmissions
+
+Accelerations = tuple[Array, Array]  # qacc and stepped
+
+
+class Balance(NamedTuple):
+    bodies: Bodies
+    surplus: Array  # f - M a, for the acceleration `a` that it was taken at
+    damping: Array  # h D
+
+
+def configuration_of(state: State) -> Configuration:
+    return Configuration(state.qpos, state.mocap_pos, state.mocap_quat)
+
+
+def _is_explicit(s: Structure) -> bool:
+    return s.integrator == "rk4" or (s.integrator == "euler" and not s.enabled(Disable.EULERDAMP))
+
+
+@jax.jit
+def balance(model: Model, state: State, qacc: Array) -> Balance:
+    s, configuration = model.structure, configuration_of(state)
+    bodies = rigid_body.place_bodies(model, configuration)
+    lift, by_actuator = passive.gravity_compensation(model, bodies.kin), s.jnt_actgravcomp
+    driven = actuation(
+        model,
+        state,
+        transmissions(model, configuration, bodies.kin),
+        jnp.where(by_actuator[s.dof_jntid], lift, 0.0),
+    )
+    force = driven.joint_force + jnp.where(by_actuator[s.dof_jntid], 0.0, lift) + state.qfrc_applied
+    force += passive.spring_force(model, state.qpos) + passive.damper_force(model, state.qvel)
+    force -= rigid_body.newton_euler(
+        model, bodies, state.qvel, qacc, state.xfrc_applied, model.gravity
+    )
+
+    damping = jnp.zeros((s.nv, s.nv))
+    if not _is_explicit(s):
+        damping = jnp.diag(passive.damper_slope(model, state.qvel))
+    if s.integrator == "implicitfast":
+        # MuJoCo stores no coupling for the dofs of a "simple" body, unless it is a lone free one.
+        coupled = (s.dof_simplenum == 0) | np.isin(np.arange(s.nv), s.topology.lone_free_dofs)
+        damping += jnp.where(
+            np.outer(coupled, coupled) | np.eye(s.nv, dtype=bool), driven.damping, 0
+        )
+        damping += _gyroscopic_damping(model, bodies, state.qvel)
+    return Balance(bodies, force, s.timestep * damping)
+
+
+def _blocks(s: Structure) -> np.ndarray:
+    """Flat indices of the 6 x 6 block of each lone free body in an (nv, nv) matrix."""
+    dofs = s.topology.lone_free_dofs
+    return dofs[:, :, None] * s.nv + dofs[:, None, :]
+
+
+def _gyroscopic_damping(model: Model, bodies: Bodies, qvel: Array) -> Any:
+    s = model.structure
+    if not len(s.topology.lone_free_dofs):
+        return 0.0
+    slope = rigid_body.gyroscopic_slope(model, bodies, qvel)
+    return assemble(s.nv**2, 0.0, (_blocks(s), slope)).reshape(s.nv, s.nv)
+
+
+def _damped_solve(s: Structure, matrix: Array, force: Array) -> Array:
+    """Solve with M + h D, which is symmetric except in the blocks of lone free bodies."""
+    dofs = s.topology.lone_free_dofs
+    if s.integrator != "implicitfast" or not len(dofs):
+        return tree_solve(matrix, force)
+    blocks, b = rows(matrix.ravel(), _blocks(s)), rows(force, dofs)
+    for k in range(6):  # Gauss-Jordan. The mass dominates, so no pivoting is needed.
+        ratio = jnp.where(np.arange(6) == k, 0.0, blocks[:, :, k] * (1 / blocks[:, k, k, None]))
+        blocks, b = blocks - ratio[..., None] * blocks[:, None, k], b - ratio * b[:, k, None]
+    others = np.setdiff1d(np.arange(s.nv), dofs)
+    rest = tree_solve(rows(rows(matrix, others).T, others), rows(force, others))
+    return assemble(s.nv, 0.0, (dofs, b / jnp.diagonal(blocks, 0, 1, 2)), (others, rest))
+
+
+def accelerations(model: Model, state: State) -> Accelerations:
+    """Solve to convergence. For a differentiable result, pass it through `attach`."""
+    s, zero = model.structure, jnp.zeros_like(state.qvel)
+    bodies, force, damping = balance(model, state, zero)
+    mass = rigid_body.mass_matrix(model, bodies)
+    constraints = constraint_rows(model, state.qpos, state.qvel)
+
+    def constrained() -> tuple[Array, Array]:
+        warm = jnp.isfinite(state.qacc_warmstart) & s.enabled(Disable.WARMSTART)
+        qacc = solver.solve(mass, force, constraints, jnp.where(warm, state.qacc_warmstart, 0.0))
+        return qacc, mass @ qacc
+
+    qacc, total = jax.lax.cond(
+        constraints.engaged(), constrained, lambda: (tree_solve(mass, force), force)
+    )
+    return qacc, qacc if _is_explicit(s) else _damped_solve(s, mass + damping, total)
+
+
+def _given(model: Model, state: State, solution: Accelerations) -> Accelerations:
+    return solution
+
+
+def _implicit_tangent(args: Any, solution: Accelerations, tangents: Any) -> Accelerations:
+    (model, state, _), (d_model, d_state, _) = args, tangents
+    s, (qacc, stepped) = model.structure, solution
+    bodies, _, damping = balance(model, state, stepped)
+    d_bodies, d_surplus, d_damping = partial_jvp(
+        balance, (model, state, stepped), (d_model, d_state, None)
+    )
+    mass = rigid_body.mass_matrix(model, bodies)
+    constraints = constraint_rows(model, state.qpos, state.qvel)
+
+    def smooth() -> Any:
+        """The tangent of f - M qacc, with qacc held fixed."""
+        if _is_explicit(s):
+            return d_surplus
+        rest = (model, bodies, qacc - stepped)
+        return d_surplus - partial_jvp(rigid_body.mass_times, rest, (d_model, d_bodies, None))
+
+    def constraint_tangent() -> Array:
+        d_direct: Array = partial_jvp(
+            lambda *args: constraint_rows(*args).joint_force(qacc),
+            (model, state.qpos, state.qvel),
+            (d_model, d_state.qpos, d_state.qvel),
+        )
+        hessian = constraints.hessian(qacc)
+        return d_direct - hessian @ tree_solve(mass + hessian, smooth() + d_direct)
+
+    # Dry friction has a slope even where there is none yet.
+    engaged = constraints.engaged() | (d_model.dof_frictionloss is not None)
+    d_constraint = jax.lax.cond(engaged, constraint_tangent, lambda: jnp.zeros_like(qacc))
+    d_qacc = tree_solve(mass, smooth() + d_constraint)
+    if _is_explicit(s):
+        return d_qacc, d_qacc
+    return d_qacc, _damped_solve(s, mass + damping, d_surplus + d_constraint - d_damping @ stepped)
+
+
+# The identity on a solution of `accelerations`, with the derivative that such a solution has.
+attach = library_kernel(_given, jvp=_implicit_tangent)

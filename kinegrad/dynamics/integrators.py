@@ -1,0 +1,116 @@
+"""One time step, given a way to find accelerations."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.dynamics import actuators, forward, manifold
+from kinegrad.dynamics.arrays import assemble, rows
+from kinegrad.dynamics.forward import Accelerations
+from kinegrad.dynamics.kinematics import kinematics
+from kinegrad.dynamics.parameters import Model
+from kinegrad.dynamics.rotations import cross
+from kinegrad.dynamics.state import Flag, State
+from kinegrad.dynamics.structure import Activation, Disable, Structure
+from kinegrad.dynamics.transmissions import period, transmissions
+
+Solution = tuple[Array, Array]  # all that a step's solves found: `Accelerations`, for each stage
+_Accelerate = Callable[[State, Any], Accelerations]
+
+_LARGEST = 1e10  # MuJoCo's mjMAXVAL
+_RK4_OFFSETS = np.array([0, 0.5, 0.5, 1])
+_RK4_WEIGHTS = np.array([1, 2, 2, 1]) / 6
+
+
+def solve_step(model: Model, state: State) -> tuple[State, Solution]:
+    """The next state under `state.ctrl`. This runs the solver, so it is not differentiable."""
+    return _integrate(model, state, lambda stage, _: forward.accelerations(model, stage), None)
+
+
+def replay_step(model: Model, state: State, solution: Solution) -> State:
+    """The same step from its known solution, with exact derivatives of every order."""
+    return _integrate(
+        model, state, lambda stage, known: forward.attach(model, stage, known), solution
+    )[0]
+
+
+def _integrate(
+    model: Model, state: State, accelerate: _Accelerate, known: Solution | None
+) -> tuple[State, Solution]:
+    s, last = model.structure, state
+    if s.integrator == "rk4":
+        (velocity, acceleration, act_rate), last, solution = _runge_kutta(
+            model, state, accelerate, known
+        )
+        qacc, qvel = solution[0][-1], state.qvel + s.timestep * acceleration
+    else:
+        solution = qacc, acceleration = accelerate(state, known)
+        velocity = qvel = state.qvel + s.timestep * acceleration
+        act_rate = actuators.activation_rate(model, state)
+
+    qpos = manifold.move_position(s, state.qpos, s.timestep * velocity)
+    sound = qpos @ qpos + qvel @ qvel < _LARGEST**2
+    following = dataclasses.replace(
+        state,
+        qpos=qpos,
+        qvel=qvel,
+        act=_anchored(model, last, actuators.next_activation(model, state.act, act_rate)),
+        time=state.time + s.timestep,
+        qacc_warmstart=qacc,
+        flags=jnp.where(sound, state.flags, state.flags | Flag.DIVERGED.value),
+    )
+    return following, solution
+
+
+def _anchored(model: Model, state: State, act: Array) -> Array:
+    """The integrated setpoint of a servo on a rotation stays within half a turn of its length."""
+    s, own = model.structure, actuators.stateful(model.structure)
+    integrates = s.actuator_dyntype[own] == Activation.INTEGRATOR
+    if not integrates.any() or period(model) is None or not s.enabled(Disable.ACTUATION):
+        return act
+    configuration = forward.configuration_of(state)
+    length = transmissions(model, configuration, kinematics(model, configuration)).length
+    return rows(actuators.nearest_setpoint(model, assemble(s.nu, 0.0, (own, act)), length), own)
+
+
+def _runge_kutta(
+    model: Model, state: State, accelerate: _Accelerate, known: Solution | None
+) -> tuple[tuple[Array, ...], State, Solution]:
+    """The mean rates of position, velocity and activation, the last stage, and the solution."""
+    s = model.structure
+
+    def at(offset: Any, rates: Any) -> State:
+        return manifold.move(s, state, offset * jnp.concatenate(rates))
+
+    def run_stage(carry: Any, inputs: Any) -> Any:
+        (before, totals, guess), (offset, weight, solved) = carry, inputs
+        stage = dataclasses.replace(at(offset, before), qacc_warmstart=guess)
+        solved = accelerate(stage, solved)
+        velocity = _chart_velocity(s, offset * before[0], stage.qvel)
+        rates = (velocity, solved[0], actuators.activation_rate(model, stage))
+        totals = tuple(total + weight * rate for total, rate in zip(totals, rates, strict=True))
+        return (rates, totals, guess if known else solved[0]), (solved, rates)
+
+    zeros = (jnp.zeros(s.nv), jnp.zeros(s.nv), jnp.zeros(s.na))
+    stages = (s.timestep * _RK4_OFFSETS, _RK4_WEIGHTS, known)
+    (_, means, _), (solution, rates) = jax.lax.scan(
+        run_stage, (zeros, zeros, state.qacc_warmstart), stages
+    )
+    return means, at(s.timestep, [rate[2] for rate in rates]), solution
+
+
+def _chart_velocity(s: Structure, change: Array, qvel: Array) -> Array:
+    """The rate of `change`, a position measured from the step's start (Munthe-Kaas, 1999)."""
+    dofs = s.topology.quat_dof
+    if not len(dofs):
+        return qvel
+    turn = rows(change, dofs)
+    bracket = cross(turn, rows(qvel, dofs))
+    return qvel + assemble(s.nv, 0.0, (dofs, bracket / 2 + cross(turn, bracket) / 12))

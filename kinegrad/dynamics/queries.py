@@ -1,0 +1,164 @@
+"""Positions, velocities and rigid-body terms. All are differentiable to any order.
+
+Results are in the world frame and SI units. A body or site is given by its name or number. A
+trajectory or a batch of states gives results with the same leading axes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kinegrad import checks
+from kinegrad.compiler.api import library_kernel
+from kinegrad.dynamics import kinematics, rigid_body
+from kinegrad.dynamics.arrays import rows
+from kinegrad.dynamics.constants import at_position
+from kinegrad.dynamics.forward import configuration_of
+from kinegrad.dynamics.kinematics import Configuration
+from kinegrad.dynamics.parameters import pinned_model
+from kinegrad.dynamics.simulation import check_system
+from kinegrad.dynamics.state import State, checked
+from kinegrad.dynamics.system import System
+
+Name = str | int
+
+
+def body_position(sys: System, state: State, body: Name) -> Array:
+    """(3,) [m]: the origin of the body's frame, as `xpos`."""
+    return _query(sys, state, "body", body, "position")
+
+
+def body_orientation(sys: System, state: State, body: Name) -> Array:
+    """(4,): the quaternion (w, x, y, z) of the body's frame, as `xquat`."""
+    return _query(sys, state, "body", body, "orientation")
+
+
+def body_velocity(sys: System, state: State, body: Name) -> Array:
+    """(3,) [m/s]: the velocity of the origin of the body's frame."""
+    return _query(sys, state, "body", body, "velocity")
+
+
+def body_angular_velocity(sys: System, state: State, body: Name) -> Array:
+    """(3,) [rad/s], in world axes."""
+    return _query(sys, state, "body", body, "spin")
+
+
+def site_position(sys: System, state: State, site: Name) -> Array:
+    """(3,) [m], as `site_xpos`."""
+    return _query(sys, state, "site", site, "position")
+
+
+def site_orientation(sys: System, state: State, site: Name) -> Array:
+    """(4,): the quaternion (w, x, y, z) of the site's frame."""
+    return _query(sys, state, "site", site, "orientation")
+
+
+def site_velocity(sys: System, state: State, site: Name) -> Array:
+    """(3,) [m/s], in world axes."""
+    return _query(sys, state, "site", site, "velocity")
+
+
+def site_angular_velocity(sys: System, state: State, site: Name) -> Array:
+    """(3,) [rad/s], in world axes."""
+    return _query(sys, state, "site", site, "spin")
+
+
+def center_of_mass(sys: System, state: State, body: Name = 0) -> Array:
+    """(3,) [m]: of this body and all below it, as `subtree_com`. By default, of the whole model."""
+    return _query(sys, state, "body", body, "com")
+
+
+def center_of_mass_velocity(sys: System, state: State, body: Name = 0) -> Array:
+    """(3,) [m/s]: the velocity of `center_of_mass`."""
+    return _query(sys, state, "body", body, "com_velocity")
+
+
+def mass_matrix(sys: System, qpos: ArrayLike) -> Array:
+    """(nv, nv): the joint-space inertia at `qpos` (nq,), armature included."""
+    check_system(sys)
+    return _mass_matrix(sys, checks.as_floats("qpos", qpos, (sys.nq,)))
+
+
+def inverse_dynamics(sys: System, qpos: ArrayLike, qvel: ArrayLike, qacc: ArrayLike) -> Array:
+    """(nv,) [N, N m]: M qacc + bias. Armature counts; passive and constraint forces do not.
+
+    qpos: (nq,). qvel, qacc: (nv,).
+    """
+    check_system(sys)
+    rates = (checks.as_floats(name, x, (sys.nv,)) for name, x in (("qvel", qvel), ("qacc", qacc)))
+    return _inverse_dynamics(sys, checks.as_floats("qpos", qpos, (sys.nq,)), *rates)
+
+
+@library_kernel
+def _mass_matrix(sys: System, qpos: Array) -> Array:
+    model = pinned_model(sys)
+    return rigid_body.mass_matrix(model, rigid_body.place_bodies(model, at_position(model, qpos)))
+
+
+@library_kernel
+def _inverse_dynamics(sys: System, qpos: Array, qvel: Array, qacc: Array) -> Array:
+    model = pinned_model(sys)
+    bodies, nothing = rigid_body.place_bodies(model, at_position(model, qpos)), (sys.nbody, 6)
+    return rigid_body.newton_euler(model, bodies, qvel, qacc, jnp.zeros(nothing), model.gravity)
+
+
+def _query(sys: System, state: State, kind: str, name: Name, quantity: str) -> Array:
+    check_system(sys)
+    checks.check_type("state", state, State, "sys.state(...)")
+    return _answer(sys, state, _Question(kind, sys.structure.index(kind, name), quantity))
+
+
+@jax.tree_util.register_static
+class _Question(tuple[str, int, str]):
+    def __new__(cls, kind: str, index: int, quantity: str) -> _Question:
+        return super().__new__(cls, (kind, index, quantity))
+
+
+@jax.jit
+def _answer(sys: System, states: State, question: _Question) -> Array:
+    def one(state: State) -> Array:
+        state = checked(sys.structure, state)
+        return _evaluate(sys, configuration_of(state), state.qvel, question)
+
+    batched: Callable[[State], Array] = one
+    for _ in jnp.shape(states.time):
+        batched = jax.vmap(batched)
+    return batched(states)
+
+
+@library_kernel
+def _evaluate(sys: System, configuration: Configuration, qvel: Array, question: _Question) -> Array:
+    (kind, index, quantity), s, model = question, sys.structure, pinned_model(sys)
+    if quantity == "orientation":
+        of_all = kinematics.site_quaternions if kind == "site" else kinematics.body_quaternions
+        return of_all(model, configuration)[index]
+    kin = kinematics.kinematics(model, configuration)
+    twists = kinematics.body_twists(s, kin, qvel)
+    if quantity in ("com", "com_velocity"):
+        mean = functools.partial(_weighted_mean, model.body_mass, s.body_parentid, index)
+        at_com = kinematics.at_point(twists, kin.com)[1]
+        return mean(kin.origin + kin.com if quantity == "com" else at_com)
+    body = s.site_bodyid[index] if kind == "site" else index
+    point = (kinematics.site_frames(model, kin)[0] if kind == "site" else kin.pos)[index]
+    if quantity == "position":
+        return kin.origin[body] + point
+    return kinematics.at_point(twists[body], point)[quantity == "velocity"]
+
+
+def _weighted_mean(mass: Array, parents: np.ndarray, top: int, values: Array) -> Any:
+    """Over the subtree of `top`. If that has no mass, the value of `top` itself."""
+    subtree = [top]
+    for body in range(top + 1, len(parents)):
+        subtree += [body] if parents[body] in subtree else []
+    mass = rows(mass, subtree)
+    heavy = mass.sum() > 0
+    mean = mass @ rows(values, subtree) / jnp.where(heavy, mass.sum(), 1.0)
+    return jnp.where(heavy, mean, values[top])

@@ -1,0 +1,100 @@
+"""Inertial forces and the mass matrix (Featherstone, Rigid Body Dynamics Algorithms, ch. 5, 6)."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.dynamics.arrays import cat, dot, halves, matmul, matvec, outer, rows, symmetric
+from kinegrad.dynamics.kinematics import (
+    Configuration,
+    Kinematics,
+    at_point,
+    body_twists,
+    kinematics,
+)
+from kinegrad.dynamics.parameters import Model
+from kinegrad.dynamics.rotations import cross
+
+
+class Bodies(NamedTuple):
+    """What the rigid-body terms need to know of one configuration."""
+
+    kin: Kinematics
+    inertia: Array  # (nbody, 3, 3), about the centre of mass, in world axes
+
+
+def place_bodies(model: Model, configuration: Configuration) -> Bodies:
+    kin = kinematics(model, configuration)
+    # An inertia is its last moment times the identity, plus a term along each other axis.
+    last = model.body_inertia[:, 2:, None]
+    axes = matmul(kin.rot, model.body_irot[:, :, :2])
+    stretched = axes * (model.body_inertia[:, None, :2] - last)
+    return Bodies(kin, symmetric(last * np.eye(3) + matmul(stretched, axes.mT)))
+
+
+def joint_forces(model: Model, kin: Kinematics, force: Array, torque: Any) -> Array:
+    """(nv,) from a force and a torque on each body's centre of mass."""
+    wrench = cat(torque + cross(kin.com, force), force)
+    return dot(kin.axes, model.structure.topology.moves.T @ wrench)
+
+
+@jax.jit
+def newton_euler(
+    model: Model, bodies: Bodies, qvel: Array, qacc: Array, external: Array, gravity: Array
+) -> Array:
+    """The joint forces that give `qacc`, beside gravity and `external` (as `xfrc_applied`)."""
+    t, (kin, inertia) = model.structure.topology, bodies
+    twist = kin.axes * qvel[:, None]
+    (spin, speed), (angular, linear) = halves(t.carries @ twist), halves(twist)
+    drift = cat(cross(spin, angular), cross(spin, linear) + cross(speed, angular))
+
+    omega, velocity = at_point(body_twists(model.structure, kin, qvel), kin.com)
+    alpha, acceleration = at_point(t.moves @ (drift + kin.axes * qacc[:, None]), kin.com)
+    force = model.body_mass[:, None] * (acceleration + cross(omega, velocity) - gravity)
+    torque = matvec(inertia, alpha) + cross(omega, matvec(inertia, omega))
+    push, twist_on = halves(external)
+    return joint_forces(model, kin, force - push, torque - twist_on) + model.dof_armature * qacc
+
+
+def mass_times(model: Model, bodies: Bodies, qacc: Array) -> Array:
+    """M @ qacc in O(n), which is cheaper to differentiate than M."""
+    nothing = jnp.zeros((model.structure.nbody, 6))
+    return newton_euler(model, bodies, jnp.zeros_like(qacc), qacc, nothing, jnp.zeros(3))
+
+
+def _composites(model: Model, bodies: Bodies) -> tuple[Array, Array, Array]:
+    """Mass, first moment and inertia about the origin, of all that each dof moves."""
+    com, below = bodies.kin.com, model.structure.topology.moves.T
+    moment = model.body_mass[:, None] * com
+    products = symmetric(outer(moment, com))
+    squares = jnp.sum(products * np.eye(3), -1) @ (1 - np.eye(3))
+    inertia = bodies.inertia + jnp.where(np.eye(3, dtype=bool), squares[:, None], -products)
+    return below @ model.body_mass, below @ moment, jnp.tensordot(below, inertia, 1)
+
+
+@jax.jit
+def mass_matrix(model: Model, bodies: Bodies) -> Array:
+    mass, moment, inertia = _composites(model, bodies)
+    angular, linear = halves(bodies.kin.axes)
+    momentum = cat(
+        matvec(inertia, angular) + cross(moment, linear),
+        mass[:, None] * linear + cross(angular, moment),
+    )
+    lower = jnp.where(model.structure.topology.supports, dot(momentum[:, None], bodies.kin.axes), 0)
+    return symmetric(lower) + jnp.diag(model.dof_armature)
+
+
+def gyroscopic_slope(model: Model, bodies: Bodies, qvel: Array) -> Array:
+    """(n, 6, 6): the derivative in velocity of the bias force on each lone free body."""
+    dofs = model.structure.topology.lone_free_dofs
+    _, moment, inertia = (rows(x, dofs[:, 0])[:, None] for x in _composites(model, bodies))
+    nudge = halves(rows(bodies.kin.axes, dofs[:, 3:]))[0]  # [body, direction, world axis]
+    omega = matvec(nudge.mT, rows(qvel, dofs[:, 3:]))[:, None]
+    force = cross(nudge, cross(omega, moment)) + cross(omega, cross(nudge, moment))
+    torque = cross(nudge, matvec(inertia, omega)) + cross(omega, matvec(inertia, nudge))
+    return cat(jnp.zeros((len(dofs), 6, 3)), cat(force, matmul(torque, nudge.mT)).mT)

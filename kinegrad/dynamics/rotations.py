@@ -1,0 +1,90 @@
+"""Rotations. Quaternions are (w, x, y, z), and every function maps over leading axes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from kinegrad.dynamics.arrays import cat, dot, outer
+
+IDENTITY = np.array([1.0, 0, 0, 0])
+_SMALL = 1e-4  # a squared angle below which four terms of a series are exact to rounding
+
+
+def _cycle(v: Array) -> Array:
+    x, rest = lax.split(v, (1, 2), v.ndim - 1)
+    return cat(rest, x)
+
+
+@jax.jit
+def cross(a: Array, b: Array) -> Array:
+    return _cycle(a * _cycle(b) - _cycle(a) * b)
+
+
+def skew(v: Array) -> Array:
+    """The matrix of the cross product with `v`."""
+    return cross(np.eye(3), v[..., None, :])
+
+
+@jax.jit
+def normalised(v: Array) -> Array:
+    """`v` at unit length. Like MuJoCo, gives the first axis for a zero vector."""
+    size_sq = dot(v, v)[..., None]
+    tiny = size_sq < 1e-30
+    scaled = v * lax.rsqrt(jnp.where(tiny, 1.0, size_sq))
+    return jnp.where(tiny, np.eye(v.shape[-1])[0], scaled)
+
+
+def _parts(q: Array) -> Any:
+    return lax.split(q, (1, 3), q.ndim - 1)
+
+
+def conjugate(q: Array) -> Array:
+    return q * np.array([1.0, -1, -1, -1])
+
+
+@jax.jit
+def multiply(p: Array, q: Array) -> Array:
+    (pw, pv), (qw, qv) = _parts(p), _parts(q)
+    return cat(pw * qw - dot(pv, qv)[..., None], pw * qv + qw * pv + cross(pv, qv))
+
+
+@jax.jit
+def to_matrix(q: Array) -> Array:
+    """The rotation matrix of a unit quaternion."""
+    w, v = _parts(q)
+    twice = 2 * v
+    return (1 - dot(twice, v))[..., None, None] * np.eye(3) + outer(twice, v) + skew(w * twice)
+
+
+@jax.jit
+def exp(turn: Array) -> Array:
+    """The quaternion of a rotation vector [rad]. Smooth at zero, to every order."""
+    half_sq = dot(turn, turn)[..., None] / 4
+    small = half_sq < _SMALL
+    half = jnp.sqrt(jnp.where(small, 1.0, half_sq))  # sqrt has infinite slope at zero
+    cos = 1 + half_sq * (-1 / 2 + half_sq * (1 / 24 - half_sq * (1 / 720)))
+    sinc = 1 + half_sq * (-1 / 6 + half_sq * (1 / 120 - half_sq * (1 / 5040)))
+    sinc = jnp.where(small, sinc, jnp.sin(half) / half)
+    return cat(jnp.where(small, cos, jnp.cos(half)), turn * (sinc / 2))
+
+
+@jax.jit
+def log(q: Array) -> Array:
+    """The rotation vector [rad] of a quaternion, at most pi long. Smooth at the identity."""
+    w, v = _parts(jnp.where(q[..., :1] < 0, -q, q))
+    sin_sq = dot(v, v)[..., None]
+    small = sin_sq < _SMALL * w * w
+    sin, inverse_w = jnp.sqrt(jnp.where(small, 1.0, sin_sq)), 1 / jnp.where(small, w, 1.0)
+    tan_sq = sin_sq * inverse_w**2
+    series = inverse_w * (1 + tan_sq * (-1 / 3 + tan_sq * (1 / 5 - tan_sq * (1 / 7))))
+    return v * (2 * jnp.where(small, series, jnp.arctan2(sin, w) / sin))
+
+
+def difference(q: Array, reference: Array) -> Array:
+    """The rotation vector that turns `reference` into `q`, in the axes of `reference`."""
+    return log(multiply(conjugate(reference), q))

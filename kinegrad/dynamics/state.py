@@ -1,0 +1,123 @@
+"""The state of a simulation."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from enum import IntFlag
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad import checks
+from kinegrad.dynamics.parameters import Parameters
+from kinegrad.dynamics.structure import Structure
+from kinegrad.errors import ArgumentError
+
+
+class Flag(IntFlag):
+    """The bits of `State.flags`. Once set, a bit stays set in later steps."""
+
+    DIVERGED = 1  # a position or velocity is not finite, or is beyond 1e10
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class State:
+    """MjData's fields of the same names. Build one with `System.state` and `replace`.
+
+    qpos (nq,) [m, rad, quaternions]; qvel (nv,) [m/s, rad/s]; act (na,); time () [s].
+    ctrl (nu,): the control applied last. qacc_warmstart (nv,): the last step's acceleration.
+    mocap_pos (nmocap, 3) [m] and mocap_quat (nmocap, 4): poses of mocap bodies in the world.
+    qfrc_applied (nv,) [N, N m]. xfrc_applied (nbody, 6): force [N], then torque [N m], on each
+    body's centre of mass, in world axes. flags (): an int32 of `Flag` bits.
+
+    In a trajectory every field has a leading axis, and `states[k]` is one state.
+    """
+
+    qpos: Array
+    qvel: Array
+    act: Array
+    time: Array
+    ctrl: Array
+    mocap_pos: Array
+    mocap_quat: Array
+    qfrc_applied: Array
+    xfrc_applied: Array
+    qacc_warmstart: Array
+    flags: Array
+
+    def replace(self, **changes: Any) -> State:
+        """A copy with these fields changed. They take the dtypes of the fields they replace."""
+        for name, value in changes.items():
+            if name not in FIELDS:
+                raise checks.unknown_name("state field", name, FIELDS)
+            old = getattr(self, name)
+            if isinstance(old, jax.Array | np.ndarray):  # not a tree of vmap axes
+                changes[name] = jnp.asarray(checks.as_array(name, value), old.dtype)
+        return dataclasses.replace(self, **changes)
+
+    def __getitem__(self, index: Any) -> State:
+        leading = self.qpos.shape[:-1]
+        if not leading:
+            raise TypeError("Only a trajectory or a batch of states can be indexed.")
+        if isinstance(index, int) and not -leading[0] <= index < leading[0]:
+            raise IndexError(f"There is no state {index} among {leading[0]}.")
+        state: State = jax.tree.map(lambda x: x[index], self)
+        return state
+
+    @staticmethod
+    def from_mujoco(sys: Parameters, data: Any) -> State:
+        """A copy of the state in a `mujoco.MjData` of the same model."""
+        missing = [name for name in FIELDS if name != "flags" and not hasattr(data, name)]
+        if missing:
+            raise ArgumentError(f"data must be a mujoco.MjData, not {type(data).__name__}.")
+        given = {name: np.array(getattr(data, name)) for name in FIELDS if name != "flags"}
+        return build_state(sys, given)
+
+
+FIELDS = tuple(f.name for f in dataclasses.fields(State))
+
+
+def field_shapes(s: Structure) -> dict[str, tuple[int, ...]]:
+    shapes = [(s.nq,), (s.nv,), (s.na,), (), (s.nu,), (s.nmocap, 3), (s.nmocap, 4)]
+    return dict(zip(FIELDS, [*shapes, (s.nv,), (s.nbody, 6), (s.nv,), ()], strict=True))
+
+
+def build_state(sys: Parameters, given: dict[str, Any]) -> State:
+    """The model at `qpos0` and at rest, except for the given fields."""
+    shapes = field_shapes(sys.structure)
+    for name in given:
+        if name not in shapes:
+            raise checks.unknown_name("state field", name, FIELDS)
+        given[name] = checks.as_array(name, given[name])
+        checks.check_shape(name, given[name], shapes[name])
+    state: State = _build_state(sys, given)
+    return state
+
+
+@jax.jit
+def _build_state(sys: Parameters, given: dict[str, Any]) -> State:
+    s = sys.structure
+    mocap = np.flatnonzero(s.body_mocapid >= 0)
+    fields: dict[str, Any] = {name: np.zeros(shape) for name, shape in field_shapes(s).items()}
+    fields.update(qpos=sys.qpos0, mocap_pos=sys.body_pos[mocap], mocap_quat=sys.body_quat[mocap])
+    return standardised(State(**{**fields, **given}))
+
+
+def standardised(state: State) -> State:
+    """`state` in the default float type, which is the one that the physics runs in."""
+    floats = {name: jnp.asarray(getattr(state, name), float) for name in FIELDS if name != "flags"}
+    strong = {name: x.astype(x.dtype) for name, x in floats.items()}
+    return State(**strong, flags=jnp.asarray(state.flags, jnp.int32))
+
+
+def checked(s: Structure, state: State, name: str = "state") -> State:
+    """One state of this model, standardised. Call it while tracing, where it costs nothing."""
+    checks.check_type(name, state, State, "sys.state(...)")
+    for field, shape in field_shapes(s).items():
+        checks.check_shape(f"{name}.{field}", jnp.asarray(getattr(state, field)), shape)
+    return standardised(state)

@@ -1,0 +1,100 @@
+"""What the controls can do at one state: hold its pose, move it, or saturate."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.compiler.api import library_kernel
+from kinegrad.dynamics import actuators, passive, rigid_body
+from kinegrad.dynamics.arrays import clamp, dot, rows, tree_solve
+from kinegrad.dynamics.forward import configuration_of
+from kinegrad.dynamics.kinematics import kinematics
+from kinegrad.dynamics.parameters import Model, Parameters, pinned_model
+from kinegrad.dynamics.state import State
+from kinegrad.dynamics.structure import Activation, Structure
+from kinegrad.dynamics.transmissions import period, transmissions
+
+_FORCE_MARGIN = 1e-4  # of a force range, so that rounding cannot tip an actuator into saturation
+
+
+@library_kernel
+def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[Array, Array]:
+    """Two arrays (nu,), for the pose of `state` at rest.
+
+    The first is the control, within its limits, under which no actuator starts to move. The second
+    is about how far [m, rad] one more unit of each control moves the joints in `duration` seconds.
+    """
+    s, model, configuration = sys.structure, pinned_model(sys), configuration_of(state)
+    bodies, rest = rigid_body.place_bodies(model, configuration), jnp.zeros(s.nv)
+    mass = rigid_body.mass_matrix(model, bodies)
+    length, moment = transmissions(model, configuration, bodies.kin)
+    moment = jnp.where(actuators.switched_on(s)[:, None], moment, 0.0)
+    gain, bias = actuators.affine_law(model)
+    strength = gain[:, 0] + gain[:, 1] * length
+    integrates = s.actuator_dyntype == Activation.INTEGRATOR
+
+    load = rigid_body.newton_euler(model, bodies, rest, rest, state.xfrc_applied, model.gravity)
+    load -= passive.spring_force(model, state.qpos) + state.qfrc_applied
+    load -= passive.gravity_compensation(model, bodies.kin)
+    mobility = tree_solve(mass, moment.T)
+    coupling = moment @ mobility
+    own = jnp.diagonal(coupling)
+    ridge = jnp.where(own > 0, 1e3 * jnp.finfo(own.dtype).eps * own, 1.0)  # for redundant actuators
+    force = tree_solve(coupling + jnp.diag(ridge), load @ mobility)
+    hold = (force - bias[:, 0] - bias[:, 1] * length) / jnp.where(strength == 0, 1.0, strength)
+    hold = jnp.where(integrates | (strength == 0) | ~jnp.isfinite(hold), 0.0, hold)
+
+    of_servos = jnp.abs(bias[:, 1]) + jnp.abs(bias[:, 2]) / duration
+    of_joints = (
+        jnp.abs(rows(model.jnt_stiffness, s.dof_jntid)) + jnp.abs(model.dof_damping) / duration
+    )
+    impedance = mass / duration**2 + jnp.diag(of_joints) + (moment.T * of_servos) @ moment
+    travel = jnp.linalg.norm(tree_solve(impedance, moment.T), axis=0) * jnp.abs(strength)
+    return clamp(hold, *actuators.control_bounds(model)), jnp.where(
+        integrates, duration, 1
+    ) * travel
+
+
+def _force_limited(s: Structure) -> tuple[np.ndarray, np.ndarray]:
+    """Which actuators' controls meet a force limit at once: their own, and that of their joint."""
+    direct = (s.actuator_dyntype == Activation.NONE) & actuators.switched_on(s)
+    limited = (s.jnt_actfrclimited & ~s.jnt_actgravcomp)[s.dof_jntid] & (s.drives.sum(1) == 1)
+    limited &= np.isin(s.dof_jntid, s.topology.scalar)
+    return direct & s.actuator_forcelimited, direct & s.drives[limited].any(0)
+
+
+def can_saturate(s: Structure) -> bool:
+    return bool(np.any(_force_limited(s)))
+
+
+def effective_bounds(model: Model, state: State) -> tuple[Array, Array]:
+    """The lowest and highest control (nu,) that is within its range and saturates no force.
+
+    Beyond these a control has no slope, so a planner that strayed there could not find its way back.
+    """
+    s, bounds = model.structure, actuators.control_bounds(model)
+    if not can_saturate(s):
+        return bounds
+    configuration = configuration_of(state)
+    length, moment = transmissions(model, configuration, kinematics(model, configuration))
+    terms = jnp.stack([jnp.ones(s.nu), length, moment @ state.qvel], 1)
+    gain, bias = (dot(law, terms) for law in actuators.affine_law(model))
+    turn = period(model)
+
+    own, by_joint = _force_limited(s)
+    joint_range = rows(model.jnt_actfrcrange, np.where(by_joint, s.actuator_trnid[:, 0], 0))
+    ranges = (
+        (own, 1.0, model.actuator_forcerange),
+        (by_joint, model.actuator_gear[:, 0], joint_range),
+    )
+    for limited, gear, (least, most) in ((a, b, c.T) for a, b, c in ranges if a.any()):
+        slope = gear * gain
+        applies = limited & (slope != 0) & (True if turn is None else turn == 0)
+        margin, per_force = _FORCE_MARGIN * (most - least), 1 / jnp.where(applies, slope, 1.0)
+        ends = [(force - gear * bias) * per_force for force in (least + margin, most - margin)]
+        low, high = (clamp(pick(*ends), *bounds) for pick in (jnp.minimum, jnp.maximum))
+        applies &= jnp.isfinite(low + high)
+        bounds = jnp.where(applies, low, bounds[0]), jnp.where(applies, high, bounds[1])
+    return bounds

@@ -1,0 +1,119 @@
+"""Everything about a model that is static: changing any of it causes a recompile."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum, IntFlag
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kinegrad.checks import unknown_name
+from kinegrad.dynamics.topology import Topology
+
+INTEGRATORS = ("euler", "implicitfast", "rk4")
+SIZES = ("nq", "nv", "nu", "na", "nbody", "njnt", "nsite", "nmocap", "nkey")
+TABLES = (
+    *("body_parentid", "body_mocapid", "site_bodyid", "dof_bodyid", "dof_jntid", "dof_parentid"),
+    *("jnt_type", "jnt_bodyid", "jnt_qposadr", "jnt_dofadr", "jnt_limited", "jnt_actfrclimited"),
+    *("jnt_actgravcomp", "actuator_trntype", "actuator_trnid", "actuator_dyntype"),
+    *("actuator_gaintype", "actuator_biastype", "actuator_actadr", "actuator_actearly"),
+    *("actuator_ctrllimited", "actuator_forcelimited", "actuator_actlimited", "actuator_group"),
+    *("key_time", "key_qpos", "key_qvel", "key_act", "key_ctrl", "key_mpos", "key_mquat"),
+    *("body_simple", "dof_simplenum"),
+)
+
+
+class Disable(IntFlag):
+    """MuJoCo's disable flags that can change the motion."""
+
+    CONSTRAINT = 1
+    EQUALITY = 2
+    FRICTIONLOSS = 4
+    LIMIT = 8
+    CONTACT = 16
+    SPRING = 32
+    DAMPER = 64
+    GRAVITY = 128
+    CLAMPCTRL = 256
+    WARMSTART = 512
+    FILTERPARENT = 1024
+    ACTUATION = 2048
+    REFSAFE = 4096
+    EULERDAMP = 32768
+
+
+class Transmission(IntEnum):
+    JOINT = 0
+    JOINTINPARENT = 1
+    SITE = 4
+
+
+class Activation(IntEnum):
+    NONE = 0
+    INTEGRATOR = 1
+    FILTER = 2
+    FILTEREXACT = 3
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Structure:
+    """MjModel's sizes and tables are attributes, under their own names."""
+
+    sizes: Mapping[str, int]
+    tables: Mapping[str, np.ndarray]
+    names: Mapping[str, tuple[str, ...]]  # by kind: "body", "joint", "site", "actuator", "keyframe"
+    pins: Mapping[str, np.ndarray]  # entries of parameters taken as constants; NaN for the others
+    timestep: float
+    integrator: str
+    disableflags: int
+    disableactuator: int
+
+    def __getattr__(self, name: str) -> Any:
+        if name in SIZES or name in TABLES:
+            return self.sizes[name] if name in SIZES else self.tables[name]
+        raise AttributeError(name)
+
+    @cached_property
+    def _digest(self) -> str:
+        options = (self.timestep, self.integrator, self.disableflags, self.disableactuator)
+        digest = hashlib.sha256(repr((self.sizes, self.names, options)).encode())
+        for name, array in sorted({**self.tables, **self.pins}.items()):
+            digest.update(name.encode() + array.tobytes())
+        return digest.hexdigest()[:32]
+
+    def __repr__(self) -> str:
+        return f"Structure({self._digest})"
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and self._digest == other._digest
+
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology(self.tables)
+
+    @property
+    def drives(self) -> np.ndarray:
+        """[dof, actuator]: whether the actuator sits on that dof's joint."""
+        on_joint = self.actuator_trntype != Transmission.SITE
+        table: np.ndarray = (self.dof_jntid[:, None] == self.actuator_trnid[:, 0]) & on_joint
+        return table
+
+    def enabled(self, flags: Disable) -> bool:
+        """Whether none of these flags is set."""
+        return not self.disableflags & flags
+
+    def index(self, kind: str, name: str | int) -> int:
+        """The number of the body, joint, site, actuator or keyframe with this name or number."""
+        names = self.names[kind]
+        if isinstance(name, int | np.integer) and 0 <= name < len(names):
+            return int(name)
+        if not isinstance(name, str) or not name or name not in names:
+            raise unknown_name(kind, name, names)
+        return names.index(name)

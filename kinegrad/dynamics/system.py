@@ -1,0 +1,116 @@
+"""A loaded model."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kinegrad import checks
+from kinegrad.compiler.jax_internals import is_tracer
+from kinegrad.dynamics import constants
+from kinegrad.dynamics.parameters import FIELDS, Parameters, keeps_pins
+from kinegrad.dynamics.state import State, build_state
+from kinegrad.dynamics.structure import INTEGRATORS, SIZES, TABLES, Structure
+from kinegrad.errors import ArgumentError
+
+_OPTIONS = ("timestep", "integrator")
+_FIXED = (*SIZES, *TABLES, "disableflags", "disableactuator")
+_REPLACEABLE = tuple(name for name in FIELDS if name not in constants.DERIVED)
+_NEVER_NEGATIVE = ("body_mass", "body_inertia", "dof_armature", "dof_frictionloss")
+_KEYFRAME_FIELDS = {name: f"key_{name}" for name in ("time", "qpos", "qvel", "act", "ctrl")}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class System(Parameters):
+    """An immutable model, from `kinegrad.load`. Its fields have MjModel's names and layout.
+
+    Physical parameters, such as `body_mass`, are the leaves of this pytree. Sizes (`nq`, `nv`,
+    `nu`, `na`), index tables (`jnt_type`) and options (`timestep`, `integrator`) are static.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FIXED or name in _OPTIONS:
+            return getattr(self.structure, name)
+        raise AttributeError(f"A System has no attribute '{name}'.")
+
+    def __repr__(self) -> str:
+        shown = ("nq", "nv", "nu", "na", "timestep", "integrator")
+        return f"System({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+    def names(self, kind: str) -> tuple[str, ...]:
+        """The name of each "body", "joint", "site", "actuator" or "keyframe"; "" if it has none."""
+        if kind not in self.structure.names:
+            raise checks.unknown_name("kind of element", kind, self.structure.names)
+        return self.structure.names[kind]
+
+    def state(self, keyframe: str | int | None = None, **fields: Any) -> State:
+        """The state at `qpos0` and at rest, or at a keyframe, with any `State` fields given."""
+        s, given = self.structure, {}
+        if keyframe is not None:
+            key = s.index("keyframe", keyframe)
+            given = {name: s.tables[table][key] for name, table in _KEYFRAME_FIELDS.items()}
+            given["mocap_pos"] = s.key_mpos[key].reshape(s.nmocap, 3)
+            given["mocap_quat"] = s.key_mquat[key].reshape(s.nmocap, 4)
+        return build_state(self, given | {k: v for k, v in fields.items() if v is not None})
+
+    def replace(self, **changes: Any) -> System:
+        """A copy with these fields changed, as by editing MjModel and calling `mj_setConst`.
+
+        Parameters are differentiable and cause no recompile, except for one when an entry that
+        was exactly zero at load is changed or traced. Options are static, and recompile.
+        With no arguments, this refreshes a system whose leaves were changed by `jax.tree.map`.
+        """
+        options = {name: changes.pop(name) for name in _OPTIONS if name in changes}
+        refresh = not options and not changes
+        values = {name: self._parameter(name, value) for name, value in changes.items()}
+        examined = {name: getattr(self, name) for name in FIELDS} if refresh else values
+        pins = {
+            name: entries
+            for name, entries in self.structure.pins.items()
+            if name not in examined
+            or (not is_tracer(examined[name]) and keeps_pins(name, examined[name], entries))
+        }
+        structure = self.structure
+        if options or len(pins) < len(structure.pins):
+            structure = _with_options(dataclasses.replace(structure, pins=pins), options)
+        changed = dataclasses.replace(self, structure=structure, **values)
+        if any(name in examined for name in constants.SOURCES):
+            changed = dataclasses.replace(changed, **constants.derive_constants(changed))
+        return changed
+
+    def _parameter(self, name: str, value: Any) -> jax.Array:
+        if name in constants.DERIVED:
+            raise ArgumentError(f"{name} follows from the masses and placements. Replace those.")
+        if name in _FIXED:
+            raise ArgumentError(f"{name} is fixed at load. Edit the model and load it again.")
+        if name not in FIELDS:
+            raise checks.unknown_name("replaceable field", name, (*_REPLACEABLE, *_OPTIONS))
+        value = checks.as_array(name, value)
+        if not name.endswith("range"):
+            checks.check_finite(name, value)
+        if name in _NEVER_NEGATIVE and not is_tracer(value) and np.any(np.asarray(value) < 0):
+            raise ArgumentError(f"{name} has a negative entry. Give values of at least 0.")
+        return jnp.asarray(checks.as_floats(name, value, getattr(self, name).shape))
+
+
+def _with_options(structure: Structure, options: dict[str, Any]) -> Structure:
+    for name, value in options.items():
+        if is_tracer(value):
+            raise ArgumentError(f"{name} is static: it cannot be traced or differentiated.")
+        if name == "integrator":
+            options[name] = str(value).lower()
+            if options[name] not in INTEGRATORS:
+                raise checks.unknown_name("integrator", value, INTEGRATORS)
+        else:
+            value = checks.as_array(name, value)
+            if value.ndim or not 0 < value < math.inf:
+                raise ArgumentError(f"timestep must be a positive number of seconds, not {value}.")
+            options[name] = float(value)
+    return dataclasses.replace(structure, **options)

@@ -1,0 +1,8 @@
+"""Model-predictive planning. See docs/planning.md."""
+
+from kinegrad.control.ilqr import ILQR
+from kinegrad.control.planning import default_goal, plan
+from kinegrad.control.plans import Plan
+from kinegrad.control.problem import Status
+
+__all__ = ["ILQR", "Plan", "Status", "default_goal", "plan"]

@@ -1,0 +1,123 @@
+"""Steps and rollouts against MuJoCo."""
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+import pytest
+from oracle import ARMS, assert_state_equals, converged, named_model, stepped
+from random_models import random_data, random_model
+
+import kinegrad as kg
+
+FLAGS = "constraint frictionloss limit spring damper gravity clampctrl warmstart actuation refsafe"
+
+
+def assert_steps_match(m, states=8, spread=0.5):
+    sys = kg.load(m)
+    for seed in range(states):
+        d = random_data(m, seed, spread)
+        found, expected = kg.step(sys, kg.State.from_mujoco(sys, d), d.ctrl), stepped(m, d)
+        assert_state_equals(found, expected)
+        np.testing.assert_allclose(found.qacc_warmstart, expected.qacc_warmstart, 1e-9, 1e-7)
+    np.testing.assert_allclose(sys.replace().dof_invweight0, m.dof_invweight0, 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_random_trees(seed):
+    assert_steps_match(converged(random_model(seed)))
+
+
+@pytest.mark.parametrize("name", [*ARMS, *kg.builtin_models()])
+def test_robots_inside_and_beyond_their_limits(name):
+    assert_steps_match(named_model(name), spread=3)
+
+
+@pytest.mark.parametrize("flags", [*FLAGS.split(), "eulerdamp", "spring damper"])
+def test_each_disable_flag_acts_as_in_mujoco(flags):
+    seed, integrator = 12, "Euler" if flags == "eulerdamp" else "implicitfast"
+    m = converged(random_model(seed, integrator, **dict.fromkeys(flags.split(), "disable")))
+    assert_steps_match(m, states=4)
+    plain = converged(random_model(seed, integrator))
+    ends = [[stepped(x, random_data(x, k)).qvel for k in range(4)] for x in (m, plain)]
+    assert flags == "warmstart" or not np.allclose(*ends), "the flag has no effect on this model"
+
+
+SPECIAL = {
+    "aligned free body with site dampers": """
+        <worldbody><body><freejoint/><geom type="box" size=".1 .2 .3"/><site name="a" pos=".1 .2 0"/>
+        </body></worldbody><actuator><velocity site="a" kv="40" gear="1 .5 1 0 1 0"/></actuator>""",
+    "aligned ball with a damper": """
+        <worldbody><body><joint name="j" type="ball"/><geom type="box" size=".1 .2 .3"/></body>
+        </worldbody><actuator><velocity joint="j" kv="40" gear="1 .5 1"/></actuator>""",
+    "free body with welded parts": """
+        <worldbody><body><joint type="free" armature=".1" damping=".3"/><geom size=".1"/>
+        <body pos=".3 .1 0" euler="10 20 30"><geom type="box" size=".1 .05 .2"/></body></body>
+        </worldbody>""",
+    "point mass on slides": """
+        <worldbody><body><joint type="slide" axis="1 0 0" armature="2" range="-.1 .1"/>
+        <joint type="slide" axis="0 1 0" frictionloss="30"/><geom size=".1"/></body></worldbody>""",
+    "both limits within the margin": """
+        <worldbody><body><joint range="-1 1" margin="3"/><geom pos=".1 0 0" size=".1"/></body>
+        </worldbody>""",
+    "arm on a mocap base, with a massless leaf": """
+        <worldbody><body mocap="true"><body pos="0 0 .2"><joint axis="0 1 0"/>
+        <geom pos=".3 0 0" size=".1"/><body pos=".3 0 0"/></body></body></worldbody>""",
+    "no joints": '<worldbody><body><geom size=".1"/></body></worldbody>',
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_cases(name):
+    xml = f'<mujoco><option integrator="implicitfast"/>{SPECIAL[name]}</mujoco>'
+    assert_steps_match(converged(mujoco.MjModel.from_xml_string(xml)), states=4)
+
+
+@pytest.mark.parametrize("seed", [3, 4, 5])
+def test_a_batch_of_rollouts_follows_mujoco(seed):
+    m = converged(random_model(seed))
+    sys, d = kg.load(m), random_data(m, 0)
+    ctrls = np.random.default_rng(seed).normal(size=(11, 30, m.nu))
+    states = jax.vmap(kg.rollout, (None, None, 0))(sys, kg.State.from_mujoco(sys, d), ctrls)
+    assert states.xfrc_applied.shape == (11, 31, m.nbody, 6)
+    for k in (0, 10):
+        d = random_data(m, 0)
+        for t, state in enumerate(jax.device_get(states[k])):
+            assert_state_equals(state, d, 1e-8)
+            np.testing.assert_array_equal(state.ctrl, d.ctrl)
+            d.ctrl = ctrls[k, min(t, 29)]
+            mujoco.mj_step(m, d)
+
+
+def test_single_precision_follows_double():
+    m = converged(random_model(4))
+    d = random_data(m, 0)
+    with jax.enable_x64(False):
+        sys = kg.load(m)
+        state = kg.step(sys, kg.State.from_mujoco(sys, d))
+    assert state.qvel.dtype == np.float32
+    assert_state_equals(state, stepped(m, d), 1e-4)
+
+
+def test_a_step_keeps_the_dtypes_of_its_input():
+    sys = kg.load("cartpole")
+    narrow = jax.tree.map(lambda x: x.astype(np.float32) if x.dtype == float else x, sys.state())
+    for state in (sys.state(qpos=[0, 1], time=0), narrow):
+        for after in (kg.step(sys, state, [1]), kg.rollout(sys, state, np.ones((2, 1)))[-1]):
+            assert vars(jax.tree.map(jax.typeof, after)) == vars(jax.tree.map(jax.typeof, state))
+
+
+def test_divergence_is_flagged_and_spoils_no_other_member_of_the_batch():
+    sys = kg.load("cartpole")
+    speeds = np.array([[1.0, 0], [np.nan, 0], [0, 1e12], [1.0, 0]])
+    ends = jax.vmap(lambda v: kg.rollout(sys, sys.state(qvel=v), jnp.zeros((3, 1)))[-1])(speeds)
+    np.testing.assert_array_equal(ends.flags, [0, kg.Flag.DIVERGED, kg.Flag.DIVERGED, 0])
+    alone = kg.rollout(sys, sys.state(qvel=speeds[0]), np.zeros((3, 1)))[-1]
+    np.testing.assert_allclose(ends.qpos[3], alone.qpos, 1e-12)
+
+
+def test_a_rollout_of_no_steps_is_its_start():
+    sys = kg.load("pendulum")
+    np.testing.assert_array_equal(
+        kg.rollout(sys, sys.state(qpos=[1]), np.zeros((0, 1))).qpos, [[1]]
+    )

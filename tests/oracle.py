@@ -1,0 +1,57 @@
+"""MuJoCo's C engine as the independent answer."""
+
+import copy
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import pytest
+
+import kinegrad as kg
+
+SHARED = Path(__file__).parents[2] / "shared" / "models"
+ARMS = {"ur5e": "universal_robots_ur5e/scene.xml", "iiwa": "kuka_iiwa_14/scene.xml"}
+
+
+def converged(m):
+    """`m`, set to solve its constraints to rounding error, and without contacts."""
+    m.opt.solver, m.opt.tolerance, m.opt.iterations = mujoco.mjtSolver.mjSOL_NEWTON, 0, 200
+    m.opt.ls_iterations = 200
+    m.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
+    return m
+
+
+def named_model(name):
+    path = SHARED / ARMS[name] if name in ARMS else kg.builtin_models()[name]
+    if not path.exists():
+        pytest.skip("the real robots' files are absent")
+    return converged(mujoco.MjModel.from_xml_path(str(path)))
+
+
+def stepped(m, d, steps=1):
+    d = copy.copy(d)
+    mujoco.mj_step(m, d, steps)
+    return d
+
+
+def assert_state_equals(state, d, tolerance=1e-9):
+    for name in ("qpos", "qvel", "act", "time"):
+        expected = getattr(d, name)
+        np.testing.assert_allclose(getattr(state, name), expected, 0, tolerance, False, name)
+
+
+def centred_jacobians(m, d, size=1e-6):
+    """A and B by centred differences of `mj_step`. Unlike `mjd_transitionFD`, this takes RK4."""
+    reached, columns = stepped(m, d), []
+    for nudge in np.eye(2 * m.nv + m.na + m.nu):
+        ends = []
+        for signed in (size, -size):
+            moved, change = copy.copy(d), np.zeros(m.nv)
+            dq, dv, dact, dctrl = np.split(signed * nudge, np.cumsum([m.nv, m.nv, m.na]))
+            mujoco.mj_integratePos(m, moved.qpos, dq, 1)
+            moved.qvel, moved.act, moved.ctrl = d.qvel + dv, d.act + dact, d.ctrl + dctrl
+            mujoco.mj_step(m, moved)
+            mujoco.mj_differentiatePos(m, change, 1, reached.qpos, moved.qpos)
+            ends.append(np.concatenate([change, moved.qvel, moved.act]))
+        columns.append((ends[0] - ends[1]) / (2 * size))
+    return np.split(np.transpose(columns), [2 * m.nv + m.na], 1)
