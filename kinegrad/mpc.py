@@ -1,7 +1,8 @@
 """Model-predictive planning. See docs/planning.md."""
 
+from kinegrad.control.defaults import default_goal
 from kinegrad.control.ilqr import ILQR
-from kinegrad.control.planning import default_goal, plan
+from kinegrad.control.planning import plan
 from kinegrad.control.plans import Plan
 from kinegrad.control.problem import Status
 

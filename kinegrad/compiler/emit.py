@@ -234,7 +234,7 @@ class _Steps:
         lanes = (module.lanes_of(a), module.lanes_of(b))
         name = ".".join(map(str, ["matmul", g.dtype[buffer], *g.attr[buffer], *lanes]))
         panel = module.target.panel_bytes
-        text = matmul_function(name, g.dtype[buffer], g.attr[buffer], lanes, panel, {})
+        text = matmul_function(name, g.dtype[buffer], g.attr[buffer], lanes, panel)
         module.declarations[text] = None
         places = ", ".join(f"ptr {self._address(i)}" for i in (buffer, a, b))
         self.w.do(f"call void @{name}({places})")

@@ -1,6 +1,9 @@
-"""The cost that `mpc.plan` uses when it is given none."""
+"""What `mpc.plan` uses when it is given no goal, cost or spacing of knots."""
 
 from __future__ import annotations
+
+import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +12,13 @@ from jax import Array
 from kinegrad.control import cost_library
 from kinegrad.control.terms import Cost
 from kinegrad.dynamics.arrays import clamp, rows
+from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.statics import hold_and_response
 from kinegrad.dynamics.structure import Disable, Structure
 from kinegrad.dynamics.system import System
+
+_KNOT_SPACING = 0.01  # s. Fifty steps of MuJoCo's usual 2 ms see too little to balance a robot.
 
 # Weights, beside 1 for position. Speeds and controls count by the distance that they cover in one
 # time scale, so the same numbers serve for grams and tonnes, and for motors and servos.
@@ -23,6 +29,20 @@ _LONGEST_TIME_SCALE = 1.0  # s
 # Hitting a limit makes the dynamics jump, which stalls a line search, so plans keep clear of them.
 _LIMITS = 1e4
 _CLEARANCE = 0.1  # of a joint's range
+# For reaching a point: its weight [1/m^2], and that of the posture, which only breaks ties.
+_REACH, _POSTURE = 10.0, 1e-3
+
+
+def default_goal(sys: System) -> State:
+    """The keyframe called "goal", else the first keyframe, else `qpos0`; at rest."""
+    check_system(sys)
+    names = sys.names("keyframe")
+    keyframe = names.index("goal") if "goal" in names else 0 if names else None
+    return sys.state(keyframe, qvel=np.zeros(sys.nv))
+
+
+def default_substeps(sys: System) -> int:
+    return math.ceil(_KNOT_SPACING / sys.structure.timestep * (1 - 1e-9))
 
 
 def _limited(s: Structure) -> np.ndarray:
@@ -38,11 +58,15 @@ def _beyond(sys: System, state: State, ctrl: Array, bounds: tuple[Array, Array])
     return position - clamp(position, *bounds)
 
 
-def goal_costs(sys: System, goal: State, horizon: int, dt: float) -> tuple[Cost, Cost]:
+def goal_costs(
+    sys: System, goal: State, horizon: int, dt: float, position: float = 1.0
+) -> tuple[Cost, Cost]:
     """The running and the final cost of reaching `goal` and staying there."""
     scale = min(horizon * dt, _LONGEST_TIME_SCALE)
     hold, response = hold_and_response(sys, goal, jnp.asarray(scale, float))
-    distance = cost_library.state(goal, velocity=_VELOCITY * scale**2, activation=0.0)
+    distance = cost_library.state(
+        goal, position=position, velocity=_VELOCITY * scale**2, activation=0.0
+    )
     running = distance + cost_library.effort(_EFFORT * response**2, reference=hold)
 
     if len(joints := _limited(sys.structure)):
@@ -51,3 +75,12 @@ def goal_costs(sys: System, goal: State, horizon: int, dt: float) -> tuple[Cost,
         bounds = jnp.minimum(low + clearance, aim), jnp.maximum(high - clearance, aim)
         running += cost_library.residual(_beyond, bounds, weight=_LIMITS)
     return running, _FINAL * horizon * distance
+
+
+def reach_costs(
+    sys: System, posture: State, frame: str, target: Any, horizon: int, dt: float
+) -> tuple[Cost, Cost]:
+    """The running and the final cost of bringing a site or body to rest at `target`."""
+    running, final = goal_costs(sys, posture, horizon, dt, position=_POSTURE)
+    reach = cost_library.reach(frame, target, _REACH)
+    return running + reach, final + _FINAL * horizon * reach

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -26,16 +25,7 @@ from kinegrad.dynamics.state import FIELDS, State, checked
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError, UnsupportedError
 
-_KNOT_SPACING = 0.01  # s. Fifty steps of MuJoCo's usual 2 ms see too little to balance a robot.
 _DEFAULT_SOLVER = ILQR()
-
-
-def default_goal(sys: System) -> State:
-    """The keyframe called "goal", else the first keyframe, else `qpos0`; at rest."""
-    check_system(sys)
-    names = sys.names("keyframe")
-    keyframe = names.index("goal") if "goal" in names else 0 if names else None
-    return sys.state(keyframe, qvel=[0.0] * sys.nv)
 
 
 def plan(
@@ -68,7 +58,7 @@ def plan(
     checks.check_type("solver", solver, ILQR, "mpc.ILQR(...)")
     horizon = checks.positive_integer("horizon", horizon)
     if substeps is None:
-        substeps = math.ceil(_KNOT_SPACING / sys.timestep * (1 - 1e-9))
+        substeps = defaults.default_substeps(sys)
     if not sys.nu:
         raise ArgumentError("This model has no actuators to plan for. Add some to its file.")
     if cost is not None and goal is not None:
@@ -97,7 +87,7 @@ def _problem(
     sys: System, state: State, goal: Any, cost: Any, final_cost: Any, horizon: int, substeps: int
 ) -> RobotProblem:
     if cost is None:
-        goal = default_goal(sys) if goal is None else checked(sys.structure, goal, "goal")
+        goal = defaults.default_goal(sys) if goal is None else checked(sys.structure, goal, "goal")
         cost, default_final = defaults.goal_costs(sys, goal, horizon, substeps * sys.timestep)
         final_cost = default_final if final_cost is None else final_cost
     running = [expansion.read_by(term, sys, state) for term in cost.terms]

@@ -11,6 +11,7 @@ from jax import Array
 from kinegrad.compiler.api import library_kernel
 from kinegrad.control.box_qp import box_qp, solve_free
 from kinegrad.control.problem import Linear, Quadratic, Room
+from kinegrad.dynamics.arrays import symmetric
 
 _LARGEST_KERNEL = (
     80  # states and controls; above this the products dominate, and XLA compiles sooner
@@ -24,8 +25,8 @@ def _backward(
 
     def knot(carry: Any, inputs: Any) -> Any:
         (slope, curvature, saving), ((f, gap), cost, (low, high, slopes)) = carry, inputs
-        q = cost.gradient + f @ (slope + curvature @ gap)
-        qq = cost.hessian + (f @ curvature) @ f.T
+        carried = f @ jnp.column_stack([curvature, slope + curvature @ gap])
+        q, qq = cost.gradient + carried[:, n], cost.hessian + f @ carried[:, :n].T
         q_x, q_u, q_xx, q_ux, q_uu = q[:n], q[n:], qq[:n, :n], qq[n:, :n], qq[n:, n:]
 
         # Damping in proportion to the diagonal makes the step independent of the controls' units.
@@ -37,13 +38,13 @@ def _backward(
         if slopes is not None:
             on_low = (step - low < high - step)[:, None]
             riding = jnp.where(free[:, None], 0.0, jnp.where(on_low, *slopes))
-        gain = riding - solve_free(damped, free, q_ux + damped @ riding)
+        gain = riding - solve_free(damped, free, jnp.eye(len(free))) @ (q_ux + damped @ riding)
 
         pushed = q_uu @ step
         slope = q_x + (pushed + q_u) @ gain + step @ q_ux
-        curvature = q_xx + gain.T @ (q_uu @ gain + 2 * q_ux)
+        half = gain.T @ (q_uu @ gain / 2 + q_ux)
         saving -= step @ (q_u + pushed / 2)
-        return (slope, (curvature + curvature.T) / 2, saving), (step, gain)
+        return (slope, symmetric(q_xx + half + half.T), saving), (step, gain)
 
     start = (*final, jnp.zeros_like(damping))
     (_, _, saving), (steps, gains) = jax.lax.scan(

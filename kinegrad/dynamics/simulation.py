@@ -7,6 +7,7 @@ controls. Constraint forces are differentiated implicitly, at the solver's solut
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -15,7 +16,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
+from kinegrad.compiler.jax_internals import outside_any_trace
 from kinegrad.dynamics import stepping
+from kinegrad.dynamics.packing import packed
+from kinegrad.dynamics.parameters import Parameters
 from kinegrad.dynamics.state import FIELDS, State, checked
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
@@ -23,6 +27,7 @@ from kinegrad.errors import ArgumentError
 
 def check_system(sys: Any) -> None:
     checks.check_type("sys", sys, System, "kinegrad.load(...)")
+    checks.check_shape("sys.gravity", sys.gravity, (3,), "one system")
 
 
 def step(sys: System, state: State, ctrl: ArrayLike | None = None) -> State:
@@ -31,15 +36,15 @@ def step(sys: System, state: State, ctrl: ArrayLike | None = None) -> State:
     ctrl: (nu,). By default `state.ctrl` is held.
     """
     check_system(sys)
-    following: State = _step(sys, state, None if ctrl is None else checks.as_array("ctrl", ctrl))
-    return following
+    changed = _step(packed(sys), state, None if ctrl is None else checks.as_array("ctrl", ctrl))
+    return State(**(vars(state) | changed))
 
 
 def rollout(sys: System, state: State, ctrls: ArrayLike) -> State:
     """The T + 1 states under `ctrls` (T, nu), stacked on a leading axis, starting with `state`."""
     check_system(sys)
-    states: State = _rollout(sys, state, checks.as_array("ctrls", ctrls))
-    return states
+    fields, empty = _rollout(packed(sys), state, checks.as_array("ctrls", ctrls))
+    return State(**fields, **_empty_fields(empty))
 
 
 def linearize(sys: System, state: State, ctrl: ArrayLike | None = None) -> tuple[Array, Array]:
@@ -49,15 +54,15 @@ def linearize(sys: System, state: State, ctrl: ArrayLike | None = None) -> tuple
     limit, B is the derivative from inside the range.
     """
     check_system(sys)
-    a, b = _linearize(sys, state, None if ctrl is None else checks.as_array("ctrl", ctrl))
+    a, b = _linearize(packed(sys), state, None if ctrl is None else checks.as_array("ctrl", ctrl))
     return a, b
 
 
-def _controlled(sys: System, state: State, ctrl: Array | None) -> State:
+def _controlled(sys: Parameters, state: State, ctrl: Array | None) -> State:
     state = checked(sys.structure, state)
     if ctrl is None:
         return state
-    checks.check_shape("ctrl", ctrl, (sys.nu,))
+    checks.check_shape("ctrl", ctrl, (sys.structure.nu,))
     return dataclasses.replace(state, ctrl=ctrl.astype(state.ctrl.dtype))
 
 
@@ -72,23 +77,41 @@ def _typed_like(state: State, given: State) -> State:
     return typed
 
 
+# Each array that leaves `jit` costs as much as four steps of an arm, so these two return no field
+# that is empty or unchanged.
+
+
 @jax.jit
-def _step(sys: System, given: State, ctrl: Array | None) -> State:
+def _step(sys: Parameters, given: State, ctrl: Array | None) -> dict[str, Array]:
     state = _controlled(sys, given, ctrl)
-    return _typed_like(dataclasses.replace(state, **stepping.step_kernel(sys, state)[0]), given)
+    after = _typed_like(dataclasses.replace(state, **stepping.step_kernel(sys, state)[0]), given)
+    return {k: x for k, x in vars(after).items() if x.size and k in (*stepping.MOVING, "ctrl")}
+
+
+@jax.tree_util.register_static
+class _Empty(tuple[tuple[str, tuple[int, ...], Any], ...]):
+    """The name, shape and dtype of each empty field."""
+
+
+@functools.lru_cache(64)
+def _empty_fields(empty: _Empty) -> dict[str, Array]:
+    with outside_any_trace():
+        return {name: jnp.zeros(shape, dtype) for name, shape, dtype in empty}
 
 
 @jax.jit
-def _rollout(sys: System, given: State, ctrls: Array) -> State:
+def _rollout(sys: Parameters, given: State, ctrls: Array) -> tuple[dict[str, Array], _Empty]:
     state = checked(sys.structure, given)
-    if ctrls.ndim != 2 or ctrls.shape[1] != sys.nu:
+    if ctrls.ndim != 2 or ctrls.shape[1] != sys.structure.nu:
         hint = " For a batch, use jax.vmap." if ctrls.ndim > 2 else ""
         raise ArgumentError(
-            f"ctrls has shape {ctrls.shape}, but this model needs (steps, {sys.nu}).{hint}"
+            f"ctrls has shape {ctrls.shape}, but this model needs (steps, {sys.structure.nu}).{hint}"
         )
     ctrls = ctrls.astype(state.ctrl.dtype)
     later = {**stepping.rollout_kernel(sys, state, ctrls)[0], "ctrl": ctrls}
-    return _typed_like(trajectory(state, later), given)
+    fields = vars(_typed_like(trajectory(state, later), given))
+    empty = _Empty((name, x.shape, x.dtype) for name, x in fields.items() if not x.size)
+    return {name: x for name, x in fields.items() if x.size}, empty
 
 
 def trajectory(first: State, later: dict[str, Array]) -> State:
@@ -102,7 +125,7 @@ def trajectory(first: State, later: dict[str, Array]) -> State:
 
 
 @jax.jit
-def _linearize(sys: System, given: State, ctrl: Array | None) -> tuple[Array, Array]:
+def _linearize(sys: Parameters, given: State, ctrl: Array | None) -> tuple[Array, Array]:
     columns = stepping.linearize_kernel(sys, _controlled(sys, given, ctrl))[1]
     size = columns.shape[1]
     return columns[:size].T, columns[size:].T

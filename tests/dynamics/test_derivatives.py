@@ -56,8 +56,8 @@ def edited_score(m, d, name, change, steps):
     getattr(m.opt if name == "gravity" else m, name)[:] += change
     for field in (m.body_quat, m.body_iquat, m.site_quat, m.jnt_axis):
         field /= np.linalg.norm(field, axis=1, keepdims=True)
-    m.body_sameframe[:], m.site_sameframe[:] = 0, 0  # shortcuts that an edit would falsify
     mujoco.mj_setConst(m, mujoco.MjData(m))
+    m.body_sameframe[:], m.site_sameframe[:] = 0, 0  # these shortcuts overlook edits below 1e-6
     return float(score(stepped(m, d, steps)))
 
 

@@ -17,7 +17,7 @@ from kinegrad.compiler.rules.elementwise import mapped
 from kinegrad.compiler.rules.shapes import reshape, transpose
 from kinegrad.compiler.scalarize import lowers
 
-_LOOPED_PRODUCT = 1500  # multiplications from which a dense product is a loop
+_LOOPED_PRODUCT = 500  # multiplications from which a dense product is a loop
 _LARGEST_PRODUCT = 1 << 22  # beyond this XLA's blocked and threaded products win
 Matrix = list[list[int]]
 

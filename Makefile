@@ -1,0 +1,33 @@
+# Each target sets up what it needs in $(VENV). Choose the interpreter with PYTHON=python3.13.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed
+	$(BIN)/kinegrad demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed-bench
+	$(if $(MENAGERIE),,$(error Set MENAGERIE to a checkout of MuJoCo Menagerie))
+	$(BIN)/python benchmarks/run.py "$(MENAGERIE)"
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kinegrad needs Python 3.11 or later. Name one with PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@

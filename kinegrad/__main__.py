@@ -1,0 +1,3 @@
+from kinegrad.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,130 @@
+"""Arguments, and what each subcommand prints."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import statistics
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from rich.console import Console
+
+from kinegrad import checks, mpc
+from kinegrad.cli import closed_loop
+from kinegrad.cli.closed_loop import Task
+from kinegrad.control import defaults
+from kinegrad.dynamics import manifold, queries
+from kinegrad.dynamics.loading import builtin_models, load
+from kinegrad.dynamics.pairs import COLLISIONS
+from kinegrad.dynamics.state import State
+from kinegrad.errors import ArgumentError, KinegradError
+
+_DEMO = (
+    ["cartpole"],
+    ["arm", "--start", "home", "--reach", "tool", "0.3", "0.45", "0.6"],
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("kinegrad", description="Differentiable physics and control.")
+    parser.add_argument("--version", action="version", version=metadata.version("kinegrad"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="swing up a cart-pole and move an arm to a target")
+    plan = commands.add_parser("plan", help="drive a model to its goal in closed loop")
+    plan.add_argument("model", help=f"an MJCF file, or one of: {', '.join(builtin_models())}")
+    plan.add_argument("--collisions", choices=COLLISIONS, default="all", help="default: all")
+    plan.add_argument("--start", metavar="KEYFRAME", help="default: qpos0")
+    target = plan.add_mutually_exclusive_group()
+    target.add_argument("--goal", metavar="KEYFRAME", help='default: "goal", the first, or qpos0')
+    target.add_argument(
+        "--reach", nargs=4, metavar=("NAME", "X", "Y", "Z"), help="move a site or body to a point"
+    )
+    plan.add_argument("--horizon", type=int, default=50, help="knots in each plan; default: 50")
+    plan.add_argument("--substeps", type=int, help="steps per knot; default: enough for 10 ms")
+    for name, command in (("demo", demo), ("plan", plan)):
+        command.add_argument("--seconds", type=float, help="time to simulate; default: 3 horizons")
+        default = Path(f"kinegrad-{name}.png")
+        command.add_argument("--plot", type=Path, default=default, help=f"default: {default}")
+    return parser
+
+
+def _task(args: argparse.Namespace) -> Task:
+    sys, title = load(args.model, collisions=args.collisions), Path(args.model).name
+    start = sys.state(args.start)
+    substeps = defaults.default_substeps(sys) if args.substeps is None else args.substeps
+    options: dict[str, Any] = {
+        "horizon": checks.positive_integer("--horizon", args.horizon),
+        "substeps": checks.positive_integer("--substeps", substeps),
+    }
+    if args.reach is None:
+        goal = mpc.default_goal(sys) if args.goal is None else sys.state(args.goal)
+        apart = jax.vmap(lambda q: manifold.position_difference(sys.structure, q, goal.qpos))
+
+        def largest_error(states: State) -> Any:
+            return np.abs(jax.jit(apart)(states.qpos)).max(-1, initial=0)
+
+        return Task(title, sys, start, options | {"goal": goal}, largest_error, "m or rad")
+
+    frame, *coordinates = args.reach
+    try:
+        point = np.array(coordinates, float)
+    except ValueError:
+        raise ArgumentError(f"--reach needs a name and three numbers, not {args.reach}.") from None
+    dt = substeps * sys.timestep
+    running, final = defaults.reach_costs(sys, start, frame, point, args.horizon, dt)
+    position = queries.site_position if frame in sys.names("site") else queries.body_position
+
+    def distance(states: State) -> Any:
+        return np.linalg.norm(position(sys, states, frame) - point, axis=-1)
+
+    return Task(title, sys, start, options | {"cost": running, "final_cost": final}, distance, "m")
+
+
+def _run(tasks: Sequence[Task], seconds: float | None, plot: Path, console: Console) -> None:
+    from kinegrad.view import plots  # matplotlib is slow to import
+
+    plots.check_destination(plot)
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise ArgumentError(f"--seconds must be a positive number, not {seconds}.")
+    motions = {}
+    for task in tasks:
+        span = task.options["horizon"] * task.options["substeps"] * task.sys.timestep
+        outcome = closed_loop.run(task, seconds or 3 * span, console)
+        first, distance = outcome.first, task.distance(outcome.states)
+        status = mpc.Status(int(first.status)).name.lower().replace("_", " ")
+        console.print(
+            f"{task.title}: {task.options['horizon']} knots of {1e3 * first.dt:g} ms\n"
+            f"  compiling    {outcome.compile_seconds:.1f} s\n"
+            f"  first plan   cost {first.cost:.4g} in {1e3 * outcome.first_seconds:.1f} ms "
+            f"({first.iterations} iterations, {status})\n"
+            f"  replanning   {1e3 * statistics.median(outcome.replan_seconds):.2f} ms "
+            f"(median of {len(outcome.replan_seconds)})\n"
+            f"  distance     {distance[0]:.3f} at the start, {distance[-1]:.4f} {task.unit} "
+            f"after {outcome.states.time[-1] - task.start.time:.3g} s"
+        )
+        motions[task.title] = (task.sys, outcome.states, distance)
+    plots.save_motions(plot, motions)
+    console.print(f"Saved {plot}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    jax.config.update("jax_enable_x64", True)
+    style: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
+    try:
+        demo = [parser.parse_args(["plan", *words]) for words in _DEMO]
+        tasks = [_task(given) for given in (demo if args.command == "demo" else [args])]
+        _run(tasks, args.seconds, args.plot, Console(**style))
+    except (KinegradError, OSError) as error:
+        message = str(error).replace('collisions="none"', 'collisions="none" (--collisions none)')
+        Console(stderr=True, **style).print(f"kinegrad: {message}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,44 @@
+"""A system's parameters in one array. XLA spends about as long on each argument as on a step."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from kinegrad.compiler.jax_internals import is_tracer, outside_any_trace
+from kinegrad.dynamics.parameters import FIELDS, Parameters
+from kinegrad.dynamics.structure import Structure
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _Packed:
+    """Stands in for `Parameters` inside a kernel, where slicing is free."""
+
+    structure: Structure = field(metadata={"static": True})
+    shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
+    values: Array
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in FIELDS:
+            raise AttributeError(name)
+        *before, shape = self.shapes[: FIELDS.index(name) + 1]
+        start = sum(map(math.prod, before))
+        return jax.lax.slice_in_dim(self.values, start, start + math.prod(shape)).reshape(shape)
+
+
+def packed(sys: Parameters) -> Any:
+    """What to pass to a kernel for `sys`. A traced system keeps its fields, each with a tangent."""
+    if "_packed" not in vars(sys):
+        leaves, result = [getattr(sys, name) for name in FIELDS], None
+        if not any(map(is_tracer, leaves)):
+            with outside_any_trace():
+                values = jax.device_put(np.concatenate([np.asarray(x).ravel() for x in leaves]))
+            result = _Packed(sys.structure, tuple(map(np.shape, leaves)), values)
+        vars(sys)["_packed"] = result
+    return vars(sys)["_packed"] or sys
