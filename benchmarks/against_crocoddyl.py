@@ -104,6 +104,7 @@ def run(path):
 
     np.testing.assert_allclose(plan().cost, solver.cost, rtol=1e-4)
     counts = int(plan().iterations), solver.iter + 1  # its counter starts at 0
-    note = f"whole call {duration(ours)} against {duration(theirs)}, {counts[0]} and {counts[1]} iterations"
+    note = f"whole call {duration(ours)} against {duration(theirs)}, "
+    note += f"in {counts[0]} and {counts[1]} iterations"
     case = "`mpc.plan` over its iterations, against Crocoddyl's FDDP"
     yield Result(case, name_of(path), ours / counts[0], theirs / counts[1], 1.5, note)

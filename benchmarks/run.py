@@ -18,7 +18,8 @@ def describe_machine():
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     versions = ", ".join(f"{p} {metadata.version(p)}" for p in ("jax", "mujoco", "llvmlite"))
-    return f"{named[1] if named else platform.machine()}; Python {platform.python_version()}, {versions}"
+    processor = named[1] if named else platform.machine()
+    return f"{processor}; Python {platform.python_version()}, {versions}"
 
 
 def main():

@@ -35,8 +35,8 @@ def pendulum(mass, length, torque, options='timestep="0.02"'):
 
 CRANE = mjcf(
     """<body><joint name="trolley" type="slide" axis="1 0 0" damping="200"/>
-    <geom size=".5" mass="2000"/><body><joint axis="0 1 0"/><geom pos="0 0 -6" size="1" mass="8000"/>
-    </body></body>""",
+    <geom size=".5" mass="2000"/><body><joint axis="0 1 0"/>
+    <geom pos="0 0 -6" size="1" mass="8000"/></body></body>""",
     '<motor joint="trolley" gear="30000" ctrlrange="-1 1"/>',
     "5 0",
     'timestep="0.1"',

@@ -57,7 +57,9 @@ def _timed(make_plan: Callable[[], mpc.Plan]) -> tuple[mpc.Plan, float]:
 
 
 def run(task: Task, seconds: float, console: Console) -> Outcome:
-    plan_from = functools.partial(mpc.plan, task.sys, **task.options)
+    def plan_from(state: State, **options: Any) -> mpc.Plan:
+        return mpc.plan(task.sys, state, **task.options, **options)
+
     with console.status("Compiling (kernels are cached for next time)"):
         if not console.is_terminal:
             console.print(f"{task.title}: compiling")

@@ -42,7 +42,7 @@ def library_kernel(fn: F, *, jvp: Jvp | None = None) -> F:
 
 def partial_jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """The tangent of `fn(*args)`, where None in `tangents` holds that part of `args` fixed."""
-    flat, tree = jax.tree.flatten(tuple(args))
+    flat, tree = _flatten(tuple(args))
     moved: list[Any] = []
 
     def align(tangent: Any, arg: Any) -> None:
@@ -54,10 +54,15 @@ def partial_jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[
 
 def reads(fn: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
     """`args`, with each array replaced by whether the result of `fn(*args)` may depend on it."""
-    flat, tree = jax.tree.flatten(args)
-    sources = jax_internals.to_program(jax.make_jaxpr(fn)(*args)).sources
+    flat, tree = _flatten(args)
+    jaxpr, captured = jax_internals.lift_tracers(jax.make_jaxpr(fn)(*args))
+    sources = [own >> len(captured) for own in jax_internals.to_program(jaxpr).sources]
     flags = [any(own >> k & 1 for own in sources) for k in range(len(flat))]
     return tuple(tree.unflatten(flags))
+
+
+def _flatten(tree: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree)  # mypy cannot see the methods of JAX's tree definitions
 
 
 def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
@@ -69,14 +74,14 @@ def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
             jaxpr, result = jax.make_jaxpr(
                 lambda *flat: fn(*tree.unflatten(flat)), return_shape=True
             )(*specs)
-            leaves, nesting = jax.tree.flatten(result)
+            leaves, nesting = _flatten(result)
             return jaxpr, nesting.unflatten(range(len(leaves)))
 
         def rule(args: list[Any], outs: list[Any], tangents: list[Any]) -> list[Any]:
             assert jvp is not None
-            result = jax.tree.structure(row.signature.nesting).unflatten(outs)
+            result = _flatten(row.signature.nesting)[1].unflatten(outs)
             pushed = jvp(tree.unflatten(args), result, tree.unflatten(tangents))
-            given = jax.tree.structure(result).flatten_up_to(pushed)
+            given = _flatten(result)[1].flatten_up_to(pushed)
             return [
                 jax.numpy.zeros_like(y) if t is None else t
                 for y, t in zip(outs, given, strict=True)
@@ -99,7 +104,7 @@ def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         if kwargs:
             raise TypeError(f"Kernels take positional arguments only, but {name} got {[*kwargs]}.")
-        flat, tree = jax.tree.flatten(args)
+        flat, tree = _flatten(args)
         specs = tuple(map(jax_internals.spec_of, flat))
         row, captured = prepare(tree, specs, jax.config.read("jax_enable_x64"))
         if captured:
@@ -110,7 +115,7 @@ def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
             outs = row(*flat)
         else:
             outs = primitive.bind(flat, row, (), ((),) * len(flat))
-        return jax.tree.structure(row.signature.nesting).unflatten(outs)
+        return _flatten(row.signature.nesting)[1].unflatten(outs)
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = fn.__doc__

@@ -130,7 +130,7 @@ class Graph:
         if index in self.value:
             index, offset = self.const(0, INDEX), offset + self.value[index]
             if self.op[buffer] == "pack":
-                return self.args[buffer][offset]
+                return self.args[buffer][int(offset)]
             if self.op[buffer] == "table":
                 return self.const(np.frombuffer(self.attr[buffer], dtype)[offset].item(), dtype)
         return self.node("load", dtype, (buffer, index), offset)

@@ -124,7 +124,7 @@ def _translate(closed: Any) -> Program:
         n = numbers.setdefault(object() if literal else atom, len(numbers))
         if literal or atom in values:
             value = atom.val if literal else values[atom]
-            is_key = jax.dtypes.issubdtype(atom.aval.dtype, jax.dtypes.extended)
+            is_key = jnp.issubdtype(atom.aval.dtype, jax.dtypes.extended)
             constants[n] = value if is_key else np.asarray(value, atom.aval.dtype)
         return n
 

@@ -95,7 +95,7 @@ def _check_header() -> None:
 
 
 def _check_kernel() -> None:
-    x, gain = np.arange(15, dtype=np.float32).reshape(5, 3), np.float32([2, -3, 5])
+    x, gain = np.arange(15, dtype=np.float32).reshape(5, 3), np.array([2, -3, 5], np.float32)
     specs = [jax_internals.spec_of(gain)] * 2
     with jax_internals.outside_any_trace(), jax.disable_jit(False):
         row = Row(lambda: (jax.make_jaxpr(lambda a, b: a * b + b[::-1])(*specs), None), specs)

@@ -98,7 +98,8 @@ def allocate(g: Graph, schedule: Schedule, lanes: int) -> Scratch:
         if i in g.size or lifetimes.last[i] > first:
             events += [(first, False, i), (lifetimes.last[i], True, i)]
     free: dict[int, list[int]] = defaultdict(list)
-    offsets, top = {}, 0
+    offsets: dict[int, int] = {}
+    top = 0
     for _, ends, i in sorted(events):
         size = bytes_of(i)
         if ends:

@@ -15,9 +15,10 @@ from kinegrad.control.problem import Guess, Policy, Problem, Solution, Status, T
 from kinegrad.control.riccati import backward_pass
 from kinegrad.errors import ArgumentError
 
-_STEPS = 0.5 ** np.arange(8)  # tried together; the same on every machine, so that plans repeat
+_TRIALS = 8  # step lengths tried together; the same on every machine, so that plans repeat
 _SHORTEST_STEP = 1e-6
-_LEAST_DAMPING, _MOST_DAMPING = 1e-6, 1e8
+# Damping moves by factors of ten. At exactly 1 it would cancel a negative diagonal.
+_LEAST_DAMPING, _MOST_DAMPING = 2e-6, 1e8
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class ILQR:
 
     def solve(self, problem: Problem, guess: Guess) -> Solution:
         trajectory, cost = _first_trajectory(problem, guess)
-        rounding = 16 * jnp.finfo(cost.dtype).eps
+        rounding = 16 * np.finfo(cost.dtype).eps
         relative, absolute = jnp.maximum(self.tolerance, rounding), rounding**2 * jnp.abs(cost)
         status = jnp.where(jnp.isfinite(cost), Status.MAX_ITERATIONS, Status.NON_FINITE)
         start = Solution(
@@ -96,7 +97,7 @@ def _first_trajectory(problem: Problem, guess: Guess) -> tuple[Trajectory, Array
     """The guess with or without its feedback, whichever costs less; or else the fallback."""
     states, controls, _ = guess.trajectory
     policy = Policy(states, controls, guess.fallback - controls, guess.gains)
-    lane = np.arange(len(_STEPS))  # as many as in a line search, whose kernels these then share
+    lane = np.arange(_TRIALS)  # as many as in a line search, whose kernels these then share
     trajectories, costs = _try(problem, policy, 1.0 * (lane > 1), 1.0 * (lane == 1))
     best = jnp.where(jnp.isfinite(costs[:2].min()), costs[:2].argmin(), 2)
     trajectory, cost = _member((trajectories, costs), best)
@@ -107,8 +108,8 @@ def _line_search(problem: Problem, policy: Policy, present: _Trial, deep: Array)
     """The best of eight steps. If none is better than `present` and `deep`, of shorter ones."""
 
     def search(carry: tuple[_Trial, Array]) -> tuple[_Trial, Array]:
-        steps = carry[1] * _STEPS
-        trajectories, costs = _try(problem, policy, steps, np.ones_like(_STEPS))
+        steps = carry[1] * 0.5 ** np.arange(_TRIALS)
+        trajectories, costs = _try(problem, policy, steps, np.ones(_TRIALS))
         best = _member(_Trial(trajectories, costs, steps), costs.argmin())
         return _select(best.cost < carry[0].cost, best, carry[0]), steps[-1] / 2
 
@@ -153,15 +154,18 @@ def _iterate(
     # never recover. A model taken about the guessed states gives gains that prevent it.
     guessing = guess.expand_here & (before.iterations == 0)
     around = _select(guessing, guess.trajectory, before.trajectory)
-    policy, saving, damping = _improvement(problem, around, guessing, damping)
+    policy, saving, needed = _improvement(problem, around, guessing, damping)
+    concave, damping = needed > jnp.maximum(damping, 1e-2), needed
     sound = jnp.isfinite(saving) & jnp.isfinite(policy.gains).all()
-    converged = (saving * (1 + damping) <= negligible) & ~guessing
+    converged = (saving * (1 + damping) <= negligible) & ~guessing & ~concave
     present = _Trial(before.trajectory, before.cost, jnp.zeros_like(before.cost))
     trial = _line_search(problem, policy, present, deep=sound & ~converged)
 
-    less = jnp.where(damping > _LEAST_DAMPING, damping / 10, 0.0)
-    damping = jnp.where(
-        trial.step >= 0.25, less, jnp.where(trial.step > 0.03, damping, _more(damping))
+    less = jnp.where(damping > 2 * _LEAST_DAMPING, damping / 10, 0.0)
+    damping = jnp.select(
+        [trial.step >= 0.25, trial.step > 0.03, trial.step > 0],
+        [less, damping, _more(damping)],
+        _more(_more(damping)),
     )
     status = jnp.select(
         [guessing, ~sound, converged, damping > _MOST_DAMPING],

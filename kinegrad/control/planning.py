@@ -17,6 +17,7 @@ from kinegrad.control.guesses import first_guess
 from kinegrad.control.ilqr import ILQR
 from kinegrad.control.plans import Plan
 from kinegrad.control.problem import Guess
+from kinegrad.control.saturation import solve_in_stages
 from kinegrad.control.terms import Cost, Sum, as_cost
 from kinegrad.control.transcription import Knots, RobotProblem, later
 from kinegrad.dynamics.actuators import control_bounds
@@ -53,8 +54,7 @@ def plan(
     Works under `jit` and `vmap`, where a NaN in `state` gives `Status.NON_FINITE` and does not
     raise. The plan is not differentiable.
     """
-    check_system(sys)
-    checks.check_type("state", state, State, "sys.state(...)")
+    check_system(sys, state)
     checks.check_type("solver", solver, ILQR, "mpc.ILQR(...)")
     horizon = checks.positive_integer("horizon", horizon)
     if substeps is None:
@@ -101,7 +101,7 @@ def _problem(
         if "qacc_warmstart" in read:
             expansion.refuse_acceleration(term, sys, state)
     knots = Knots(substeps, remembers_control=any("ctrl" in read for read in running + final))
-    return RobotProblem(sys, state, knots, cost, final_cost)
+    return RobotProblem(sys, state, knots, cost, final_cost, jnp.zeros(()))
 
 
 @functools.partial(jax.jit, static_argnums=7)
@@ -122,7 +122,7 @@ def _solve(
     state = dataclasses.replace(state, flags=jnp.zeros_like(state.flags))
     problem = _problem(sys, state, goal, cost, final_cost, len(guess.gains), substeps)
     width = sum(expansion.widths(sys, problem.knots.coordinates).values())
-    found = solver.solve(problem, guess._replace(gains=guess.gains[..., :width]))
+    found = solve_in_stages(solver, problem, guess._replace(gains=guess.gains[..., :width]))
     states = trajectory(state, later(found.trajectory))
     return Plan(
         found.trajectory.controls,

@@ -37,7 +37,7 @@ def _backward(
         riding = jnp.zeros_like(q_ux)  # a control on a limit moves with that limit
         if slopes is not None:
             on_low = (step - low < high - step)[:, None]
-            riding = jnp.where(free[:, None], 0.0, jnp.where(on_low, *slopes))
+            riding = jnp.where(free[:, None], 0.0, jnp.where(on_low, slopes[0], slopes[1]))
         gain = riding - solve_free(damped, free, jnp.eye(len(free))) @ (q_ux + damped @ riding)
 
         pushed = q_uu @ step

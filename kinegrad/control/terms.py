@@ -39,7 +39,7 @@ class Cost:
         return self if is_zero else Sum(self.terms + as_cost("a cost term", other).terms)
 
     def __radd__(self, other: Any) -> Cost:
-        return self + other
+        return self.__add__(other)
 
     def __mul__(self, factor: Any) -> Cost:
         factor = checks.as_floats("a cost's factor", factor, ())

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from kinegrad.compiler.api import library_kernel
@@ -54,14 +53,20 @@ def later(trajectory: Trajectory) -> Motion:
 
 @library_kernel
 def _follow(
-    sys: System, start: State, knots: Knots, policy: Policy, step: Array, feedback: Array
+    sys: System,
+    start: State,
+    knots: Knots,
+    lead: Array,
+    policy: Policy,
+    step: Array,
+    feedback: Array,
 ) -> tuple[Motion, Array, Motion]:
     model = pinned_model(sys)
 
     def advance(knot: Motion, planned: Policy) -> Any:
         error = knots.deviation(sys.structure, _at(start, knot), _at(start, planned.states))
         correction = jnp.where(feedback > 0, feedback * (planned.gains @ error), 0.0)
-        bounds = statics.effective_bounds(model, _at(start, knot))
+        bounds = statics.effective_bounds(model, _at(start, knot), lead)
         ctrl = clamp(planned.controls + step * planned.feedforward + correction, *bounds)
 
         def substep(motion: Motion, _: None) -> Any:
@@ -91,20 +96,20 @@ def _linearize(sys: System, state: State, knots: Knots, listed: Motion) -> tuple
     gap = knots.deviation(sys.structure, _at(state, reached), _at(state, listed))
     if not knots.remembers_control:
         return columns, gap
-    forgotten = jnp.zeros((sys.nu, n + sys.nu))
-    return jnp.block(
-        [[columns[:n], np.zeros((n, sys.nu))], [forgotten], [columns[n:], np.eye(sys.nu)]]
-    ), gap
+    # The control before this one has no effect, and this one is carried to the next knot.
+    of_state = jnp.pad(columns[:n], ((0, sys.nu), (0, sys.nu)))
+    return jnp.concatenate([of_state, cat(columns[n:], jnp.eye(sys.nu))]), gap
 
 
 @library_kernel
-def _room(sys: System, state: State, knots: Knots) -> tuple[Array, Array, Any]:
+def _room(sys: System, state: State, knots: Knots, lead: Array) -> tuple[Array, Array, Any]:
     s, model = sys.structure, pinned_model(sys)
 
     def bounds(change: Array) -> tuple[Array, Array]:
-        return statics.effective_bounds(model, manifold.move(s, state, change[: 2 * s.nv + s.na]))
+        moved = manifold.move(s, state, change[: 2 * s.nv + s.na])
+        return statics.effective_bounds(model, moved, lead)
 
-    low, high = statics.effective_bounds(model, state)
+    low, high = statics.effective_bounds(model, state, lead)
     slopes = None
     if statics.can_saturate(s):
         slopes = jax.jacfwd(bounds)(jnp.zeros_like(knots.deviation(s, state, state)))
@@ -118,15 +123,18 @@ class RobotProblem:
     knots: Knots
     running_cost: Cost
     final_cost: Cost
+    lead: Array  # [s]: how far into a knot a servo may stay saturated
 
     def room(self, trajectory: Trajectory) -> Room:
         def at_knot(knot: Motion, ctrl: Array) -> Any:
-            return _room(self.sys, _at(self.start, knot, ctrl=ctrl), self.knots)
+            return _room(self.sys, _at(self.start, knot, ctrl=ctrl), self.knots, self.lead)
 
         return Room(*jax.vmap(at_knot)(trajectory.states, trajectory.controls))
 
     def follow(self, policy: Policy, step: Array, feedback: Array) -> Trajectory:
-        return Trajectory(*_follow(self.sys, self.start, self.knots, policy, step, feedback))
+        return Trajectory(
+            *_follow(self.sys, self.start, self.knots, self.lead, policy, step, feedback)
+        )
 
     def cost(self, trajectory: Trajectory) -> Array:
         def running(knot: Motion, ctrl: Array) -> Array:

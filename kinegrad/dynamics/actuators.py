@@ -97,7 +97,7 @@ def _inputs(model: Model, state: State) -> Array:
 
 
 def _inside(limited: np.ndarray, x: Array, ranges: Array) -> Array:
-    return ~limited | ((ranges[:, 0] < x) & (x < ranges[:, 1]))
+    return ((ranges[:, 0] < x) & (x < ranges[:, 1])) | ~limited
 
 
 def actuation(

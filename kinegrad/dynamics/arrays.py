@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def jit(fn: F) -> F:
+    """`jax.jit`, keeping the signature. Inside a kernel it saves tracing `fn` more than once."""
+    return cast(F, jax.jit(fn))
 
 
 def rows(x: Array, index: Any) -> Array:
@@ -23,7 +31,7 @@ def rows(x: Array, index: Any) -> Array:
 
 
 def assemble(count: int, default: Any, *parts: tuple[np.ndarray, Array]) -> Array:
-    """`count` rows. Each part is (row numbers, rows); rows that none of them gives are `default`."""
+    """`count` rows, from parts that are (row numbers, rows). The other rows are `default`."""
     filler = jnp.asarray(default, float)[None]
     given = [
         (np.ravel(index), x.reshape(np.size(index), *filler.shape[1:]))
@@ -36,6 +44,10 @@ def assemble(count: int, default: Any, *parts: tuple[np.ndarray, Array]) -> Arra
     return rows(jnp.concatenate([*(x for _, x in given), filler]), source)
 
 
+def columns(x: Array) -> tuple[Array, ...]:
+    return jnp.unstack(x, axis=-1)
+
+
 def cat(*parts: Any) -> Array:
     return jnp.concatenate(parts, -1)
 
@@ -45,23 +57,23 @@ def halves(x: Array) -> list[Array]:
     return list(lax.split(x, (3, 3), x.ndim - 1))
 
 
-@jax.jit
+@jit
 def dot(a: Any, b: Any) -> Array:
     return jnp.sum(a * b, -1)
 
 
-@jax.jit
+@jit
 def matvec(a: Array, v: Array) -> Array:
     return jnp.sum(a * v[..., None, :], -1)
 
 
-@jax.jit
+@jit
 def matmul(a: Array, b: Array) -> Array:
     """For stacks of small matrices, which XLA fuses in this form."""
     return jnp.sum(a[..., None] * b[..., None, :, :], -2)
 
 
-@jax.jit
+@jit
 def outer(a: Array, b: Array) -> Array:
     return a[..., :, None] * b[..., None, :]
 
@@ -80,7 +92,7 @@ def clamp_where(limited: np.ndarray, x: Array, ranges: Array) -> Array:
     return jnp.where(limited, clamp(x, *ranges.T), x) if limited.any() else x
 
 
-@jax.jit
+@jit
 def tree_solve(matrix: Array, b: Array) -> Array:
     """Solve a positive definite system, leaves first, which causes no fill-in on a tree."""
     if b.size == 0:

@@ -44,11 +44,11 @@ def _derive(model: Model) -> dict[str, Array]:
 
 
 @library_kernel
-def derive_constants(sys: Parameters) -> dict[str, Array]:
+def derive_constants(sys: Parameters) -> dict[str, Any]:
     return _derive(pinned_model(sys))
 
 
-def _stored(model: Model) -> dict[str, Array]:
+def _stored(model: Model) -> dict[str, Any]:
     return {name: getattr(model, name) for name in DERIVED}
 
 

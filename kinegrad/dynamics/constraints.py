@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from kinegrad.dynamics import manifold, rotations
-from kinegrad.dynamics.arrays import clamp, dot, matvec, rows
+from kinegrad.dynamics.arrays import clamp, dot, jit, matvec, rows
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.structure import Disable, Structure
 
@@ -118,7 +117,7 @@ def _ball_limits(model: Model, qpos: Array, qvel: Array, joints: np.ndarray) -> 
     return _limit_rows(model, qvel, joints, distance, jacobian)
 
 
-@jax.jit
+@jit
 def constraint_rows(model: Model, qpos: Array, qvel: Array) -> Rows:
     s, t = model.structure, model.structure.topology
     groups = [Rows(jnp.zeros((0, s.nv)), *[jnp.zeros(0)] * 4)]

@@ -21,7 +21,7 @@ from kinegrad.compiler import partial_jvp
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import passive, rigid_body, solver
 from kinegrad.dynamics.actuators import actuation
-from kinegrad.dynamics.arrays import assemble, rows, tree_solve
+from kinegrad.dynamics.arrays import assemble, jit, rows, tree_solve
 from kinegrad.dynamics.constraints import constraint_rows
 from kinegrad.dynamics.kinematics import Configuration
 from kinegrad.dynamics.parameters import Model
@@ -47,7 +47,7 @@ def _is_explicit(s: Structure) -> bool:
     return s.integrator == "rk4" or (s.integrator == "euler" and not s.enabled(Disable.EULERDAMP))
 
 
-@jax.jit
+@jit
 def balance(model: Model, state: State, qacc: Array) -> Balance:
     s, configuration = model.structure, configuration_of(state)
     bodies = rigid_body.place_bodies(model, configuration)
@@ -80,7 +80,8 @@ def balance(model: Model, state: State, qacc: Array) -> Balance:
 def _blocks(s: Structure) -> np.ndarray:
     """Flat indices of the 6 x 6 block of each lone free body in an (nv, nv) matrix."""
     dofs = s.topology.lone_free_dofs
-    return dofs[:, :, None] * s.nv + dofs[:, None, :]
+    blocks: np.ndarray = dofs[:, :, None] * s.nv + dofs[:, None, :]
+    return blocks
 
 
 def _gyroscopic_damping(model: Model, bodies: Bodies, qvel: Array) -> Any:

@@ -25,8 +25,8 @@ Solution = tuple[Array, Array]  # all that a step's solves found: `Accelerations
 _Accelerate = Callable[[State, Any], Accelerations]
 
 _LARGEST = 1e10  # MuJoCo's mjMAXVAL
-_RK4_OFFSETS = np.array([0, 0.5, 0.5, 1])
-_RK4_WEIGHTS = np.array([1, 2, 2, 1]) / 6
+_RK4_OFFSETS = (0, 0.5, 0.5, 1)
+_RK4_WEIGHTS = (1 / 6, 1 / 3, 1 / 3, 1 / 6)
 
 
 def solve_step(model: Model, state: State) -> tuple[State, Solution]:
@@ -99,7 +99,7 @@ def _runge_kutta(
         return (rates, totals, guess if known else solved[0]), (solved, rates)
 
     zeros = (jnp.zeros(s.nv), jnp.zeros(s.nv), jnp.zeros(s.na))
-    stages = (s.timestep * _RK4_OFFSETS, _RK4_WEIGHTS, known)
+    stages = (s.timestep * np.array(_RK4_OFFSETS), np.array(_RK4_WEIGHTS), known)
     (_, means, _), (solution, rates) = jax.lax.scan(
         run_stage, (zeros, zeros, state.qacc_warmstart), stages
     )

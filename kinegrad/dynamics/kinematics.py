@@ -8,15 +8,14 @@ travels. Sums that mix origins are only ever projected on slide axes, which igno
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from kinegrad.dynamics import manifold, rotations
-from kinegrad.dynamics.arrays import assemble, cat, halves, matmul, matvec, outer, rows
+from kinegrad.dynamics.arrays import assemble, cat, halves, jit, matmul, matvec, outer, rows
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rotations import cross
 from kinegrad.dynamics.structure import Structure
@@ -47,7 +46,7 @@ def _compose(s: Structure, local: Array, product: Callable[[Array, Array], Array
     return jnp.concatenate(levels)
 
 
-def _placements(s: Structure, of_bodies: Array, of_mocap: Array, neutral: np.ndarray) -> Array:
+def _placements(s: Structure, of_bodies: Array, of_mocap: Array, neutral: Any) -> Array:
     """For each frame, what comes before its joint. A free joint ignores its body's placement."""
     t = s.topology
     fixed = np.setdiff1d(np.flatnonzero(s.body_mocapid < 0), [0, *s.jnt_bodyid[t.free]])
@@ -65,7 +64,7 @@ def _scalar_joints(model: Model, qpos: Array) -> tuple[Array, Array, Array]:
     return rows(model.jnt_axis, t.scalar), angle[:, None], slide[:, None]
 
 
-@jax.jit
+@jit
 def kinematics(model: Model, configuration: Configuration) -> Kinematics:
     s, t = model.structure, model.structure.topology
     frames = len(t.frame_parent)
@@ -116,7 +115,7 @@ def _motion_axes(model: Model, rot: Array, pivot: Array) -> Array:
     return cat(angular, jnp.where(turns, cross(rows(pivot, frame), angular), direction))
 
 
-@jax.jit
+@jit
 def body_quaternions(model: Model, configuration: Configuration) -> Array:
     """(nbody, 4), with the signs that MuJoCo gives them."""
     s, t = model.structure, model.structure.topology

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.dynamics import manifold
-from kinegrad.dynamics.arrays import assemble, dot, rows
+from kinegrad.dynamics.arrays import assemble, columns, dot, rows
 from kinegrad.dynamics.kinematics import Kinematics
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rigid_body import joint_forces
@@ -22,7 +22,7 @@ def spring_force(model: Model, qpos: Array) -> Array:
         lengths = [(dofs, _length(rows(stretch, dofs)).repeat(3)) for dofs in triples]
         scalar = s.jnt_dofadr[t.scalar]
         size = assemble(s.nv, 0.0, (scalar, rows(stretch, scalar)), *lengths)
-    square, cube = rows(model.jnt_stiffnesspoly, s.dof_jntid).T
+    square, cube = columns(rows(model.jnt_stiffnesspoly, s.dof_jntid))
     return -stretch * (rows(model.jnt_stiffness, s.dof_jntid) + size * (square + size * cube))
 
 
@@ -33,13 +33,13 @@ def _length(v: Array) -> Array:
 
 
 def damper_force(model: Model, qvel: Array) -> Array:
-    square, cube = model.dof_dampingpoly.T
+    square, cube = columns(model.dof_dampingpoly)
     return -qvel * (model.dof_damping + square * jnp.abs(qvel) + cube * qvel * qvel)
 
 
 def damper_slope(model: Model, qvel: Array) -> Array:
     """(nv,): minus the derivative of `damper_force`."""
-    square, cube = model.dof_dampingpoly.T
+    square, cube = columns(model.dof_dampingpoly)
     return model.dof_damping + 2 * square * jnp.abs(qvel) + 3 * cube * qvel * qvel
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from jax.typing import ArrayLike
 from kinegrad import checks
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import kinematics, rigid_body
-from kinegrad.dynamics.arrays import rows
+from kinegrad.dynamics.arrays import jit, rows
 from kinegrad.dynamics.constants import at_position
 from kinegrad.dynamics.forward import configuration_of
 from kinegrad.dynamics.kinematics import Configuration
@@ -111,8 +110,7 @@ def _inverse_dynamics(sys: System, qpos: Array, qvel: Array, qacc: Array) -> Arr
 
 
 def _query(sys: System, state: State, kind: str, name: Name, quantity: str) -> Array:
-    check_system(sys)
-    checks.check_type("state", state, State, "sys.state(...)")
+    check_system(sys, state)
     return _answer(sys, state, _Question(kind, sys.structure.index(kind, name), quantity))
 
 
@@ -122,7 +120,7 @@ class _Question(tuple[str, int, str]):
         return super().__new__(cls, (kind, index, quantity))
 
 
-@jax.jit
+@jit
 def _answer(sys: System, states: State, question: _Question) -> Array:
     def one(state: State) -> Array:
         state = checked(sys.structure, state)
@@ -149,11 +147,11 @@ def _evaluate(sys: System, configuration: Configuration, qvel: Array, question: 
     body = s.site_bodyid[index] if kind == "site" else index
     point = (kinematics.site_frames(model, kin)[0] if kind == "site" else kin.pos)[index]
     if quantity == "position":
-        return kin.origin[body] + point
+        return jnp.add(kin.origin[body], point)
     return kinematics.at_point(twists[body], point)[quantity == "velocity"]
 
 
-def _weighted_mean(mass: Array, parents: np.ndarray, top: int, values: Array) -> Any:
+def _weighted_mean(mass: Array, parents: np.ndarray, top: int, values: Array) -> Array:
     """Over the subtree of `top`. If that has no mass, the value of `top` itself."""
     subtree = [top]
     for body in range(top + 1, len(parents)):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.arrays import cat, dot, halves, matmul, matvec, outer, rows, symmetric
+from kinegrad.dynamics.arrays import cat, dot, halves, jit, matmul, matvec, outer, rows, symmetric
 from kinegrad.dynamics.kinematics import (
     Configuration,
     Kinematics,
@@ -43,7 +42,7 @@ def joint_forces(model: Model, kin: Kinematics, force: Array, torque: Any) -> Ar
     return dot(kin.axes, model.structure.topology.moves.T @ wrench)
 
 
-@jax.jit
+@jit
 def newton_euler(
     model: Model, bodies: Bodies, qvel: Array, qacc: Array, external: Array, gravity: Array
 ) -> Array:
@@ -77,7 +76,7 @@ def _composites(model: Model, bodies: Bodies) -> tuple[Array, Array, Array]:
     return below @ model.body_mass, below @ moment, jnp.tensordot(below, inertia, 1)
 
 
-@jax.jit
+@jit
 def mass_matrix(model: Model, bodies: Bodies) -> Array:
     mass, moment, inertia = _composites(model, bodies)
     angular, linear = halves(bodies.kin.axes)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kinegrad.dynamics.arrays import cat, dot, outer
+from kinegrad.dynamics.arrays import cat, dot, jit, outer
 
-IDENTITY = np.array([1.0, 0, 0, 0])
+IDENTITY = (1.0, 0.0, 0.0, 0.0)
 _SMALL = 1e-4  # a squared angle below which four terms of a series are exact to rounding
 
 
@@ -20,17 +19,17 @@ def _cycle(v: Array) -> Array:
     return cat(rest, x)
 
 
-@jax.jit
+@jit
 def cross(a: Array, b: Array) -> Array:
     return _cycle(a * _cycle(b) - _cycle(a) * b)
 
 
 def skew(v: Array) -> Array:
     """The matrix of the cross product with `v`."""
-    return cross(np.eye(3), v[..., None, :])
+    return cross(jnp.eye(3), v[..., None, :])
 
 
-@jax.jit
+@jit
 def normalised(v: Array) -> Array:
     """`v` at unit length. Like MuJoCo, gives the first axis for a zero vector."""
     size_sq = dot(v, v)[..., None]
@@ -47,13 +46,13 @@ def conjugate(q: Array) -> Array:
     return q * np.array([1.0, -1, -1, -1])
 
 
-@jax.jit
+@jit
 def multiply(p: Array, q: Array) -> Array:
     (pw, pv), (qw, qv) = _parts(p), _parts(q)
     return cat(pw * qw - dot(pv, qv)[..., None], pw * qv + qw * pv + cross(pv, qv))
 
 
-@jax.jit
+@jit
 def to_matrix(q: Array) -> Array:
     """The rotation matrix of a unit quaternion."""
     w, v = _parts(q)
@@ -61,7 +60,7 @@ def to_matrix(q: Array) -> Array:
     return (1 - dot(twice, v))[..., None, None] * np.eye(3) + outer(twice, v) + skew(w * twice)
 
 
-@jax.jit
+@jit
 def exp(turn: Array) -> Array:
     """The quaternion of a rotation vector [rad]. Smooth at zero, to every order."""
     half_sq = dot(turn, turn)[..., None] / 4
@@ -73,7 +72,7 @@ def exp(turn: Array) -> Array:
     return cat(jnp.where(small, cos, jnp.cos(half)), turn * (sinc / 2))
 
 
-@jax.jit
+@jit
 def log(q: Array) -> Array:
     """The rotation vector [rad] of a quaternion, at most pi long. Smooth at the identity."""
     w, v = _parts(jnp.where(q[..., :1] < 0, -q, q))
@@ -82,7 +81,7 @@ def log(q: Array) -> Array:
     sin, inverse_w = jnp.sqrt(jnp.where(small, 1.0, sin_sq)), 1 / jnp.where(small, w, 1.0)
     tan_sq = sin_sq * inverse_w**2
     series = inverse_w * (1 + tan_sq * (-1 / 3 + tan_sq * (1 / 5 - tan_sq * (1 / 7))))
-    return v * (2 * jnp.where(small, series, jnp.arctan2(sin, w) / sin))
+    return jnp.multiply(v, 2 * jnp.where(small, series, jnp.arctan2(sin, w) / sin))
 
 
 def difference(q: Array, reference: Array) -> Array:

@@ -25,9 +25,11 @@ from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 
 
-def check_system(sys: Any) -> None:
+def check_system(sys: Any, *states: Any) -> None:
     checks.check_type("sys", sys, System, "kinegrad.load(...)")
     checks.check_shape("sys.gravity", sys.gravity, (3,), "one system")
+    for state in states:
+        checks.check_type("state", state, State, "sys.state(...)")
 
 
 def step(sys: System, state: State, ctrl: ArrayLike | None = None) -> State:
@@ -35,14 +37,14 @@ def step(sys: System, state: State, ctrl: ArrayLike | None = None) -> State:
 
     ctrl: (nu,). By default `state.ctrl` is held.
     """
-    check_system(sys)
+    check_system(sys, state)
     changed = _step(packed(sys), state, None if ctrl is None else checks.as_array("ctrl", ctrl))
     return State(**(vars(state) | changed))
 
 
 def rollout(sys: System, state: State, ctrls: ArrayLike) -> State:
     """The T + 1 states under `ctrls` (T, nu), stacked on a leading axis, starting with `state`."""
-    check_system(sys)
+    check_system(sys, state)
     fields, empty = _rollout(packed(sys), state, checks.as_array("ctrls", ctrls))
     return State(**fields, **_empty_fields(empty))
 
@@ -53,7 +55,7 @@ def linearize(sys: System, state: State, ctrl: ArrayLike | None = None) -> tuple
     The nx = 2 nv + na coordinates are changes of position, velocity and activation. At a control
     limit, B is the derivative from inside the range.
     """
-    check_system(sys)
+    check_system(sys, state)
     a, b = _linearize(packed(sys), state, None if ctrl is None else checks.as_array("ctrl", ctrl))
     return a, b
 
@@ -102,10 +104,11 @@ def _empty_fields(empty: _Empty) -> dict[str, Array]:
 @jax.jit
 def _rollout(sys: Parameters, given: State, ctrls: Array) -> tuple[dict[str, Array], _Empty]:
     state = checked(sys.structure, given)
-    if ctrls.ndim != 2 or ctrls.shape[1] != sys.structure.nu:
+    nu = sys.structure.nu
+    if ctrls.ndim != 2 or ctrls.shape[1] != nu:
         hint = " For a batch, use jax.vmap." if ctrls.ndim > 2 else ""
         raise ArgumentError(
-            f"ctrls has shape {ctrls.shape}, but this model needs (steps, {sys.structure.nu}).{hint}"
+            f"ctrls has shape {ctrls.shape}, but this model needs (steps, {nu}).{hint}"
         )
     ctrls = ctrls.astype(state.ctrl.dtype)
     later = {**stepping.rollout_kernel(sys, state, ctrls)[0], "ctrl": ctrls}

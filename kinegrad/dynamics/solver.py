@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.arrays import tree_solve
@@ -22,7 +23,7 @@ _SLOPE_LEFT = 1e-3
 
 
 def solve(mass: Array, force: Array, rows: Rows, guess: Array) -> Array:
-    rounding = 4 * jnp.finfo(guess.dtype).eps
+    rounding = 4 * np.finfo(guess.dtype).eps
 
     def iterate(carry: Any) -> Any:
         qacc, _, count = carry

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,6 +19,7 @@ from kinegrad.dynamics.structure import Activation, Structure
 from kinegrad.dynamics.transmissions import period, transmissions
 
 _FORCE_MARGIN = 1e-4  # of a force range, so that rounding cannot tip an actuator into saturation
+_FREE_SHARE = 0.5  # of a servo's force that is taken to accelerate it, and not to bear a load
 
 
 @library_kernel
@@ -41,7 +44,7 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
     mobility = tree_solve(mass, moment.T)
     coupling = moment @ mobility
     own = jnp.diagonal(coupling)
-    ridge = jnp.where(own > 0, 1e3 * jnp.finfo(own.dtype).eps * own, 1.0)  # for redundant actuators
+    ridge = jnp.where(own > 0, 1e3 * np.finfo(own.dtype).eps * own, 1.0)  # for redundant actuators
     force = tree_solve(coupling + jnp.diag(ridge), load @ mobility)
     hold = (force - bias[:, 0] - bias[:, 1] * length) / jnp.where(strength == 0, 1.0, strength)
     hold = jnp.where(integrates | (strength == 0) | ~jnp.isfinite(hold), 0.0, hold)
@@ -69,10 +72,12 @@ def can_saturate(s: Structure) -> bool:
     return bool(np.any(_force_limited(s)))
 
 
-def effective_bounds(model: Model, state: State) -> tuple[Array, Array]:
-    """The lowest and highest control (nu,) that is within its range and saturates no force.
+def effective_bounds(model: Model, state: State, held: Any) -> tuple[Array, Array]:
+    """The lowest and highest control (nu,) that are within range and still have an effect.
 
-    Beyond these a control has no slope, so a planner that strayed there could not find its way back.
+    A control that saturates its force has no slope, so a planner that strayed there would never
+    come back. A servo's force falls as it moves, so one that is `held` for some more seconds may
+    start beyond its limit, by about as much as it will fall.
     """
     s, bounds = model.structure, actuators.control_bounds(model)
     if not can_saturate(s):
@@ -81,7 +86,10 @@ def effective_bounds(model: Model, state: State) -> tuple[Array, Array]:
     length, moment = transmissions(model, configuration, kinematics(model, configuration))
     terms = jnp.stack([jnp.ones(s.nu), length, moment @ state.qvel], 1)
     gain, bias = (dot(law, terms) for law in actuators.affine_law(model))
-    turn = period(model)
+    turn, (_, of_length, of_velocity) = period(model), actuators.affine_law(model)[1].T
+    drift = of_length * terms[:, 2] * held
+    mobility = moment**2 @ model.dof_invweight0
+    fall = _FREE_SHARE * mobility * held * jnp.maximum(-of_velocity - of_length * held / 2, 0.0)
 
     own, by_joint = _force_limited(s)
     joint_range = rows(model.jnt_actfrcrange, np.where(by_joint, s.actuator_trnid[:, 0], 0))
@@ -93,6 +101,8 @@ def effective_bounds(model: Model, state: State) -> tuple[Array, Array]:
         slope = gear * gain
         applies = limited & (slope != 0) & (True if turn is None else turn == 0)
         margin, per_force = _FORCE_MARGIN * (most - least), 1 / jnp.where(applies, slope, 1.0)
+        least = least + jnp.minimum(least * fall, 0.0) - jnp.maximum(gear * drift, 0.0)
+        most = most + jnp.maximum(most * fall, 0.0) - jnp.minimum(gear * drift, 0.0)
         ends = [(force - gear * bias) * per_force for force in (least + margin, most - margin)]
         low, high = (clamp(pick(*ends), *bounds) for pick in (jnp.minimum, jnp.maximum))
         applies &= jnp.isfinite(low + high)

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from kinegrad.compiler import partial_jvp
@@ -60,11 +59,12 @@ def _rollout(sys: Parameters, state: State, ctrls: Array) -> tuple[Motion, Solut
         motion, solution = _solve(model, dataclasses.replace(state, ctrl=ctrl, **motion))
         return motion, (motion, solution)
 
-    return jax.lax.scan(advance, motion_of(state), ctrls)[1]
+    steps: tuple[Motion, Solution] = jax.lax.scan(advance, motion_of(state), ctrls)[1]
+    return steps
 
 
 def _rollout_tangent(args: Any, result: Any, tangents: Any) -> Any:
-    def replayed(sys: Parameters, state: State, ctrls: Array) -> Motion:
+    def replayed(sys: Parameters, state: State, ctrls: Array) -> Any:
         model = resolve(sys)
 
         def advance(carried: Motion, inputs: Any) -> Any:
@@ -105,5 +105,5 @@ def linearize_kernel(sys: Parameters, state: State) -> tuple[Motion, Array]:
     motion, solution = step_kernel(sys, state)
     columns = jax.vmap(_column, (None, None, None, 0))
     # One loop for each kind of input, so that each skips what its kind leaves unchanged.
-    kinds = np.split(np.eye(2 * s.nv + s.na + s.nu), [s.nv, 2 * s.nv])
+    kinds = jnp.split(jnp.eye(2 * s.nv + s.na + s.nu), [s.nv, 2 * s.nv])
     return motion, jnp.concatenate([columns(model, state, solution, basis) for basis in kinds])

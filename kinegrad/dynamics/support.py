@@ -31,7 +31,7 @@ def integrator_name(m: Any) -> str:
     return enum_word(mujoco.mjtIntegrator, m.opt.integrator).lower()
 
 
-def element(m: Any, kind: str, index: int) -> str:
+def element(m: Any, kind: str, index: Any) -> str:
     """How an error names an element: by its name, or else by its number."""
     name = mujoco.mj_id2name(m, getattr(mujoco.mjtObj, f"mjOBJ_{kind.upper()}"), int(index))
     if not name and kind == "geom":

@@ -25,7 +25,8 @@ def _ancestors(parents: np.ndarray) -> np.ndarray:
 
 
 def span(starts: np.ndarray, width: int) -> np.ndarray:
-    return starts[:, None] + np.arange(width)
+    table: np.ndarray = starts[:, None] + np.arange(width)
+    return table
 
 
 class Topology:
@@ -62,7 +63,8 @@ class Topology:
         """Number the frames level by level, with the world as frame 0."""
         body_parents, joint_bodies = m["body_parentid"], m["jnt_bodyid"]
         parents, depths, rotates = [-1], [0], [False]
-        first, last, of_joint = [0], [0], []
+        first, last = [0], [0]
+        of_joint: list[int] = []
         for body in range(1, len(body_parents)):
             joints = np.flatnonzero(joint_bodies == body)
             parent = last[body_parents[body]]
@@ -80,7 +82,7 @@ class Topology:
         self.frame_parent = np.where(order == 0, 0, number[np.array(parents)[order]])
         self.levels = [np.flatnonzero(np.sort(depths) == d) for d in range(max(depths) + 1)]
         self.first_frame, self.body_frame = number[first], number[last]
-        self.joint_frame = number[np.array(of_joint, int)]
+        self.joint_frame = number[np.array(of_joint, np.int64)]
 
         # A frame that nothing above it can turn is its own origin, and that of all below it.
         above = _ancestors(np.concatenate([[-1], self.frame_parent[1:]]))

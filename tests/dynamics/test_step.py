@@ -45,8 +45,9 @@ def test_each_disable_flag_acts_as_in_mujoco(flags):
 
 SPECIAL = {
     "aligned free body with site dampers": """
-        <worldbody><body><freejoint/><geom type="box" size=".1 .2 .3"/><site name="a" pos=".1 .2 0"/>
-        </body></worldbody><actuator><velocity site="a" kv="40" gear="1 .5 1 0 1 0"/></actuator>""",
+        <worldbody><body><freejoint/><geom type="box" size=".1 .2 .3"/>
+        <site name="a" pos=".1 .2 0"/></body></worldbody>
+        <actuator><velocity site="a" kv="40" gear="1 .5 1 0 1 0"/></actuator>""",
     "aligned ball with a damper": """
         <worldbody><body><joint name="j" type="ball"/><geom type="box" size=".1 .2 .3"/></body>
         </worldbody><actuator><velocity joint="j" kv="40" gear="1 .5 1"/></actuator>""",

@@ -1,0 +1,53 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from kinegrad.cli import main
+
+SLIDER = """<mujoco><worldbody><geom type="plane" size="1 1 1"/>
+    <body pos="0 0 1"><joint name="$x[/b]" type="slide"/><geom size=".1"/></body></worldbody>
+    <actuator><motor joint="$x[/b]"/></actuator><keyframe><key qpos=".5"/></keyframe></mujoco>"""
+
+
+def final_distances(output):
+    return [float(x) for x in re.findall(r"at the start, ([\d.]+)", output)]
+
+
+def test_the_demo_reaches_both_targets_and_saves_a_plot(tmp_path):
+    command = [sys.executable, "-m", "kinegrad", "demo"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stderr == ""
+    assert len(re.findall(r"cost [\d.]+ in [\d.]+ ms", done.stdout)) == 2
+    assert [distance < 0.01 for distance in final_distances(done.stdout)] == [True, True]
+    assert (tmp_path / "kinegrad-demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_planning_for_a_file(tmp_path, capsys):
+    (model := tmp_path / "slider.xml").write_text(SLIDER)
+    words = ["plan", str(model), "--plot", str(tmp_path / "plot.svg")]
+    assert main(words) == 1
+    assert "--collisions none" in capsys.readouterr().err
+    assert main([*words, "--collisions", "none"]) == 0
+    assert final_distances(capsys.readouterr().out)[0] < 0.01
+    assert "<svg" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("plan missing.xml", "Cannot read 'missing.xml'"),
+        ("plan arm --horizon 0", "--horizon must be a whole number of at least 1"),
+        ("plan arm --goal rest", "No keyframe called 'rest'. Choose from: home, goal"),
+        ("plan arm --reach tool 1 2 x", "--reach needs a name and three numbers"),
+        ("plan arm --seconds -1", "--seconds must be a positive number"),
+        ("demo --plot nowhere/a.png", "there is no folder 'nowhere'"),
+        ("demo --plot a.txt", "End its name in .png"),
+    ],
+)
+def test_bad_input_gives_one_line_and_a_failing_exit(words, message, capsys):
+    assert main(words.split()) == 1
+    error = capsys.readouterr().err
+    assert message in error
+    assert error.count("\n") == 1
