@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+import gymnasium
 import mujoco
 import numpy as np
 import pytest
@@ -11,6 +12,10 @@ import kinegrad as kg
 
 SHARED = Path(__file__).parents[2] / "shared" / "models"
 ARMS = {"ur5e": "universal_robots_ur5e/scene.xml", "iiwa": "kuka_iiwa_14/scene.xml"}
+GYMNASIUM = {
+    name: Path(gymnasium.__file__).parent / f"envs/mujoco/assets/{name}.xml"
+    for name in ("swimmer", "humanoid", "reacher", "pusher_v5")
+}
 
 
 def converged(m):
@@ -22,7 +27,7 @@ def converged(m):
 
 
 def named_model(name):
-    path = SHARED / ARMS[name] if name in ARMS else kg.builtin_models()[name]
+    path = SHARED / ARMS[name] if name in ARMS else (kg.builtin_models() | GYMNASIUM)[name]
     if not path.exists():
         pytest.skip("the real robots' files are absent")
     return converged(mujoco.MjModel.from_xml_path(str(path)))

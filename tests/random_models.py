@@ -22,7 +22,7 @@ def tag(name, inner="", /, **attributes):
 class Generator:
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
-        self.joints, self.sites = [], []
+        self.joints, self.sites, self.tendons = [], [], []
 
     def some(self, chance, **attributes):
         return {k: v for k, v in attributes.items() if self.rng.random() < chance}
@@ -73,13 +73,59 @@ class Generator:
         first = self.choose([count - 1, (count - 1) // 2])
         inner += "".join(self.body(n, False) for n in (first, count - 1 - first) if n)
         given = {"mocap": "true"} if root and not kinds else self.some(0.3, gravcomp=uniform(0, 2))
-        return tag("body", inner, **self.pose(), **given)
+        return tag("body", inner, name=name.replace("site", "body"), **self.pose(), **given)
+
+    def scalar_joints(self, most):
+        names = [name for name, kind in self.joints if kind in ("hinge", "slide")]
+        return self.rng.permutation(names)[: self.rng.integers(1, most + 1)]
+
+    def tendon(self):
+        uniform, name, joints = (
+            self.rng.uniform,
+            f"tendon{len(self.tendons)}",
+            self.scalar_joints(3),
+        )
+        if not len(joints):
+            return ""
+        self.tendons.append(name)
+        given = self.some(
+            0.5,
+            stiffness=uniform(0, 5, 3),
+            springlength=self.choose([0.1, [-0.2, 0.3]]),
+            damping=uniform(0, 1, 3),
+            armature=uniform(0, 0.05),
+            frictionloss=uniform(0, 2),
+            range=[-0.2, 0.3],
+            margin=0.1,
+            actuatorfrcrange=[-1.5, 1],
+        )
+        path = "".join(tag("joint", joint=joint, coef=self.rng.normal()) for joint in joints)
+        softness = self.softness("limit") | self.softness("friction")
+        return tag("fixed", path, name=name, **given, **softness)
+
+    def equality(self):
+        kind = self.choose(["joint", "tendon", "connect", "weld"])
+        names = {"joint": self.scalar_joints(2), "tendon": self.rng.permutation(self.tendons)[:2]}
+        if kind in names:
+            ends = {f"{kind}{k}": name for k, name in enumerate(names[kind], 1)}
+            return tag(
+                kind, **ends, polycoef=self.rng.normal(size=5) / 2, **self.softness("")
+            ) * bool(ends)
+        end = self.choose(["site", "body"])
+        chosen = self.rng.permutation(self.sites)[: 2 if end == "site" else self.choose([1, 2])]
+        given = {f"{end}{k}": name.replace("site", end) for k, name in enumerate(chosen, 1)}
+        given |= {"anchor": self.pose()["pos"]} if end == "body" else {}
+        given |= self.some(0.5, torquescale=0.3) if kind == "weld" else {}
+        return tag(kind, **given, **self.softness(""))
 
     def actuator(self):
         uniform = self.rng.uniform
         given = {"gear": self.rng.normal(size=6) * self.choose([1, np.repeat([0, 1], 3)])}
         if self.joints and self.rng.random() < 0.65:
-            given[self.choose(["joint", "jointinparent"])] = self.choose(self.joints)[0]
+            target = {self.choose(["joint", "jointinparent"]): self.choose(self.joints)[0]}
+            if self.tendons and self.rng.random() < 0.6:
+                target = {"tendon": self.choose(self.tendons)}
+            given |= target
             given |= self.some(0.2, armature=uniform(0, 0.1), damping=uniform(0, 0.3, 3))
             given["gear"] = self.rng.normal(size=6)
         else:
@@ -101,8 +147,11 @@ class Generator:
         return tag(kind, **given)
 
 
-def random_model(seed, integrator=None, bodies=(3, 1), actuators=5, **flags):
-    """Trees of these numbers of bodies. `flags` are attributes of MJCF's flag element."""
+def random_model(seed, integrator=None, bodies=(3, 1), actuators=5, coupled=False, **flags):
+    """Trees of these numbers of bodies. `flags` are attributes of MJCF's flag element.
+
+    A `coupled` model also has tendons, equality constraints and a fluid.
+    """
     make = Generator(seed)
     trees = "".join(make.body(count, True) for count in bodies)
     options = {
@@ -111,10 +160,15 @@ def random_model(seed, integrator=None, bodies=(3, 1), actuators=5, **flags):
         "gravity": [0.3 * (seed % 2), 0, -9.81],
     }
     options |= make.some(0.2, actuatorgroupdisable=1)
+    couplings = ""
+    if coupled:
+        options |= make.some(0.7, density=300, viscosity=0.5, wind=[1, -2, 0.5])
+        couplings = tag("tendon", make.tendon() + make.tendon())
+        couplings += tag("equality", make.equality() + make.equality())
     parts = [
         tag("compiler", angle="radian"),
         tag("option", tag("flag", **flags), **options),
-        tag("worldbody", trees),
+        tag("worldbody", trees) + couplings,
         tag("actuator", "".join(make.actuator() for _ in range(actuators))),
     ]
     return mujoco.MjModel.from_xml_string(tag("mujoco", "".join(parts)))

@@ -100,6 +100,21 @@ def _inside(limited: np.ndarray, x: Array, ranges: Array) -> Array:
     return ((ranges[:, 0] < x) & (x < ranges[:, 1])) | ~limited
 
 
+def _limit_tendons(model: Model, force: Array) -> tuple[Array, Array]:
+    """Scale down the actuators of each tendon on which they pull too hard together.
+
+    Gives their forces, and which of them were left alone.
+    """
+    s, ranges = model.structure, model.tendon_actfrcrange
+    if not s.tendon_actfrclimited.any():
+        return force, jnp.ones(s.nu, bool)
+    tension = (1.0 * s.pulls) @ force
+    over = ~_inside(s.tendon_actfrclimited, tension, ranges)
+    allowed = clamp_where(s.tendon_actfrclimited, tension, ranges)
+    excess = (tension - allowed) / jnp.where(over & (tension != 0), tension, 1.0)
+    return force * (1 - excess @ s.pulls), ~(over[:, None] & s.pulls).any(0)
+
+
 def actuation(
     model: Model, state: State, transmissions: Transmissions, compensation: Array
 ) -> Actuation:
@@ -112,7 +127,8 @@ def actuation(
     law = gain * nearest_setpoint(model, inputs, length)[:, None] + bias
     constant, of_length, of_velocity = jnp.where(switched_on(s)[:, None], law, 0.0).T
     force = constant + of_length * length + of_velocity * (moment @ state.qvel)
-    unsaturated = _inside(s.actuator_forcelimited, force, model.actuator_forcerange)
+    force, unsaturated = _limit_tendons(model, force)
+    unsaturated &= _inside(s.actuator_forcelimited, force, model.actuator_forcerange)
     force = clamp_where(s.actuator_forcelimited, force, model.actuator_forcerange)
 
     total = force @ moment + compensation

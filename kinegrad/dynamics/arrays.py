@@ -62,6 +62,13 @@ def dot(a: Any, b: Any) -> Array:
     return jnp.sum(a * b, -1)
 
 
+def length(v: Array) -> Array:
+    """The Euclidean length, with the slope 0 at zero."""
+    size_sq = dot(v, v)
+    nonzero = size_sq > 0
+    return jnp.where(nonzero, jnp.sqrt(jnp.where(nonzero, size_sq, 1.0)), 0.0)
+
+
 @jit
 def matvec(a: Array, v: Array) -> Array:
     return jnp.sum(a * v[..., None, :], -1)

@@ -11,16 +11,18 @@ from jax import Array
 
 from kinegrad.compiler import partial_jvp
 from kinegrad.compiler.api import library_kernel
-from kinegrad.dynamics.arrays import rows, tree_solve
-from kinegrad.dynamics.kinematics import Configuration
+from kinegrad.dynamics import equalities, tendons
+from kinegrad.dynamics.arrays import dot, rows, tree_solve
+from kinegrad.dynamics.kinematics import Configuration, point_jacobians
 from kinegrad.dynamics.parameters import Model, Parameters, pinned_model
 from kinegrad.dynamics.rigid_body import mass_matrix, place_bodies
 from kinegrad.dynamics.topology import span
 
-DERIVED = ("dof_invweight0",)
+DERIVED = ("dof_invweight0", "body_invweight0", "tendon_invweight0", "eq_data")
 SOURCES = (
     *("qpos0", "body_pos", "body_quat", "body_ipos", "body_iquat", "body_mass", "body_inertia"),
     *("jnt_pos", "jnt_axis", "dof_armature", "actuator_armature", "actuator_gear"),
+    *("wrap_prm", "tendon_armature", "eq_data"),
 )
 
 
@@ -32,15 +34,31 @@ def at_position(model: Model, qpos: Array) -> Configuration:
 
 def _derive(model: Model) -> dict[str, Array]:
     s, t = model.structure, model.structure.topology
-    mass = mass_matrix(model, place_bodies(model, at_position(model, model.qpos0)))
+    rest = at_position(model, model.qpos0)
+    bodies = place_bodies(model, rest)
+    mobility = tree_solve(mass_matrix(model, bodies), jnp.eye(s.nv))
+
+    def along(directions: Array) -> Array:
+        return dot(directions @ mobility, directions)
+
     mean = np.eye(s.nv)
     for dofs in (*t.quat_dof, *span(s.jnt_dofadr[t.free], 3)):
         mean[np.ix_(dofs, dofs)] = 1 / 3
-    invweight = mean @ jnp.diagonal(tree_solve(mass, jnp.eye(s.nv)))
+    jacobians = point_jacobians(s, bodies.kin, np.arange(s.nbody), bodies.kin.com)
+    turning, moving = (along(jacobian.mT).mean(1) for jacobian in jacobians)
+
     # MuJoCo takes a lone body on aligned slides to be a point mass, without its armature.
-    point = s.body_simple[s.dof_bodyid] == 2
-    point_mass = jnp.where(point, rows(model.body_mass, s.dof_bodyid), 1.0)
-    return {"dof_invweight0": jnp.where(point, 1 / point_mass, invweight)}
+    point = s.body_simple == 2
+    of_point = 1 / jnp.where(point, model.body_mass, 1.0)
+    of_dofs = jnp.where(
+        point[s.dof_bodyid], rows(of_point, s.dof_bodyid), mean @ jnp.diag(mobility)
+    )
+    return {
+        "dof_invweight0": of_dofs,
+        "body_invweight0": jnp.stack([jnp.where(point, of_point, moving), turning], 1),
+        "tendon_invweight0": along(tendons.jacobian(model)),
+        "eq_data": equalities.settled_data(model, rest),
+    }
 
 
 @library_kernel

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics import manifold, rotations
-from kinegrad.dynamics.arrays import clamp, dot, jit, matvec, rows
+from kinegrad.dynamics import equalities, manifold, rotations, tendons
+from kinegrad.dynamics.arrays import clamp, columns, dot, jit, matvec, rows
+from kinegrad.dynamics.kinematics import Configuration
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.structure import Disable, Structure
 
@@ -50,6 +52,15 @@ class Rows(NamedTuple):
         return jnp.any(self.low < self.high)
 
 
+class _Tuning(NamedTuple):
+    solref: Array
+    solimp: Array
+    invweight: Array
+
+    def of(self, index: np.ndarray) -> _Tuning:
+        return _Tuning(*(rows(x, index) for x in self))
+
+
 def _impedance(solimp: Array, violation: Any) -> tuple[Array, Array]:
     """The impedance at this violation, and far beyond the constraint."""
     near, far, width, middle, power = solimp.T
@@ -65,10 +76,14 @@ def _impedance(solimp: Array, violation: Any) -> tuple[Array, Array]:
 
 
 def _soften(
-    s: Structure, solref: Array, solimp: Array, violation: Any, speed: Array, invweight: Array
+    s: Structure, tuning: _Tuning, error: Any, size: Any, speed: Array
 ) -> tuple[Array, Array]:
-    """The reference acceleration and the weight of rows with this violation and its rate."""
-    impedance, far = _impedance(solimp, violation)
+    """The reference acceleration and weight of rows with this error and its rate.
+
+    `size` is the error of the whole constraint that a row belongs to.
+    """
+    solref, solimp, invweight = tuning
+    impedance, far = _impedance(solimp, size)
     mixed = (solref[:, :1] > 0) != (solref[:, 1:] > 0)  # MuJoCo falls back on its default
     first, second = jnp.where(mixed, np.array([0.02, 1.0]), solref).T
     standard = first > 0
@@ -78,53 +93,90 @@ def _soften(
     stiffness = jnp.where(standard, 1 / (time * ratio) ** 2, -first) / far**2
     damping = jnp.where(standard, 2 / time, -second) / far
     softness = (1 - impedance) * invweight / impedance
-    reference = -damping * speed - stiffness * impedance * violation
+    reference = -damping * speed - stiffness * impedance * error
     return reference, 1 / clamp(softness, _TINY, jnp.inf)
 
 
-def _friction_rows(model: Model, qvel: Array) -> Rows:
-    """One for each dof. Those whose friction is pinned at zero fold away."""
-    s, most = model.structure, model.dof_frictionloss
-    soft = _soften(s, model.dof_solref, model.dof_solimp, 0.0, qvel, model.dof_invweight0)
-    return Rows(jnp.eye(s.nv), *soft, -most, most)
-
-
-def _limit_rows(
-    model: Model, qvel: Array, joints: np.ndarray, distance: Array, jacobian: Any
+def _friction_rows(
+    s: Structure, tuning: _Tuning, jacobian: Array, qvel: Array, most: Array
 ) -> Rows:
+    """Rows whose friction is pinned at zero fold away."""
+    return Rows(jacobian, *_soften(s, tuning, 0.0, 0.0, jacobian @ qvel), -most, most)
+
+
+def _limit_rows(s: Structure, tuning: _Tuning, jacobian: Array, qvel: Array, error: Array) -> Rows:
+    """`error` is the distance from the limit, less its margin."""
+    soft = _soften(s, tuning, error, error, jacobian @ qvel)
+    return Rows(jacobian, *soft, jnp.zeros_like(error), jnp.where(error < 0, jnp.inf, 0.0))
+
+
+def _range_rows(
+    s: Structure,
+    tuning: _Tuning,
+    jacobian: Array,
+    qvel: Array,
+    x: Array,
+    ranges: Array,
+    margin: Array,
+) -> list[Rows]:
+    low, high = columns(ranges)
+    sides = ((jacobian, x - low), (-jacobian, high - x))
+    return [_limit_rows(s, tuning, moment, qvel, gap - margin) for moment, gap in sides]
+
+
+def _frictions(model: Model, qvel: Array) -> Iterator[Rows]:
     s = model.structure
-    violation = distance - rows(model.jnt_margin, joints)
-    solref, solimp = rows(model.jnt_solref, joints), rows(model.jnt_solimp, joints)
-    invweight = rows(model.dof_invweight0, s.jnt_dofadr[joints])
-    soft = _soften(s, solref, solimp, violation, jacobian @ qvel, invweight)
-    return Rows(jacobian, *soft, jnp.zeros(len(joints)), jnp.where(violation < 0, jnp.inf, 0.0))
+    tuning = _Tuning(model.dof_solref, model.dof_solimp, model.dof_invweight0)
+    yield _friction_rows(s, tuning, jnp.eye(s.nv), qvel, model.dof_frictionloss)
+    if s.ntendon:
+        tuning = _Tuning(model.tendon_solref_fri, model.tendon_solimp_fri, model.tendon_invweight0)
+        yield _friction_rows(s, tuning, tendons.jacobian(model), qvel, model.tendon_frictionloss)
 
 
-def _scalar_limits(model: Model, qpos: Array, qvel: Array, joints: np.ndarray) -> Rows:
-    s = model.structure
-    position, (low, high) = rows(qpos, s.jnt_qposadr[joints]), rows(model.jnt_range, joints).T
-    distance, unit = jnp.append(position - low, high - position), np.eye(s.nv)[s.jnt_dofadr[joints]]
-    return _limit_rows(model, qvel, np.tile(joints, 2), distance, np.vstack([unit, -unit]))
-
-
-def _ball_limits(model: Model, qpos: Array, qvel: Array, joints: np.ndarray) -> Rows:
+def _limits(model: Model, qpos: Array, qvel: Array) -> Iterator[Rows]:
     s, t = model.structure, model.structure.topology
-    place = np.searchsorted(t.ball, joints)
-    turn = rotations.log(rows(manifold.quaternions(s, qpos), place))
-    axis = rotations.normalised(turn)
-    distance = rows(model.jnt_range, joints).max(-1) - dot(axis, turn)
-    jacobian = -matvec(np.eye(s.nv)[t.quat_dof[place]].mT, axis)
-    return _limit_rows(model, qvel, joints, distance, jacobian)
+    tuning = _Tuning(model.jnt_solref, model.jnt_solimp, rows(model.dof_invweight0, s.jnt_dofadr))
+    if len(own := t.scalar[s.jnt_limited[t.scalar]]):
+        bounds = (
+            rows(qpos, s.jnt_qposadr[own]),
+            rows(model.jnt_range, own),
+            rows(model.jnt_margin, own),
+        )
+        yield from _range_rows(
+            s, tuning.of(own), rows(jnp.eye(s.nv), s.jnt_dofadr[own]), qvel, *bounds
+        )
+    if len(place := np.flatnonzero(s.jnt_limited[t.ball])):
+        own, turn = t.ball[place], rotations.log(rows(manifold.quaternions(s, qpos), place))
+        axis = rotations.normalised(turn)
+        error = rows(model.jnt_range.max(-1) - model.jnt_margin, own) - dot(axis, turn)
+        jacobian = -matvec(np.eye(s.nv)[t.quat_dof[place]].mT, axis)
+        yield _limit_rows(s, tuning.of(own), jacobian, qvel, error)
+    if len(own := np.flatnonzero(s.tendon_limited)):
+        tuning = _Tuning(model.tendon_solref_lim, model.tendon_solimp_lim, model.tendon_invweight0)
+        extent, moment = rows(tendons.lengths(model, qpos), own), rows(tendons.jacobian(model), own)
+        bounds = extent, rows(model.tendon_range, own), rows(model.tendon_margin, own)
+        yield from _range_rows(s, tuning.of(own), moment, qvel, *bounds)
+
+
+def _equalities(model: Model, configuration: Configuration, qvel: Array) -> Iterator[Rows]:
+    for found in equalities.violations(model, configuration, qvel):
+        solref, solimp = (rows(x, found.equality) for x in (model.eq_solref, model.eq_solimp))
+        tuning, speed = _Tuning(solref, solimp, found.invweight), found.jacobian @ qvel
+        reference, weight = _soften(model.structure, tuning, found.error, found.size, speed)
+        # A row that no dof can move exerts no force, and its infinite weight would only do harm.
+        endless = jnp.where(found.invweight > 0, jnp.inf, 0.0)
+        yield Rows(found.jacobian, reference - found.drift, weight, -endless, endless)
 
 
 @jit
-def constraint_rows(model: Model, qpos: Array, qvel: Array) -> Rows:
-    s, t = model.structure, model.structure.topology
+def constraint_rows(model: Model, configuration: Configuration, qvel: Array) -> Rows:
+    s = model.structure
+    kinds = {
+        Disable.EQUALITY: _equalities(model, configuration, qvel),
+        Disable.FRICTIONLOSS: _frictions(model, qvel),
+        Disable.LIMIT: _limits(model, configuration.qpos, qvel),
+    }
     groups = [Rows(jnp.zeros((0, s.nv)), *[jnp.zeros(0)] * 4)]
-    if s.enabled(Disable.CONSTRAINT | Disable.FRICTIONLOSS):
-        groups.append(_friction_rows(model, qvel))
-    if s.enabled(Disable.CONSTRAINT | Disable.LIMIT):
-        for joints, limits in ((t.scalar, _scalar_limits), (t.ball, _ball_limits)):
-            if s.jnt_limited[joints].any():
-                groups.append(limits(model, qpos, qvel, joints[s.jnt_limited[joints]]))
+    for flag, found in kinds.items():
+        groups += found if s.enabled(Disable.CONSTRAINT | flag) else []
     return Rows(*map(jnp.concatenate, zip(*groups, strict=True)))

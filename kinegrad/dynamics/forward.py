@@ -19,7 +19,7 @@ from jax import Array
 
 from kinegrad.compiler import partial_jvp
 from kinegrad.compiler.api import library_kernel
-from kinegrad.dynamics import passive, rigid_body, solver
+from kinegrad.dynamics import fluid, passive, rigid_body, solver
 from kinegrad.dynamics.actuators import actuation
 from kinegrad.dynamics.arrays import assemble, jit, rows, tree_solve
 from kinegrad.dynamics.constraints import constraint_rows
@@ -59,20 +59,19 @@ def balance(model: Model, state: State, qacc: Array) -> Balance:
         jnp.where(by_actuator[s.dof_jntid], lift, 0.0),
     )
     force = driven.joint_force + jnp.where(by_actuator[s.dof_jntid], 0.0, lift) + state.qfrc_applied
-    force += passive.spring_force(model, state.qpos) + passive.damper_force(model, state.qvel)
+    dampers, damper_slope = passive.joint_dampers(model, state.qvel)
+    of_tendons, tendon_damping = passive.tendon_forces(model, state.qpos, state.qvel)
+    drag, fluid_damping = fluid.drag(model, bodies.kin, state.qvel)
+    force += passive.spring_force(model, state.qpos) + dampers + of_tendons
     force -= rigid_body.newton_euler(
-        model, bodies, state.qvel, qacc, state.xfrc_applied, model.gravity
+        model, bodies, state.qvel, qacc, state.xfrc_applied + drag, model.gravity
     )
 
-    damping = jnp.zeros((s.nv, s.nv))
-    if not _is_explicit(s):
-        damping = jnp.diag(passive.damper_slope(model, state.qvel))
+    damping = jnp.zeros((s.nv, s.nv)) if _is_explicit(s) else jnp.diag(damper_slope)
     if s.integrator == "implicitfast":
-        # MuJoCo stores no coupling for the dofs of a "simple" body, unless it is a lone free one.
-        coupled = (s.dof_simplenum == 0) | np.isin(np.arange(s.nv), s.topology.lone_free_dofs)
-        damping += jnp.where(
-            np.outer(coupled, coupled) | np.eye(s.nv, dtype=bool), driven.damping, 0
-        )
+        kept = s.stored_couplings
+        kept.flat[_blocks(s)] = True
+        damping += jnp.where(kept, driven.damping + tendon_damping + fluid_damping, 0.0)
         damping += _gyroscopic_damping(model, bodies, state.qvel)
     return Balance(bodies, force, s.timestep * damping)
 
@@ -111,7 +110,7 @@ def accelerations(model: Model, state: State) -> Accelerations:
     s, zero = model.structure, jnp.zeros_like(state.qvel)
     bodies, force, damping = balance(model, state, zero)
     mass = rigid_body.mass_matrix(model, bodies)
-    constraints = constraint_rows(model, state.qpos, state.qvel)
+    constraints = constraint_rows(model, configuration_of(state), state.qvel)
 
     def constrained() -> tuple[Array, Array]:
         warm = jnp.isfinite(state.qacc_warmstart) & s.enabled(Disable.WARMSTART)
@@ -136,7 +135,7 @@ def _implicit_tangent(args: Any, solution: Accelerations, tangents: Any) -> Acce
         balance, (model, state, stepped), (d_model, d_state, None)
     )
     mass = rigid_body.mass_matrix(model, bodies)
-    constraints = constraint_rows(model, state.qpos, state.qvel)
+    constraints = constraint_rows(model, configuration_of(state), state.qvel)
 
     def smooth() -> Any:
         """The tangent of f - M qacc, with qacc held fixed."""
@@ -148,14 +147,15 @@ def _implicit_tangent(args: Any, solution: Accelerations, tangents: Any) -> Acce
     def constraint_tangent() -> Array:
         d_direct: Array = partial_jvp(
             lambda *args: constraint_rows(*args).joint_force(qacc),
-            (model, state.qpos, state.qvel),
-            (d_model, d_state.qpos, d_state.qvel),
+            (model, configuration_of(state), state.qvel),
+            (d_model, configuration_of(d_state), d_state.qvel),
         )
         hessian = constraints.hessian(qacc)
         return d_direct - hessian @ tree_solve(mass + hessian, smooth() + d_direct)
 
     # Dry friction has a slope even where there is none yet.
-    engaged = constraints.engaged() | (d_model.dof_frictionloss is not None)
+    rubs = [d_model.dof_frictionloss, *[d_model.tendon_frictionloss] * (s.ntendon > 0)]
+    engaged = constraints.engaged() | any(tangent is not None for tangent in rubs)
     d_constraint = jax.lax.cond(engaged, constraint_tangent, lambda: jnp.zeros_like(qacc))
     d_qacc = tree_solve(mass, smooth() + d_constraint)
     if _is_explicit(s):

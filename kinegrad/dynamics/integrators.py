@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics import actuators, forward, manifold
+from kinegrad.dynamics import actuators, forward, manifold, rotations
 from kinegrad.dynamics.arrays import assemble, rows
 from kinegrad.dynamics.forward import Accelerations
 from kinegrad.dynamics.kinematics import kinematics
 from kinegrad.dynamics.parameters import Model
-from kinegrad.dynamics.rotations import cross
 from kinegrad.dynamics.state import Flag, State
 from kinegrad.dynamics.structure import Activation, Disable, Structure
 from kinegrad.dynamics.transmissions import period, transmissions
@@ -111,6 +110,5 @@ def _chart_velocity(s: Structure, change: Array, qvel: Array) -> Array:
     dofs = s.topology.quat_dof
     if not len(dofs):
         return qvel
-    turn = rows(change, dofs)
-    bracket = cross(turn, rows(qvel, dofs))
-    return qvel + assemble(s.nv, 0.0, (dofs, bracket / 2 + cross(turn, bracket) / 12))
+    flat, turning = s.topology.flat_dof, rotations.log_rate(rows(change, dofs), rows(qvel, dofs))
+    return assemble(s.nv, 0.0, (flat, rows(qvel, flat)), (dofs, turning))

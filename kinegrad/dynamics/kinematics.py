@@ -149,6 +149,13 @@ def body_twists(s: Structure, kin: Kinematics, rates: Array) -> Array:
     return twists
 
 
+def point_jacobians(
+    s: Structure, kin: Kinematics, bodies: np.ndarray, points: Array
+) -> tuple[Array, Array]:
+    """(..., nv, 3) each: how each dof turns these bodies, and moves these points on them."""
+    return at_point(s.topology.moves[bodies][..., None] * kin.axes, points[..., None, :])
+
+
 def at_point(twist: Array, point: Array) -> tuple[Array, Array]:
     """The angular part of a twist, and the linear one at a point given from the origin."""
     angular, linear = halves(twist)

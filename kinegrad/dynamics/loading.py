@@ -12,14 +12,22 @@ import numpy as np
 
 from kinegrad import checks
 from kinegrad.dynamics.pairs import COLLISIONS
-from kinegrad.dynamics.parameters import FIELDS, find_pins
+from kinegrad.dynamics.parameters import FIELDS, OPTIONS, find_pins
 from kinegrad.dynamics.structure import SIZES, TABLES, Structure
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ModelError, UnsupportedError
 
 _MODELS = Path(__file__).parent / "models"
 _LISTED_PROBLEMS = 4
-_NAMED = {"body": "nbody", "joint": "njnt", "site": "nsite", "actuator": "nu", "keyframe": "nkey"}
+_NAMED = {
+    "body": "nbody",
+    "joint": "njnt",
+    "site": "nsite",
+    "actuator": "nu",
+    "keyframe": "nkey",
+    "tendon": "ntendon",
+    "equality": "neq",
+}
 
 
 def builtin_models() -> dict[str, Path]:
@@ -43,7 +51,7 @@ def load(source: Any, *, collisions: str = "all") -> System:
             problems[_LISTED_PROBLEMS:] = [f"There are {len(problems) - _LISTED_PROBLEMS} more."]
         raise UnsupportedError("\n".join(problems))
 
-    values = {name: np.array(getattr(m.opt if name == "gravity" else m, name)) for name in FIELDS}
+    values = {name: np.array(getattr(m.opt if name in OPTIONS else m, name)) for name in FIELDS}
     structure = Structure(
         sizes={name: int(getattr(m, name)) for name in SIZES},
         tables={name: _frozen(getattr(m, name)) for name in TABLES},

@@ -21,10 +21,13 @@ from kinegrad.dynamics.structure import Disable, Structure
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Parameters:
-    """Fields of MjModel, with its names, shapes and units. `gravity` is `opt.gravity`."""
+    """Fields of MjModel, with its names, shapes and units. Those of `OPTIONS` are in `opt`."""
 
     structure: Structure = field(metadata={"static": True})
     gravity: Array
+    wind: Array
+    density: Array
+    viscosity: Array
     qpos0: Array
     qpos_spring: Array
     body_pos: Array
@@ -34,6 +37,7 @@ class Parameters:
     body_mass: Array
     body_inertia: Array
     body_gravcomp: Array
+    body_invweight0: Array
     jnt_pos: Array
     jnt_axis: Array
     jnt_stiffness: Array
@@ -52,6 +56,25 @@ class Parameters:
     dof_invweight0: Array
     site_pos: Array
     site_quat: Array
+    wrap_prm: Array
+    tendon_stiffness: Array
+    tendon_stiffnesspoly: Array
+    tendon_lengthspring: Array
+    tendon_damping: Array
+    tendon_dampingpoly: Array
+    tendon_armature: Array
+    tendon_frictionloss: Array
+    tendon_range: Array
+    tendon_margin: Array
+    tendon_actfrcrange: Array
+    tendon_solref_lim: Array
+    tendon_solimp_lim: Array
+    tendon_solref_fri: Array
+    tendon_solimp_fri: Array
+    tendon_invweight0: Array
+    eq_data: Array
+    eq_solref: Array
+    eq_solimp: Array
     actuator_gear: Array
     actuator_gainprm: Array
     actuator_biasprm: Array
@@ -70,7 +93,7 @@ class Model(Parameters):
     """Parameters as the physics reads them, inside a kernel.
 
     Pinned entries are constants, axes and quaternions have unit length, disabled forces are zero,
-    and the armature and damping of actuators have moved to their joints.
+    and the armature and damping of actuators have moved to their joints and tendons.
     """
 
     body_rot: Array
@@ -80,12 +103,15 @@ class Model(Parameters):
 
 
 FIELDS = tuple(f.name for f in dataclasses.fields(Parameters))[1:]
+OPTIONS = ("gravity", "wind", "density", "viscosity")
 _MATRICES = {"body_quat": "body_rot", "body_iquat": "body_irot", "site_quat": "site_rot"}
 _PINNED_ZEROS = (
     *("gravity", "qpos0", "qpos_spring", "body_pos", "body_ipos", "body_gravcomp", "jnt_pos"),
     *("jnt_stiffness", "jnt_stiffnesspoly", "jnt_margin", "dof_armature", "dof_damping"),
     *("dof_dampingpoly", "dof_frictionloss", "site_pos", "actuator_gear", "actuator_gainprm"),
     *("actuator_biasprm", "actuator_armature", "actuator_damping", "actuator_dampingpoly"),
+    *("wind", "density", "viscosity", "tendon_stiffness", "tendon_stiffnesspoly", "tendon_damping"),
+    *("tendon_dampingpoly", "tendon_armature", "tendon_frictionloss", "tendon_margin"),
 )
 _ROUNDING = 4e-16  # what normalising leaves of an exact zero or one
 
@@ -112,7 +138,7 @@ def find_pins(values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         # A cosine is 1 to rounding long before its sine is 0.
         exact &= (nearest == 0) | exact.all(-1, keepdims=True)
         pins[name] = np.where(exact, nearest, np.nan)
-    for name in ("jnt_solimp", "dof_solimp"):
+    for name in (name for name in FIELDS if "solimp" in name):
         whole_power = (np.arange(5) == 4) & np.isin(values[name], (1, 2))
         pins[name] = np.where(whole_power, values[name], np.nan)
     return pins
@@ -152,17 +178,23 @@ _pinned = library_kernel(_pin, jvp=_pin_tangent)
 
 
 def pinned_model(sys: Parameters) -> Model:
-    """`sys` as the physics reads it, but with `dof_invweight0` independent of the other fields."""
+    """`sys` as the physics reads it, but with derived fields independent of their sources."""
     s, values = sys.structure, _pinned(sys)
-    reflected = s.drives * rows(values["actuator_gear"].T, [0]) ** 2
-    for name in ("armature", "damping", "dampingpoly"):
-        values[f"dof_{name}"] += reflected @ values[f"actuator_{name}"]
+    gear_sq = rows(values["actuator_gear"].T, [0]) ** 2
+    for target, table in (("dof", s.drives), ("tendon", s.pulls)):
+        for name in ("armature", "damping", "dampingpoly") if table.any() else ():
+            values[f"{target}_{name}"] += (table * gear_sq) @ values[f"actuator_{name}"]
 
     disabled = {
         Disable.GRAVITY: ["gravity"],
-        Disable.SPRING: ["jnt_stiffness", "jnt_stiffnesspoly"],
-        Disable.DAMPER: ["dof_damping", "dof_dampingpoly"],
-        Disable.SPRING | Disable.DAMPER: ["body_gravcomp"],
+        Disable.SPRING: [
+            "jnt_stiffness",
+            "jnt_stiffnesspoly",
+            "tendon_stiffness",
+            "tendon_stiffnesspoly",
+        ],
+        Disable.DAMPER: ["dof_damping", "dof_dampingpoly", "tendon_damping", "tendon_dampingpoly"],
+        Disable.SPRING | Disable.DAMPER: ["body_gravcomp", "density", "viscosity"],
     }
     for flags, names in disabled.items():
         if s.disableflags & flags == flags:

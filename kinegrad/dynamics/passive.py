@@ -5,8 +5,8 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from kinegrad.dynamics import manifold
-from kinegrad.dynamics.arrays import assemble, columns, dot, rows
+from kinegrad.dynamics import manifold, tendons
+from kinegrad.dynamics.arrays import assemble, columns, length, rows
 from kinegrad.dynamics.kinematics import Kinematics
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rigid_body import joint_forces
@@ -19,28 +19,38 @@ def spring_force(model: Model, qpos: Array) -> Array:
     size = stretch
     if len(t.quat_joint):  # a spring on three dofs is stiffened by the length of its stretch
         triples = [t.quat_dof, span(s.jnt_dofadr[t.free], 3)]
-        lengths = [(dofs, _length(rows(stretch, dofs)).repeat(3)) for dofs in triples]
+        lengths = [(dofs, length(rows(stretch, dofs)).repeat(3)) for dofs in triples]
         scalar = s.jnt_dofadr[t.scalar]
         size = assemble(s.nv, 0.0, (scalar, rows(stretch, scalar)), *lengths)
     square, cube = columns(rows(model.jnt_stiffnesspoly, s.dof_jntid))
     return -stretch * (rows(model.jnt_stiffness, s.dof_jntid) + size * (square + size * cube))
 
 
-def _length(v: Array) -> Array:
-    size_sq = dot(v, v)
-    nonzero = size_sq > 0
-    return jnp.where(nonzero, jnp.sqrt(jnp.where(nonzero, size_sq, 1.0)), 0.0)
+def _damper(linear: Array, higher: Array, speed: Array) -> tuple[Array, Array]:
+    """A polynomial damper's force, and minus its derivative."""
+    square, cube = columns(higher)
+    square, cube = square * jnp.abs(speed), cube * speed * speed
+    return -speed * (linear + square + cube), linear + 2 * square + 3 * cube
 
 
-def damper_force(model: Model, qvel: Array) -> Array:
-    square, cube = columns(model.dof_dampingpoly)
-    return -qvel * (model.dof_damping + square * jnp.abs(qvel) + cube * qvel * qvel)
+def joint_dampers(model: Model, qvel: Array) -> tuple[Array, Array]:
+    """(nv,) each: the force, and minus its derivative."""
+    return _damper(model.dof_damping, model.dof_dampingpoly, qvel)
 
 
-def damper_slope(model: Model, qvel: Array) -> Array:
-    """(nv,): minus the derivative of `damper_force`."""
-    square, cube = columns(model.dof_dampingpoly)
-    return model.dof_damping + 2 * square * jnp.abs(qvel) + 3 * cube * qvel * qvel
+def tendon_forces(model: Model, qpos: Array, qvel: Array) -> tuple[Array, Array]:
+    """The joint force of tendons' springs and dampers, and their implicit damping (nv, nv)."""
+    s = model.structure
+    if not s.ntendon:
+        return jnp.zeros(s.nv), jnp.zeros((s.nv, s.nv))
+    moment, extent = tendons.jacobian(model), tendons.lengths(model, qpos)
+    low, high = columns(model.tendon_lengthspring)
+    stretch = jnp.where(extent >= high, extent - high, jnp.where(extent <= low, extent - low, 0.0))
+    square, cube = columns(model.tendon_stiffnesspoly)
+    spring = -stretch * (model.tendon_stiffness + stretch * (square + stretch * cube))
+    damper, slope = _damper(model.tendon_damping, model.tendon_dampingpoly, moment @ qvel)
+    slope = jnp.where(tendons.spans_branches(s), 0.0, slope)
+    return (spring + damper) @ moment, (moment.T * slope) @ moment
 
 
 def gravity_compensation(model: Model, kin: Kinematics) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad.dynamics import tendons
 from kinegrad.dynamics.arrays import cat, dot, halves, jit, matmul, matvec, outer, rows, symmetric
 from kinegrad.dynamics.kinematics import (
     Configuration,
@@ -17,7 +18,7 @@ from kinegrad.dynamics.kinematics import (
     kinematics,
 )
 from kinegrad.dynamics.parameters import Model
-from kinegrad.dynamics.rotations import cross
+from kinegrad.dynamics.rotations import cross, skew
 
 
 class Bodies(NamedTuple):
@@ -57,7 +58,9 @@ def newton_euler(
     force = model.body_mass[:, None] * (acceleration + cross(omega, velocity) - gravity)
     torque = matvec(inertia, alpha) + cross(omega, matvec(inertia, omega))
     push, twist_on = halves(external)
-    return joint_forces(model, kin, force - push, torque - twist_on) + model.dof_armature * qacc
+    return (
+        joint_forces(model, kin, force - push, torque - twist_on) + tendons.armature(model) @ qacc
+    )
 
 
 def mass_times(model: Model, bodies: Bodies, qacc: Array) -> Array:
@@ -84,8 +87,22 @@ def mass_matrix(model: Model, bodies: Bodies) -> Array:
         matvec(inertia, angular) + cross(moment, linear),
         mass[:, None] * linear + cross(angular, moment),
     )
-    lower = jnp.where(model.structure.topology.supports, dot(momentum[:, None], bodies.kin.axes), 0)
-    return symmetric(lower) + jnp.diag(model.dof_armature)
+    return _from_momenta(model, bodies.kin, momentum) + tendons.armature(model)
+
+
+def _from_momenta(model: Model, kin: Kinematics, momentum: Array) -> Array:
+    """A symmetric matrix (nv, nv), from what each dof's motion does to all that it carries."""
+    lower = jnp.where(model.structure.topology.supports, dot(momentum[:, None], kin.axes), 0)
+    return symmetric(lower)
+
+
+def joint_matrix(model: Model, kin: Kinematics, turning: Array, moving: Array) -> Array:
+    """(nv, nv) from each body's (3, 3) resistance to turning, and to moving its centre of mass."""
+    arm = skew(kin.com)
+    coupling = matmul(arm, moving)
+    spatial = jnp.block([[turning + matmul(coupling, arm.mT), coupling], [coupling.mT, moving]])
+    composite = jnp.tensordot(model.structure.topology.moves.T, symmetric(spatial), 1)
+    return _from_momenta(model, kin, matvec(composite, kin.axes))
 
 
 def gyroscopic_slope(model: Model, bodies: Bodies, qvel: Array) -> Array:

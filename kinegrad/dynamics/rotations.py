@@ -84,6 +84,18 @@ def log(q: Array) -> Array:
     return jnp.multiply(v, 2 * jnp.where(small, series, jnp.arctan2(sin, w) / sin))
 
 
+@jit
+def log_rate(turn: Array, spin: Array) -> Array:
+    """The rate of the rotation vector `turn` of a body whose angular velocity is `spin`."""
+    angle_sq = dot(turn, turn)[..., None]
+    small = angle_sq < 100 * _SMALL
+    half = jnp.sqrt(jnp.where(small, 1.0, angle_sq)) / 2
+    series = 1 / 12 + angle_sq * (1 / 720 + angle_sq * (1 / 30240 + angle_sq * (1 / 1209600)))
+    exact = (1 - half * jnp.cos(half) / jnp.sin(half)) / (4 * half * half)
+    bracket = cross(turn, spin)
+    return spin + bracket / 2 + jnp.where(small, series, exact) * cross(turn, bracket)
+
+
 def difference(q: Array, reference: Array) -> Array:
     """The rotation vector that turns `reference` into `q`, in the axes of `reference`."""
     return log(multiply(conjugate(reference), q))

@@ -40,6 +40,7 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
 
     load = rigid_body.newton_euler(model, bodies, rest, rest, state.xfrc_applied, model.gravity)
     load -= passive.spring_force(model, state.qpos) + state.qfrc_applied
+    load -= passive.tendon_forces(model, state.qpos, rest)[0]
     load -= passive.gravity_compensation(model, bodies.kin)
     mobility = tree_solve(mass, moment.T)
     coupling = moment @ mobility

@@ -14,8 +14,9 @@ import numpy as np
 from kinegrad.checks import unknown_name
 from kinegrad.dynamics.topology import Topology
 
+_FIXED_TENDON = 0
 INTEGRATORS = ("euler", "implicitfast", "rk4")
-SIZES = ("nq", "nv", "nu", "na", "nbody", "njnt", "nsite", "nmocap", "nkey")
+SIZES = ("nq", "nv", "nu", "na", "nbody", "njnt", "nsite", "nmocap", "nkey", "ntendon", "neq")
 TABLES = (
     *("body_parentid", "body_mocapid", "site_bodyid", "dof_bodyid", "dof_jntid", "dof_parentid"),
     *("jnt_type", "jnt_bodyid", "jnt_qposadr", "jnt_dofadr", "jnt_limited", "jnt_actfrclimited"),
@@ -23,7 +24,8 @@ TABLES = (
     *("actuator_gaintype", "actuator_biastype", "actuator_actadr", "actuator_actearly"),
     *("actuator_ctrllimited", "actuator_forcelimited", "actuator_actlimited", "actuator_group"),
     *("key_time", "key_qpos", "key_qvel", "key_act", "key_ctrl", "key_mpos", "key_mquat"),
-    *("body_simple", "dof_simplenum"),
+    *("body_simple", "dof_simplenum", "tendon_type", "tendon_num", "wrap_objid", "tendon_limited"),
+    *("tendon_actfrclimited", "eq_type", "eq_objtype", "eq_obj1id", "eq_obj2id", "eq_active0"),
 )
 
 
@@ -49,7 +51,15 @@ class Disable(IntFlag):
 class Transmission(IntEnum):
     JOINT = 0
     JOINTINPARENT = 1
+    TENDON = 3
     SITE = 4
+
+
+class Equality(IntEnum):
+    CONNECT = 0
+    WELD = 1
+    JOINT = 2
+    TENDON = 3
 
 
 class Activation(IntEnum):
@@ -65,7 +75,7 @@ class Structure:
 
     sizes: Mapping[str, int]
     tables: Mapping[str, np.ndarray]
-    names: Mapping[str, tuple[str, ...]]  # by kind: "body", "joint", "site", "actuator", "keyframe"
+    names: Mapping[str, tuple[str, ...]]  # by kind of element
     pins: Mapping[str, np.ndarray]  # entries of parameters taken as constants; NaN for the others
     timestep: float
     integrator: str
@@ -101,8 +111,29 @@ class Structure:
     @property
     def drives(self) -> np.ndarray:
         """[dof, actuator]: whether the actuator sits on that dof's joint."""
-        on_joint = self.actuator_trntype != Transmission.SITE
+        on_joint = self.actuator_trntype <= Transmission.JOINTINPARENT
         table: np.ndarray = (self.dof_jntid[:, None] == self.actuator_trnid[:, 0]) & on_joint
+        return table
+
+    @property
+    def pulls(self) -> np.ndarray:
+        """[tendon, actuator]: whether the actuator sits on that tendon."""
+        on_tendon = self.actuator_trntype == Transmission.TENDON
+        tendons = np.where(on_tendon, self.actuator_trnid[:, 0], -1)
+        table: np.ndarray = np.arange(self.ntendon)[:, None] == tendons
+        return table
+
+    @property
+    def is_fixed_tendon(self) -> np.ndarray:
+        fixed: np.ndarray = self.tendon_type == _FIXED_TENDON
+        return fixed
+
+    @property
+    def stored_couplings(self) -> np.ndarray:
+        """(nv, nv): the entries of an inertia that MuJoCo keeps. It drops all others silently."""
+        coupled = self.dof_simplenum == 0
+        table: np.ndarray = self.topology.related & np.outer(coupled, coupled)
+        np.fill_diagonal(table, True)
         return table
 
     def enabled(self, flags: Disable) -> bool:

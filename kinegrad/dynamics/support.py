@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from kinegrad.dynamics.pairs import enabled_pairs
-from kinegrad.dynamics.structure import INTEGRATORS, Activation, Disable, Transmission
+from kinegrad.dynamics.structure import INTEGRATORS, Activation, Disable, Equality, Transmission
 
 # Flags that change nothing here: they concern sensors, contacts, or how MuJoCo does its work.
 _HARMLESS_DISABLE = ("SENSOR", "MIDPHASE", "AUTORESET", "NATIVECCD", "ISLAND", "MULTICCD")
@@ -56,11 +56,12 @@ def _options(m: Any) -> Iterator[str]:
         for word in (enum_word(enum, 1 << k) for k in range(31) if bits >> k & 1):
             if word not in known:
                 yield f"The flag {word.lower()} is not supported. Leave it at its default."
-    passive = ~m.opt.disableflags & (Disable.SPRING | Disable.DAMPER)
-    if passive and (m.opt.density or m.opt.viscosity):
-        yield "Fluid forces are not supported. Set the options density and viscosity to 0."
     friction = not m.opt.disableflags & (Disable.CONSTRAINT | Disable.FRICTIONLOSS)
-    if m.opt.noslip_iterations and friction and m.dof_frictionloss.any():
+    if (
+        m.opt.noslip_iterations
+        and friction
+        and (m.dof_frictionloss.any() or m.tendon_frictionloss.any())
+    ):
         yield "The noslip solver is not supported. Set the option noslip_iterations to 0."
 
 
@@ -73,10 +74,30 @@ def _contacts(m: Any, collisions: str) -> Iterator[str]:
         )
 
 
+def _active(m: Any) -> Any:
+    return m.eq_active0 & (not m.opt.disableflags & (Disable.CONSTRAINT | Disable.EQUALITY))
+
+
 def _elements(m: Any) -> Iterator[str]:
-    equalities = not m.opt.disableflags & (Disable.CONSTRAINT | Disable.EQUALITY)
+    in_fluid = ~m.opt.disableflags & (Disable.SPRING | Disable.DAMPER) and (
+        m.opt.density or m.opt.viscosity
+    )
     found = [
-        ("equality", m.eq_active0 & equalities, "is not supported. Remove it or make it inactive."),
+        (
+            "equality",
+            _active(m) & ~np.isin(m.eq_type, list(Equality)),
+            "is not supported. Remove it.",
+        ),
+        (
+            "geom",
+            m.geom_fluid[:, 0] * bool(in_fluid),
+            'has an ellipsoid fluid model, which is not supported. Set fluidshape="none".',
+        ),
+        (
+            "tendon",
+            m.tendon_springyield > 0,
+            "has a springyield, which is not supported. Remove it.",
+        ),
         ("flex", np.ones(m.nflex), "is not supported. Use rigid bodies."),
         ("body", m.body_plugin >= 0, "has a plugin, which is not supported. Remove the plugin."),
         ("joint", m.jnt_springyield > 0, "has a springyield, which is not supported. Remove it."),
@@ -86,11 +107,15 @@ def _elements(m: Any) -> Iterator[str]:
 
 
 def _tendons(m: Any) -> Iterator[str]:
-    """A tendon that exerts no force is only a sensor or a decoration."""
+    """A spatial tendon that exerts no force is only a sensor or a decoration."""
     fields = ["limited", "stiffness", "stiffnesspoly", "damping", "dampingpoly", "armature"]
-    for k in range(m.ntendon):
-        if any(np.any(getattr(m, f"tendon_{name}")[k]) for name in (*fields, "frictionloss")):
-            yield f"The {element(m, 'tendon', k)} is not supported. Move its forces to joints."
+    fields += ["frictionloss"]
+    coupled = _active(m) & (m.eq_type == Equality.TENDON)
+    pulled = m.actuator_trnid[m.actuator_trntype == Transmission.TENDON, 0]
+    used = {*m.eq_obj1id[coupled], *m.eq_obj2id[coupled], *pulled}
+    for k in np.flatnonzero(m.tendon_type != mujoco.mjtTendon.mjTENDON_FIXED):
+        if k in used or any(np.any(getattr(m, f"tendon_{name}")[k]) for name in fields):
+            yield f"The spatial {element(m, 'tendon', k)} is not supported. Use a fixed tendon."
 
 
 def _actuators(m: Any) -> Iterator[str]:
@@ -107,5 +132,5 @@ def _actuators(m: Any) -> Iterator[str]:
         if uses:
             yield (
                 f"The {element(m, 'actuator', k)} has {uses[0]}, which is not supported. Use a "
-                "motor, position, velocity or affine general actuator on a joint or a site."
+                "motor, position, velocity or affine general actuator on a joint, tendon or site."
             )

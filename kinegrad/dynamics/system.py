@@ -21,8 +21,16 @@ from kinegrad.errors import ArgumentError
 
 _OPTIONS = ("timestep", "integrator")
 _FIXED = (*SIZES, *TABLES, "disableflags", "disableactuator")
-_REPLACEABLE = tuple(name for name in FIELDS if name not in constants.DERIVED)
-_NEVER_NEGATIVE = ("body_mass", "body_inertia", "dof_armature", "dof_frictionloss")
+_COMPUTED = tuple(name for name in constants.DERIVED if name not in constants.SOURCES)
+_REPLACEABLE = tuple(name for name in FIELDS if name not in _COMPUTED)
+_NEVER_NEGATIVE = (
+    "body_mass",
+    "body_inertia",
+    "dof_armature",
+    "dof_frictionloss",
+    "density",
+    "viscosity",
+)
 _KEYFRAME_FIELDS = {name: f"key_{name}" for name in ("time", "qpos", "qvel", "act", "ctrl")}
 
 
@@ -45,7 +53,10 @@ class System(Parameters):
         return f"System({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     def names(self, kind: str) -> tuple[str, ...]:
-        """The name of each "body", "joint", "site", "actuator" or "keyframe"; "" if it has none."""
+        """The name of each "body", "joint", "site", "tendon", "equality", "actuator" or "keyframe".
+
+        An element with no name has "".
+        """
         if kind not in self.structure.names:
             raise checks.unknown_name("kind of element", kind, self.structure.names)
         return self.structure.names[kind]
@@ -86,12 +97,16 @@ class System(Parameters):
         return changed
 
     def _parameter(self, name: str, value: Any) -> jax.Array:
-        if name in constants.DERIVED:
+        if name in _COMPUTED:
             raise ArgumentError(f"{name} follows from the masses and placements. Replace those.")
         if name in _FIXED:
             raise ArgumentError(f"{name} is fixed at load. Edit the model and load it again.")
         if name not in FIELDS:
             raise checks.unknown_name("replaceable field", name, (*_REPLACEABLE, *_OPTIONS))
+        if name.startswith(("tendon_", "wrap_")) and not self.structure.is_fixed_tendon.all():
+            raise ArgumentError(
+                f"{name} cannot be replaced while there are spatial tendons. Remove them."
+            )
         value = checks.as_array(name, value)
         if not name.endswith("range"):
             checks.check_finite(name, value)

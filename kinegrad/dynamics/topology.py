@@ -51,6 +51,7 @@ class Topology:
         parents = np.concatenate([[-1], m["body_parentid"][1:]])
         self.moves = _ancestors(parents)[:, m["dof_bodyid"]]  # [body, dof]
         self.supports = _ancestors(m["dof_parentid"])  # [i, j]: dof j is i or above it
+        self.related = self.supports + self.supports.T > 0  # one of two dofs carries the other
         self.carries = self.supports - np.eye(len(self.supports))  # dof j moves the axis of i
         for dofs in self.quat_dof:
             self.carries[np.ix_(dofs, dofs)] = 0

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics import manifold, rotations
+from kinegrad.dynamics import manifold, rotations, tendons
 from kinegrad.dynamics.arrays import assemble, cat, dot, halves, matvec, rows
 from kinegrad.dynamics.kinematics import Configuration, Kinematics, site_frames, site_quaternions
 from kinegrad.dynamics.parameters import Model
@@ -23,7 +23,7 @@ class Transmissions(NamedTuple):
 
 
 def _on_joints(s: Structure, *kinds: Joint) -> np.ndarray:
-    chosen = np.flatnonzero(s.actuator_trntype != Transmission.SITE)
+    chosen = np.flatnonzero(s.actuator_trntype <= Transmission.JOINTINPARENT)
     found: np.ndarray = chosen[np.isin(s.jnt_type[s.actuator_trnid[chosen, 0]], kinds)]
     return found
 
@@ -40,10 +40,11 @@ def _site_dofs(s: Structure, actuators: np.ndarray, end: int) -> np.ndarray:
 
 
 def spans_branches(s: Structure) -> np.ndarray:
-    """(nu,): whether an actuator's two sites hang from different branches of the tree."""
+    """(nu,): whether an actuator's tendon, or its two sites, span branches of the tree."""
     relative = _on_sites(s, True)
     own, other = (_site_dofs(s, relative, end) for end in (0, 1))
-    return np.isin(np.arange(s.nu), relative[(own > other).any(1) & (other > own).any(1)])
+    apart = relative[(own > other).any(1) & (other > own).any(1)]
+    return np.isin(np.arange(s.nu), [*apart, *np.nonzero(s.pulls[tendons.spans_branches(s)])[1]])
 
 
 def period(model: Model) -> Array | None:
@@ -65,6 +66,7 @@ def transmissions(model: Model, configuration: Configuration, kin: Kinematics) -
     groups = [
         (_on_joints(s, Joint.HINGE, Joint.SLIDE), _scalar_joints),
         (_on_joints(s, Joint.BALL, Joint.FREE), _turning_joints),
+        (np.flatnonzero(s.pulls.any(0)), _tendons),
         (_on_sites(s, False), _sites),
         (_on_sites(s, True), _relative_sites),
     ]
@@ -82,6 +84,14 @@ def _scalar_joints(
     joints = s.actuator_trnid[own, 0]
     length = gear * rows(configuration.qpos, s.jnt_qposadr[joints])
     return Transmissions(length, gear[:, None] * np.eye(s.nv)[s.jnt_dofadr[joints]])
+
+
+def _tendons(
+    model: Model, configuration: Configuration, kin: Kinematics, own: np.ndarray
+) -> Transmissions:
+    gear, pulled = rows(model.actuator_gear, own)[:, 0], model.structure.actuator_trnid[own, 0]
+    length = gear * rows(tendons.lengths(model, configuration.qpos), pulled)
+    return Transmissions(length, gear[:, None] * rows(tendons.jacobian(model), pulled))
 
 
 def _turning_joints(

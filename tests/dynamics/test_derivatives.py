@@ -11,7 +11,7 @@ from oracle import ARMS, centred_jacobians, converged, named_model, stepped
 from random_models import random_data, random_model
 
 import kinegrad as kg
-from kinegrad.dynamics.parameters import FIELDS
+from kinegrad.dynamics.parameters import FIELDS, OPTIONS
 
 
 def assert_jacobians_match(m, d):
@@ -23,9 +23,9 @@ def assert_jacobians_match(m, d):
 
 @pytest.mark.parametrize("seed", range(9))
 def test_jacobians_of_random_trees(seed):
-    m = converged(random_model(seed))
+    m = converged(random_model(seed, coupled=seed >= 6))
     for k in range(3):
-        assert_jacobians_match(m, random_data(m, k))
+        assert_jacobians_match(m, random_data(m, k, spread=0.1 if m.neq else 0.5))
 
 
 @pytest.mark.parametrize("name", [*ARMS, "quadrotor"])
@@ -53,20 +53,20 @@ def score(state):
 
 def edited_score(m, d, name, change, steps):
     m = copy.copy(m)
-    getattr(m.opt if name == "gravity" else m, name)[:] += change
+    owner = m.opt if name in OPTIONS else m
+    setattr(owner, name, getattr(owner, name) + change)
     for field in (m.body_quat, m.body_iquat, m.site_quat, m.jnt_axis):
         field /= np.linalg.norm(field, axis=1, keepdims=True)
     mujoco.mj_setConst(m, mujoco.MjData(m))
-    m.body_sameframe[:], m.site_sameframe[:] = 0, 0  # these shortcuts overlook edits below 1e-6
     return float(score(stepped(m, d, steps)))
 
 
-@pytest.mark.parametrize("seed", [3, 4])
-def test_every_parameter_gradient_equals_differences_of_edited_models(seed):
-    m, rng, steps = converged(random_model(seed)), np.random.default_rng(seed), 3
+@pytest.mark.parametrize(("seed", "coupled"), [(3, False), (4, False), (10, True)])
+def test_every_parameter_gradient_equals_differences_of_edited_models(seed, coupled):
+    m, rng, steps = converged(random_model(seed, coupled=coupled)), np.random.default_rng(seed), 3
     sys, d = kg.load(m), random_data(m, 1)
     start, ctrls = kg.State.from_mujoco(sys, d), np.tile(d.ctrl, (steps, 1))
-    names = [name for name in FIELDS if name != "dof_invweight0"]
+    names = [name for name in FIELDS if not name.endswith("invweight0")]
 
     def of_system(sys):
         return score(kg.rollout(sys, start, ctrls)[-1])
@@ -78,14 +78,19 @@ def test_every_parameter_gradient_equals_differences_of_edited_models(seed):
         direction = rng.normal(size=values[name].shape)
         if name.startswith("body_"):
             direction[0] = 0  # the world
-        if name in ("dof_frictionloss", "actuator_armature", "actuator_damping", "body_gravcomp"):
+        if name.endswith(
+            ("frictionloss", "armature", "damping", "gravcomp", "density", "viscosity")
+        ):
             direction *= values[name] != 0  # MuJoCo decides when it compiles that these are off
-        if name in ("jnt_solimp", "dof_solimp"):
+        if "solimp" in name:
             direction[:, 4] *= values[name][:, 4] > 1  # a power is at least 1
         if name in ("actuator_gainprm", "actuator_biasprm", "actuator_gear"):
             direction *= np.asarray(values[name] != 0) * rng.normal()
-        ends = [edited_score(m, d, name, size * direction, steps) for size in (1e-6, -1e-6)]
-        expected = (ends[0] - ends[1]) / 2e-6
+        if name == "eq_data":
+            direction[:, 6:10] = 0  # a unit quaternion, which MuJoCo does not normalise
+        h = 1e-5 if name.endswith(("pos", "quat")) else 1e-7  # MuJoCo ignores frames moved by 1e-6
+        ends = [edited_score(m, d, name, size * direction, steps) for size in (h, -h)]
+        expected = (ends[0] - ends[1]) / (2 * h)
         np.testing.assert_allclose(
             np.sum(replaced[name] * direction), expected, 1e-5, 1e-6, err_msg=name
         )

@@ -33,17 +33,23 @@ def test_every_kind_of_source_gives_the_same_system(tmp_path):
     assert (loaded.body_mass[1], loaded.jnt_type[1]) == (1, 3), "the system shares m's memory"
 
 
-TENDON = '<tendon><fixed name="t" {}><joint joint="a" coef="1"/></fixed></tendon>'
+TENDON = """<worldbody><site name="w" pos="1 1 1"/></worldbody>
+    <tendon><spatial name="t" {}><site site="s"/><site site="w"/></spatial></tendon>"""
 REFUSED = {
     'integrator="implicit"': spec('<option integrator="implicit"/>'),
     "flag sleep": spec('<option><flag sleep="enable"/></option>'),
-    "Fluid": spec('<option viscosity=".1"/>'),
+    "geom 0 .* ellipsoid fluid model": spec(
+        '<option viscosity=".1"><flag contact="disable"/></option>'
+        '<worldbody><geom size="1" fluidshape="ellipsoid"/></worldbody>'
+    ),
     "noslip": spec('<option noslip_iterations="3"/>', 'frictionloss="1"'),
-    "equality 'e'": spec('<equality><joint name="e" joint1="a" joint2="b"/></equality>'),
-    "tendon 't'": spec(TENDON.format('stiffness="1"')),
+    "spatial tendon 't'": spec(TENDON.format('stiffness="1"')),
     "joint 'a' has a springyield": spec(joint='stiffness="1" springyield="1"'),
-    "actuator 'm' has trntype=\"tendon\"": spec(
-        TENDON.format("") + '<actuator><motor name="m" tendon="t"/></actuator>'
+    "spatial tendon 't' is not": spec(
+        TENDON.format("") + '<actuator><motor tendon="t"/></actuator>'
+    ),
+    "actuator 'm' has trntype=\"body\"": spec(
+        '<actuator><adhesion name="m" body="upper" ctrlrange="0 1"/></actuator>'
     ),
     'actuator 0 has dyntype="muscle"': spec(
         '<actuator><muscle joint="a" lengthrange="0 1"/></actuator>'
@@ -114,7 +120,6 @@ BAD_FILES = {
     "not valid MJCF.*colour": '<mujoco><worldbody><geom colour="red"/></worldbody></mujoco>',
     "not valid MJCF.*gone.xml": '<mujoco><include file="gone.xml"/></mujoco>',
     "not valid MJCF": "",
-    "URDF": '<?xml version="1.0"?><robot name="r"><link name="a"/></robot>',
 }
 
 
@@ -164,7 +169,7 @@ def test_bad_arguments_are_named(message):
 
 
 def test_replace_equals_editing_the_model():
-    m, rng = converged(random_model(12)), np.random.default_rng(0)
+    m, rng = converged(random_model(10, coupled=True)), np.random.default_rng(0)
     edited, changes = copy.copy(m), {}
     for name in ("body_mass", "body_pos", "dof_armature", "dof_frictionloss", "jnt_stiffness"):
         getattr(edited, name)[1:] += rng.uniform(0, 0.3, getattr(m, name)[1:].shape)

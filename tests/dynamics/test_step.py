@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from oracle import ARMS, assert_state_equals, converged, named_model, stepped
+from oracle import ARMS, GYMNASIUM, assert_state_equals, converged, named_model, stepped
 from random_models import random_data, random_model
 
 import kinegrad as kg
+from kinegrad.dynamics.constants import DERIVED
 
 FLAGS = "constraint frictionloss limit spring damper gravity clampctrl warmstart actuation refsafe"
 
@@ -20,12 +21,30 @@ def assert_steps_match(m, states=8, spread=0.5):
         found, expected = kg.step(sys, kg.State.from_mujoco(sys, d), d.ctrl), stepped(m, d)
         assert_state_equals(found, expected)
         np.testing.assert_allclose(found.qacc_warmstart, expected.qacc_warmstart, 1e-9, 1e-7)
-    np.testing.assert_allclose(sys.replace().dof_invweight0, m.dof_invweight0, 1e-9)
+    refreshed = sys.replace()
+    for name in DERIVED:
+        np.testing.assert_allclose(getattr(refreshed, name), getattr(m, name), 1e-9, 1e-12)
 
 
 @pytest.mark.parametrize("seed", range(18))
 def test_random_trees(seed):
     assert_steps_match(converged(random_model(seed)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_trees_with_tendons_equalities_and_a_fluid(seed):
+    assert_steps_match(converged(random_model(seed, coupled=True)), spread=0.1)
+
+
+def test_disabling_equalities_and_passive_forces_acts_as_in_mujoco():
+    for flags in ("equality spring", "damper limit", "spring damper frictionloss"):
+        disabled = dict.fromkeys(flags.split(), "disable")
+        assert_steps_match(converged(random_model(1, coupled=True, **disabled)), states=3)
+
+
+@pytest.mark.parametrize("name", GYMNASIUM)
+def test_gymnasium_models_without_contact(name):
+    assert_steps_match(named_model(name), states=3)
 
 
 @pytest.mark.parametrize("name", [*ARMS, *kg.builtin_models()])
@@ -64,6 +83,16 @@ SPECIAL = {
     "arm on a mocap base, with a massless leaf": """
         <worldbody><body mocap="true"><body pos="0 0 .2"><joint axis="0 1 0"/>
         <geom pos=".3 0 0" size=".1"/><body pos=".3 0 0"/></body></body></worldbody>""",
+    "connect below a ball that slides": """
+        <worldbody><body name="b"><joint type="ball"/><joint type="slide" axis="1 2 3"/>
+        <geom pos=".1 0 0" size=".1"/></body></worldbody>
+        <equality><connect body1="b" anchor="0 .3 .1"/></equality>""",
+    "aligned bodies in a fluid, welded and to the world": """
+        <option density="500" viscosity="1"/><worldbody>
+        <body name="a"><freejoint/><geom type="box" size=".1 .2 .3"/></body>
+        <body name="b"><joint type="slide"/><geom size=".1"/></body>
+        <body name="c"><joint/><geom size=".1"/></body><body name="d" mocap="true"/></worldbody>
+        <equality><weld body1="a" body2="b"/><weld body1="c" body2="d"/></equality>""",
     "no joints": '<worldbody><body><geom size=".1"/></body></worldbody>',
 }
 
@@ -88,6 +117,13 @@ def test_a_batch_of_rollouts_follows_mujoco(seed):
             np.testing.assert_array_equal(state.ctrl, d.ctrl)
             d.ctrl = ctrls[k, min(t, 29)]
             mujoco.mj_step(m, d)
+
+
+def test_rk4_on_a_body_that_turns_half_a_radian_in_each_step():
+    m = named_model("quadrotor")
+    m.opt.integrator, d = mujoco.mjtIntegrator.mjINT_RK4, mujoco.MjData(m)
+    sys, d.qvel[3:] = kg.load(m), [10, -15, 20]
+    assert_state_equals(kg.step(sys, kg.State.from_mujoco(sys, d)), stepped(m, d), 1e-12)
 
 
 def test_single_precision_follows_double():

@@ -1,0 +1,152 @@
+"""Equality constraints: how far each is violated, and its Jacobian."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.dynamics import manifold, rotations, tendons
+from kinegrad.dynamics.arrays import cat, columns, dot, halves, length, matvec, rows
+from kinegrad.dynamics.kinematics import (
+    Configuration,
+    body_quaternions,
+    kinematics,
+    point_jacobians,
+)
+from kinegrad.dynamics.parameters import Model
+from kinegrad.dynamics.structure import Equality, Structure
+from kinegrad.dynamics.topology import Joint
+
+_SITE = 6  # mjOBJ_SITE
+
+
+class Violations(NamedTuple):
+    """One entry per constraint row."""
+
+    equality: np.ndarray  # which one the row belongs to
+    error: Array
+    size: Array  # of the errors of all that equality's rows, which sets their impedance
+    jacobian: Array
+    drift: Array  # the acceleration of the error when `qacc` is zero, where MuJoCo counts it
+    invweight: Array
+
+
+def violations(model: Model, configuration: Configuration, qvel: Array) -> list[Violations]:
+    s, found = model.structure, []
+    for kind in Equality:
+        if len(own := np.flatnonzero((s.eq_type == kind) & s.eq_active0)):
+            if kind in (Equality.JOINT, Equality.TENDON):
+                found.append(_couplings(model, configuration.qpos, own, kind))
+            else:
+                found.append(_attachments(model, configuration, qvel, own, kind))
+    return found
+
+
+def _couplings(model: Model, qpos: Array, own: np.ndarray, kind: Equality) -> Violations:
+    """One joint or tendon follows a quartic in another, or stays put if there is no other."""
+    s = model.structure
+    if kind == Equality.JOINT:
+        travel = rows(qpos - model.qpos0, s.jnt_qposadr)
+        moment, invweight = jnp.eye(s.nv)[s.jnt_dofadr], rows(model.dof_invweight0, s.jnt_dofadr)
+    else:
+        travel = tendons.lengths(model, qpos - model.qpos0)
+        moment, invweight = tendons.jacobian(model), model.tendon_invweight0
+    first, second = (
+        1.0 * (ids[own, None] == np.arange(len(travel))) for ids in (s.eq_obj1id, s.eq_obj2id)
+    )
+    x, (a0, a1, a2, a3, a4) = second @ travel, columns(rows(model.eq_data, own)[:, :5])
+    error = first @ travel - (a0 + x * (a1 + x * (a2 + x * (a3 + x * a4))))
+    slope = a1 + x * (2 * a2 + x * (3 * a3 + x * 4 * a4))
+    jacobian = first @ moment - slope[:, None] * (second @ moment)
+    return Violations(own, error, error, jacobian, jnp.zeros_like(x), (first + second) @ invweight)
+
+
+def _bodies(s: Structure, own: np.ndarray) -> np.ndarray:
+    """(2, n): the bodies that these connect or weld constraints join."""
+    ids, on_sites = np.stack([s.eq_obj1id[own], s.eq_obj2id[own]]), s.eq_objtype[own] == _SITE
+    ids[:, on_sites] = s.site_bodyid[ids[:, on_sites]]
+    return ids
+
+
+def _ends(model: Model, own: np.ndarray, kind: Equality) -> tuple[Array, Array]:
+    """The point (2, n, 3) and the orientation (2, n, 4) that should meet, in each body's frame."""
+    s, data = model.structure, rows(model.eq_data, own)
+    points = jnp.stack([data[:, :3], data[:, 3:6]])[:: -1 if kind == Equality.WELD else 1]
+    relative = rotations.normalised(data[:, 6:10])
+    quats = jnp.stack([relative, jnp.tile(np.array(rotations.IDENTITY), (len(own), 1))])
+    on_sites = s.eq_objtype[own] == _SITE
+    if not on_sites.any():
+        return points, quats
+    sites = np.stack([s.eq_obj1id[own], s.eq_obj2id[own]]) * on_sites
+    return (
+        jnp.where(on_sites[:, None], rows(model.site_pos, sites), points),
+        jnp.where(on_sites[:, None], rows(model.site_quat, sites), quats),
+    )
+
+
+def _attachments(
+    model: Model, configuration: Configuration, qvel: Array, own: np.ndarray, kind: Equality
+) -> Violations:
+    s, bodies = model.structure, _bodies(model.structure, own)
+    local_points, local_quats = _ends(model, own, kind)
+    torque_scale = rows(model.eq_data, own)[:, 10:11]
+
+    def measure(change: Array) -> tuple[Array, Array]:
+        """Errors (n, k) and their Jacobians (n, k, nv), a small step away."""
+        moved = configuration._replace(qpos=manifold.move_position(s, configuration.qpos, change))
+        kin = kinematics(model, moved)
+        points = rows(kin.pos, bodies) + matvec(rows(kin.rot, bodies), local_points)
+        turning, moving = (x[0] - x[1] for x in point_jacobians(s, kin, bodies, points))
+        apart = jnp.subtract(*(points + rows(kin.origin, bodies)))
+        if kind == Equality.CONNECT:
+            return apart, moving.mT
+        first, second = rotations.multiply(
+            rows(body_quaternions(model, moved), bodies), local_quats
+        )
+        undo, spins = rotations.conjugate(second), jnp.pad(turning, ((0, 0), (0, 0), (1, 0)))
+        rates = rotations.multiply(rotations.multiply(undo[:, None], spins), first[:, None]) / 2
+        twisted = torque_scale * rotations.multiply(undo, first)[:, 1:]
+        return cat(apart, twisted), cat(moving, torque_scale[..., None] * rates[..., 1:]).mT
+
+    (error, jacobian), (_, jacobian_rate) = jax.jvp(measure, (jnp.zeros(s.nv),), (qvel,))
+    count = error.shape[1]
+    extra = _drift_of_ball_axes(model, configuration, qvel, bodies)
+    drift = dot(jacobian_rate, qvel) + jnp.pad(extra, ((0, 0), (0, count - 3)))
+    invweight = rows(model.body_invweight0, bodies).sum(0).repeat(3, 1)[:, :count]
+    return Violations(
+        own.repeat(count),
+        error.ravel(),
+        length(error).repeat(count),
+        jacobian.reshape(-1, s.nv),
+        drift.ravel(),
+        invweight.ravel(),
+    )
+
+
+def _drift_of_ball_axes(
+    model: Model, configuration: Configuration, qvel: Array, bodies: np.ndarray
+) -> Array:
+    """(n, 3): `mj_jacDot` moves a ball joint's axes with any slide after it in the same body."""
+    s = model.structure
+    later = (s.dof_bodyid[:, None] == s.dof_bodyid) * s.topology.carries.T
+    later *= (s.jnt_type[s.dof_jntid] == Joint.BALL)[:, None]
+    if not later.any():
+        return jnp.zeros((bodies.shape[1], 3))
+    spin, speed = halves(kinematics(model, configuration).axes * qvel[:, None])
+    return jnp.matmul(np.subtract(*s.topology.moves[bodies]), rotations.cross(later @ speed, spin))
+
+
+def settled_data(model: Model, rest: Configuration) -> Array:
+    """`eq_data`, with each connect's second anchor moved to meet its first in the pose `rest`."""
+    s = model.structure
+    own = np.flatnonzero((s.eq_type == Equality.CONNECT) & (s.eq_objtype != _SITE))
+    if not len(own):
+        return model.eq_data
+    kin, bodies = kinematics(model, rest), _bodies(s, own)
+    pos, rot = rows(kin.origin + kin.pos, bodies), rows(kin.rot, bodies)
+    anchor = pos[0] + matvec(rot[0], rows(model.eq_data, own)[:, :3])
+    return model.eq_data.at[own, 3:6].set(matvec(rot[1].mT, anchor - pos[1]))
