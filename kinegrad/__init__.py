@@ -1,6 +1,7 @@
 """Differentiable physics and control: MuJoCo's model in JAX, compiled to native CPU kernels."""
 
 from kinegrad import compiler, costs, mpc
+from kinegrad.dynamics.contact.reading import Contacts, contacts
 from kinegrad.dynamics.loading import builtin_models, load
 from kinegrad.dynamics.queries import (
     body_angular_velocity,
@@ -29,6 +30,7 @@ from kinegrad.errors import (
 
 __all__ = [
     "ArgumentError",
+    "Contacts",
     "Flag",
     "KinegradError",
     "KinegradWarning",
@@ -44,6 +46,7 @@ __all__ = [
     "center_of_mass",
     "center_of_mass_velocity",
     "compiler",
+    "contacts",
     "costs",
     "inverse_dynamics",
     "linearize",

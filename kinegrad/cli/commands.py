@@ -20,7 +20,7 @@ from kinegrad.cli.closed_loop import Task
 from kinegrad.control import defaults
 from kinegrad.dynamics import manifold, queries
 from kinegrad.dynamics.loading import builtin_models, load
-from kinegrad.dynamics.pairs import COLLISIONS
+from kinegrad.dynamics.contact.pairs import COLLISIONS
 from kinegrad.dynamics.state import State
 from kinegrad.errors import ArgumentError, KinegradError
 

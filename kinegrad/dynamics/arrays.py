@@ -30,6 +30,13 @@ def rows(x: Array, index: Any) -> Array:
     return lax.gather(x, index[..., None], dims, (1, *x.shape[1:]), mode="promise_in_bounds")
 
 
+def take(x: Any, index: Array) -> Array:
+    """`x[index]` for an index known only at run time. One out of range is clamped."""
+    return lax.dynamic_index_in_dim(
+        jnp.asarray(x), index, keepdims=False, allow_negative_indices=False
+    )
+
+
 def assemble(count: int, default: Any, *parts: tuple[np.ndarray, Array]) -> Array:
     """`count` rows, from parts that are (row numbers, rows). The other rows are `default`."""
     filler = jnp.asarray(default, float)[None]

@@ -52,13 +52,13 @@ class Rows(NamedTuple):
         return jnp.any(self.low < self.high)
 
 
-class _Tuning(NamedTuple):
+class Tuning(NamedTuple):
     solref: Array
     solimp: Array
     invweight: Array
 
-    def of(self, index: np.ndarray) -> _Tuning:
-        return _Tuning(*(rows(x, index) for x in self))
+    def of(self, index: np.ndarray) -> Tuning:
+        return Tuning(*(rows(x, index) for x in self))
 
 
 def _impedance(solimp: Array, violation: Any) -> tuple[Array, Array]:
@@ -75,8 +75,8 @@ def _impedance(solimp: Array, violation: Any) -> tuple[Array, Array]:
     return near + blend * (far - near), far
 
 
-def _soften(
-    s: Structure, tuning: _Tuning, error: Any, size: Any, speed: Array
+def soften(
+    s: Structure, tuning: Tuning, error: Any, size: Any, speed: Array
 ) -> tuple[Array, Array]:
     """The reference acceleration and weight of rows with this error and its rate.
 
@@ -97,22 +97,20 @@ def _soften(
     return reference, 1 / clamp(softness, _TINY, jnp.inf)
 
 
-def _friction_rows(
-    s: Structure, tuning: _Tuning, jacobian: Array, qvel: Array, most: Array
-) -> Rows:
+def _friction_rows(s: Structure, tuning: Tuning, jacobian: Array, qvel: Array, most: Array) -> Rows:
     """Rows whose friction is pinned at zero fold away."""
-    return Rows(jacobian, *_soften(s, tuning, 0.0, 0.0, jacobian @ qvel), -most, most)
+    return Rows(jacobian, *soften(s, tuning, 0.0, 0.0, jacobian @ qvel), -most, most)
 
 
-def _limit_rows(s: Structure, tuning: _Tuning, jacobian: Array, qvel: Array, error: Array) -> Rows:
+def _limit_rows(s: Structure, tuning: Tuning, jacobian: Array, qvel: Array, error: Array) -> Rows:
     """`error` is the distance from the limit, less its margin."""
-    soft = _soften(s, tuning, error, error, jacobian @ qvel)
+    soft = soften(s, tuning, error, error, jacobian @ qvel)
     return Rows(jacobian, *soft, jnp.zeros_like(error), jnp.where(error < 0, jnp.inf, 0.0))
 
 
 def _range_rows(
     s: Structure,
-    tuning: _Tuning,
+    tuning: Tuning,
     jacobian: Array,
     qvel: Array,
     x: Array,
@@ -126,16 +124,16 @@ def _range_rows(
 
 def _frictions(model: Model, qvel: Array) -> Iterator[Rows]:
     s = model.structure
-    tuning = _Tuning(model.dof_solref, model.dof_solimp, model.dof_invweight0)
+    tuning = Tuning(model.dof_solref, model.dof_solimp, model.dof_invweight0)
     yield _friction_rows(s, tuning, jnp.eye(s.nv), qvel, model.dof_frictionloss)
     if s.ntendon:
-        tuning = _Tuning(model.tendon_solref_fri, model.tendon_solimp_fri, model.tendon_invweight0)
+        tuning = Tuning(model.tendon_solref_fri, model.tendon_solimp_fri, model.tendon_invweight0)
         yield _friction_rows(s, tuning, tendons.jacobian(model), qvel, model.tendon_frictionloss)
 
 
 def _limits(model: Model, qpos: Array, qvel: Array) -> Iterator[Rows]:
     s, t = model.structure, model.structure.topology
-    tuning = _Tuning(model.jnt_solref, model.jnt_solimp, rows(model.dof_invweight0, s.jnt_dofadr))
+    tuning = Tuning(model.jnt_solref, model.jnt_solimp, rows(model.dof_invweight0, s.jnt_dofadr))
     if len(own := t.scalar[s.jnt_limited[t.scalar]]):
         bounds = (
             rows(qpos, s.jnt_qposadr[own]),
@@ -152,7 +150,7 @@ def _limits(model: Model, qpos: Array, qvel: Array) -> Iterator[Rows]:
         jacobian = -matvec(np.eye(s.nv)[t.quat_dof[place]].mT, axis)
         yield _limit_rows(s, tuning.of(own), jacobian, qvel, error)
     if len(own := np.flatnonzero(s.tendon_limited)):
-        tuning = _Tuning(model.tendon_solref_lim, model.tendon_solimp_lim, model.tendon_invweight0)
+        tuning = Tuning(model.tendon_solref_lim, model.tendon_solimp_lim, model.tendon_invweight0)
         extent, moment = rows(tendons.lengths(model, qpos), own), rows(tendons.jacobian(model), own)
         bounds = extent, rows(model.tendon_range, own), rows(model.tendon_margin, own)
         yield from _range_rows(s, tuning.of(own), moment, qvel, *bounds)
@@ -161,8 +159,8 @@ def _limits(model: Model, qpos: Array, qvel: Array) -> Iterator[Rows]:
 def _equalities(model: Model, configuration: Configuration, qvel: Array) -> Iterator[Rows]:
     for found in equalities.violations(model, configuration, qvel):
         solref, solimp = (rows(x, found.equality) for x in (model.eq_solref, model.eq_solimp))
-        tuning, speed = _Tuning(solref, solimp, found.invweight), found.jacobian @ qvel
-        reference, weight = _soften(model.structure, tuning, found.error, found.size, speed)
+        tuning, speed = Tuning(solref, solimp, found.invweight), found.jacobian @ qvel
+        reference, weight = soften(model.structure, tuning, found.error, found.size, speed)
         # A row that no dof can move exerts no force, and its infinite weight would only do harm.
         endless = jnp.where(found.invweight > 0, jnp.inf, 0.0)
         yield Rows(found.jacobian, reference - found.drift, weight, -endless, endless)

@@ -23,6 +23,7 @@ from kinegrad.dynamics import fluid, passive, rigid_body, solver
 from kinegrad.dynamics.actuators import actuation
 from kinegrad.dynamics.arrays import assemble, jit, rows, tree_solve
 from kinegrad.dynamics.constraints import constraint_rows
+from kinegrad.dynamics.contact import detection, slots
 from kinegrad.dynamics.kinematics import Configuration
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rigid_body import Bodies
@@ -30,7 +31,9 @@ from kinegrad.dynamics.state import State
 from kinegrad.dynamics.structure import Disable, Structure
 from kinegrad.dynamics.transmissions import transmissions
 
-Accelerations = tuple[Array, Array]  # qacc and stepped
+Accelerations = tuple[
+    Array, Array, Array
+]  # qacc, stepped, and the keys of the contacts behind them
 
 
 class Balance(NamedTuple):
@@ -105,31 +108,43 @@ def _damped_solve(s: Structure, matrix: Array, force: Array) -> Array:
     return assemble(s.nv, 0.0, (dofs, b / jnp.diagonal(blocks, 0, 1, 2)), (others, rest))
 
 
-def accelerations(model: Model, state: State) -> Accelerations:
-    """Solve to convergence. For a differentiable result, pass it through `attach`."""
+def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
+    """The converged solution, and whether contacts overflowed. `attach` makes it differentiable."""
     s, zero = model.structure, jnp.zeros_like(state.qvel)
     bodies, force, damping = balance(model, state, zero)
     mass = rigid_body.mass_matrix(model, bodies)
     constraints = constraint_rows(model, configuration_of(state), state.qvel)
 
+    keys, overflow = jnp.zeros(0, jnp.int32), jnp.array(False)
+    if len(s.contact_pairs):
+        keys, overflow = detection.detect(model, bodies.kin)
+
     def constrained() -> tuple[Array, Array]:
+        contacts = slots.gather(model, bodies.kin, state.qvel, keys) if len(keys) else None
         warm = jnp.isfinite(state.qacc_warmstart) & s.enabled(Disable.WARMSTART)
-        qacc = solver.solve(mass, force, constraints, jnp.where(warm, state.qacc_warmstart, 0.0))
+        qacc = solver.solve(
+            s, mass, force, constraints, contacts, jnp.where(warm, state.qacc_warmstart, 0.0)
+        )
         return qacc, mass @ qacc
 
     qacc, total = jax.lax.cond(
-        constraints.engaged(), constrained, lambda: (tree_solve(mass, force), force)
+        constraints.engaged() | jnp.any(keys[:1] >= 0),
+        constrained,
+        lambda: (tree_solve(mass, force), force),
     )
-    return qacc, qacc if _is_explicit(s) else _damped_solve(s, mass + damping, total)
+    stepped = qacc if _is_explicit(s) else _damped_solve(s, mass + damping, total)
+    return (qacc, stepped, keys), overflow
 
 
 def _given(model: Model, state: State, solution: Accelerations) -> Accelerations:
     return solution
 
 
-def _implicit_tangent(args: Any, solution: Accelerations, tangents: Any) -> Accelerations:
+def _implicit_tangent(
+    args: Any, solution: Accelerations, tangents: Any
+) -> tuple[Array, Array, None]:
     (model, state, _), (d_model, d_state, _) = args, tangents
-    s, (qacc, stepped) = model.structure, solution
+    s, (qacc, stepped, keys) = model.structure, solution
     bodies, _, damping = balance(model, state, stepped)
     d_bodies, d_surplus, d_damping = partial_jvp(
         balance, (model, state, stepped), (d_model, d_state, None)
@@ -151,16 +166,28 @@ def _implicit_tangent(args: Any, solution: Accelerations, tangents: Any) -> Acce
             (d_model, configuration_of(d_state), d_state.qvel),
         )
         hessian = constraints.hessian(qacc)
+        if len(keys):
+            inputs, moved = (model, bodies.kin, state.qvel), (d_model, d_bodies.kin, d_state.qvel)
+            d_direct += partial_jvp(slots.joint_force, (*inputs, qacc, keys), (*moved, None, None))
+            hessian += slots.gather(*inputs, keys).linearize(s, qacc, differentiable=True)[1]
         return d_direct - hessian @ tree_solve(mass + hessian, smooth() + d_direct)
 
     # Dry friction has a slope even where there is none yet.
     rubs = [d_model.dof_frictionloss, *[d_model.tendon_frictionloss] * (s.ntendon > 0)]
-    engaged = constraints.engaged() | any(tangent is not None for tangent in rubs)
+    engaged = (
+        constraints.engaged()
+        | jnp.any(keys[:1] >= 0)
+        | any(tangent is not None for tangent in rubs)
+    )
     d_constraint = jax.lax.cond(engaged, constraint_tangent, lambda: jnp.zeros_like(qacc))
     d_qacc = tree_solve(mass, smooth() + d_constraint)
     if _is_explicit(s):
-        return d_qacc, d_qacc
-    return d_qacc, _damped_solve(s, mass + damping, d_surplus + d_constraint - d_damping @ stepped)
+        return d_qacc, d_qacc, None
+    return (
+        d_qacc,
+        _damped_solve(s, mass + damping, d_surplus + d_constraint - d_damping @ stepped),
+        None,
+    )
 
 
 # The identity on a solution of `accelerations`, with the derivative that such a solution has.

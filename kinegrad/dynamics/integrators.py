@@ -20,8 +20,8 @@ from kinegrad.dynamics.state import Flag, State
 from kinegrad.dynamics.structure import Activation, Disable, Structure
 from kinegrad.dynamics.transmissions import period, transmissions
 
-Solution = tuple[Array, Array]  # all that a step's solves found: `Accelerations`, for each stage
-_Accelerate = Callable[[State, Any], Accelerations]
+Solution = Accelerations  # under RK4, with a leading axis of stages
+_Accelerate = Callable[[State, Any], tuple[Accelerations, Any]]  # the second is contact overflow
 
 _LARGEST = 1e10  # MuJoCo's mjMAXVAL
 _RK4_OFFSETS = (0, 0.5, 0.5, 1)
@@ -36,7 +36,7 @@ def solve_step(model: Model, state: State) -> tuple[State, Solution]:
 def replay_step(model: Model, state: State, solution: Solution) -> State:
     """The same step from its known solution, with exact derivatives of every order."""
     return _integrate(
-        model, state, lambda stage, known: forward.attach(model, stage, known), solution
+        model, state, lambda stage, known: (forward.attach(model, stage, known), False), solution
     )[0]
 
 
@@ -45,17 +45,19 @@ def _integrate(
 ) -> tuple[State, Solution]:
     s, last = model.structure, state
     if s.integrator == "rk4":
-        (velocity, acceleration, act_rate), last, solution = _runge_kutta(
+        (velocity, acceleration, act_rate), last, solution, overflow = _runge_kutta(
             model, state, accelerate, known
         )
         qacc, qvel = solution[0][-1], state.qvel + s.timestep * acceleration
     else:
-        solution = qacc, acceleration = accelerate(state, known)
+        solution, overflow = accelerate(state, known)
+        qacc, acceleration, _ = solution
         velocity = qvel = state.qvel + s.timestep * acceleration
         act_rate = actuators.activation_rate(model, state)
 
     qpos = manifold.move_position(s, state.qpos, s.timestep * velocity)
     sound = qpos @ qpos + qvel @ qvel < _LARGEST**2
+    flags = jnp.where(overflow, state.flags | Flag.CONTACT_OVERFLOW.value, state.flags)
     following = dataclasses.replace(
         state,
         qpos=qpos,
@@ -63,7 +65,7 @@ def _integrate(
         act=_anchored(model, last, actuators.next_activation(model, state.act, act_rate)),
         time=state.time + s.timestep,
         qacc_warmstart=qacc,
-        flags=jnp.where(sound, state.flags, state.flags | Flag.DIVERGED.value),
+        flags=jnp.where(sound, flags, flags | Flag.DIVERGED.value),
     )
     return following, solution
 
@@ -81,8 +83,8 @@ def _anchored(model: Model, state: State, act: Array) -> Array:
 
 def _runge_kutta(
     model: Model, state: State, accelerate: _Accelerate, known: Solution | None
-) -> tuple[tuple[Array, ...], State, Solution]:
-    """The mean rates of position, velocity and activation, the last stage, and the solution."""
+) -> tuple[tuple[Array, ...], State, Solution, Array]:
+    """The mean rates of position, velocity and activation, the last stage, and what was solved."""
     s = model.structure
 
     def at(offset: Any, rates: Any) -> State:
@@ -91,18 +93,18 @@ def _runge_kutta(
     def run_stage(carry: Any, inputs: Any) -> Any:
         (before, totals, guess), (offset, weight, solved) = carry, inputs
         stage = dataclasses.replace(at(offset, before), qacc_warmstart=guess)
-        solved = accelerate(stage, solved)
+        solved, overflow = accelerate(stage, solved)
         velocity = _chart_velocity(s, offset * before[0], stage.qvel)
         rates = (velocity, solved[0], actuators.activation_rate(model, stage))
         totals = tuple(total + weight * rate for total, rate in zip(totals, rates, strict=True))
-        return (rates, totals, guess if known else solved[0]), (solved, rates)
+        return (rates, totals, guess if known else solved[0]), (solved, rates, overflow)
 
     zeros = (jnp.zeros(s.nv), jnp.zeros(s.nv), jnp.zeros(s.na))
     stages = (s.timestep * np.array(_RK4_OFFSETS), np.array(_RK4_WEIGHTS), known)
-    (_, means, _), (solution, rates) = jax.lax.scan(
+    (_, means, _), (solution, rates, overflow) = jax.lax.scan(
         run_stage, (zeros, zeros, state.qacc_warmstart), stages
     )
-    return means, at(s.timestep, [rate[2] for rate in rates]), solution
+    return means, at(s.timestep, [rate[2] for rate in rates]), solution, overflow.any()
 
 
 def _chart_velocity(s: Structure, change: Array, qvel: Array) -> Array:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from kinegrad import checks
-from kinegrad.dynamics.pairs import COLLISIONS
+from kinegrad.dynamics.contact.pairs import COLLISIONS, default_max_contacts, pair_table
 from kinegrad.dynamics.parameters import FIELDS, OPTIONS, find_pins
 from kinegrad.dynamics.structure import SIZES, TABLES, Structure
 from kinegrad.dynamics.system import System
@@ -52,6 +52,7 @@ def load(source: Any, *, collisions: str = "all") -> System:
         raise UnsupportedError("\n".join(problems))
 
     values = {name: np.array(getattr(m.opt if name in OPTIONS else m, name)) for name in FIELDS}
+    pairs = pair_table(m, collisions)
     structure = Structure(
         sizes={name: int(getattr(m, name)) for name in SIZES},
         tables={name: _frozen(getattr(m, name)) for name in TABLES},
@@ -59,11 +60,15 @@ def load(source: Any, *, collisions: str = "all") -> System:
             kind: tuple(getattr(m, kind)(k).name for k in range(getattr(m, size)))
             for kind, size in _NAMED.items()
         },
-        pins=find_pins(values),
+        pins=find_pins(values, has_contact=len(pairs) > 0),
         timestep=float(m.opt.timestep),
         integrator=support.integrator_name(m),
         disableflags=int(m.opt.disableflags),
         disableactuator=int(m.opt.disableactuator),
+        contact_pairs=pairs,
+        max_contacts=default_max_contacts(m),
+        elliptic=bool(m.opt.cone),
+        fricmix=int(m.opt.fricmix),
     )
     return System(structure, **jax.device_put(values))
 

@@ -28,6 +28,7 @@ class Parameters:
     wind: Array
     density: Array
     viscosity: Array
+    impratio: Array
     qpos0: Array
     qpos_spring: Array
     body_pos: Array
@@ -54,6 +55,18 @@ class Parameters:
     dof_solref: Array
     dof_solimp: Array
     dof_invweight0: Array
+    geom_pos: Array
+    geom_quat: Array
+    geom_size: Array
+    geom_friction: Array
+    geom_solref: Array
+    geom_solimp: Array
+    geom_margin: Array
+    pair_friction: Array
+    pair_solref: Array
+    pair_solreffriction: Array
+    pair_solimp: Array
+    pair_margin: Array
     site_pos: Array
     site_quat: Array
     wrap_prm: Array
@@ -99,12 +112,18 @@ class Model(Parameters):
     body_rot: Array
     body_irot: Array
     site_rot: Array
+    geom_rot: Array
     intact: Array  # false if a pinned entry was changed behind the back of `System.replace`
 
 
 FIELDS = tuple(f.name for f in dataclasses.fields(Parameters))[1:]
-OPTIONS = ("gravity", "wind", "density", "viscosity")
-_MATRICES = {"body_quat": "body_rot", "body_iquat": "body_irot", "site_quat": "site_rot"}
+OPTIONS = ("gravity", "wind", "density", "viscosity", "impratio")
+_MATRICES = {
+    "body_quat": "body_rot",
+    "body_iquat": "body_irot",
+    "site_quat": "site_rot",
+    "geom_quat": "geom_rot",
+}
 _PINNED_ZEROS = (
     *("gravity", "qpos0", "qpos_spring", "body_pos", "body_ipos", "body_gravcomp", "jnt_pos"),
     *("jnt_stiffness", "jnt_stiffnesspoly", "jnt_margin", "dof_armature", "dof_damping"),
@@ -129,7 +148,7 @@ def _as_pinned(name: str, value: np.ndarray) -> np.ndarray:
     return matrix
 
 
-def find_pins(values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def find_pins(values: Mapping[str, np.ndarray], has_contact: bool) -> dict[str, np.ndarray]:
     pins = {name: np.where(values[name] == 0, 0.0, np.nan) for name in _PINNED_ZEROS}
     for name in ("jnt_axis", *_MATRICES):
         value = _as_pinned(name, values[name])
@@ -141,6 +160,8 @@ def find_pins(values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     for name in (name for name in FIELDS if "solimp" in name):
         whole_power = (np.arange(5) == 4) & np.isin(values[name], (1, 2))
         pins[name] = np.where(whole_power, values[name], np.nan)
+    if not has_contact:  # then nothing reads the geoms, so they need no guard
+        return {name: entries for name, entries in pins.items() if not name.startswith("geom_")}
     return pins
 
 

@@ -1,11 +1,12 @@
 """Newton's method for the constrained acceleration. Nothing here is ever differentiated.
 
-The acceleration minimises a convex, piecewise quadratic cost, whose gradient is
-`mass @ qacc - force - rows.joint_force(qacc)`.
+The acceleration minimises a convex cost, whose gradient is `mass @ qacc` less the smooth force and
+the constraint forces. It is piecewise quadratic, except where an elliptic cone slides.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,37 +14,43 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.arrays import tree_solve
+from kinegrad.dynamics.arrays import matvec, tree_solve
 from kinegrad.dynamics.constraints import Rows
+from kinegrad.dynamics.contact import cones
+from kinegrad.dynamics.contact.slots import Slots
+from kinegrad.dynamics.structure import Structure
 
 # Both limits are guards against rounding. Solves end long before them.
 _MOST_ITERATIONS = 200
 _MOST_TRIALS = 60
-_SLOPE_LEFT = 1e-3
+_SLOPE_LEFT = 1e-2
+
+# The cost's slope and curvature at a step length, and whether it is other than quadratic up to there.
+_Probe = Callable[[Array], tuple[Array, Array, Array]]
 
 
-def solve(mass: Array, force: Array, rows: Rows, guess: Array) -> Array:
-    rounding = 4 * np.finfo(guess.dtype).eps
+def solve(
+    s: Structure, mass: Array, force: Array, rows: Rows, contacts: Slots | None, guess: Array
+) -> Array:
+    eps = np.finfo(guess.dtype).eps
 
     def iterate(carry: Any) -> Any:
         qacc, _, count = carry
-        pull, momentum = rows.pull(qacc), mass @ qacc
-        gradient = momentum - force - rows.joint_force(qacc)
-        direction = -tree_solve(mass + rows.hessian(qacc), gradient)
-        change = -rows.weight * (rows.jacobian @ direction)
+        momentum, pushed, hessian = mass @ qacc, rows.joint_force(qacc), mass + rows.hessian(qacc)
+        if contacts is not None:
+            of_contacts = contacts.linearize(s, qacc)
+            pushed, hessian = pushed + of_contacts[0], hessian + of_contacts[1]
+        gradient = momentum - force - pushed
+        direction = -tree_solve(hessian, gradient)
 
-        # If no row crosses a bound the cost is quadratic all the way, and the full step is exact.
-        after = pull + change
-        crosses = ((pull < rows.low) != (after < rows.low)) | (
-            (pull > rows.high) != (after > rows.high)
+        slope, scale = direction @ gradient, qacc @ momentum + jnp.abs(qacc @ force)
+        smooth = direction @ (momentum - force), direction @ mass @ direction
+        # A step this small changes the cost by less than rounding, and leaves its square as error.
+        worthwhile = -slope > eps * 1e-3 * scale
+        length, bent = _line_search(
+            _probe(s, rows, contacts, qacc, direction, *smooth), slope, worthwhile
         )
-        slope = direction @ gradient
-        unfinished = jnp.any(crosses & (rows.low < rows.high))
-        unfinished &= -slope > rounding**2 * (qacc @ momentum)
-        length = _line_search(
-            rows, pull, direction, slope, direction @ mass @ direction, unfinished
-        )
-        return qacc + length * direction, unfinished, count + 1
+        return qacc + length * direction, bent, count + 1
 
     def going(carry: Any) -> Any:
         return carry[1] & (carry[2] < _MOST_ITERATIONS)
@@ -52,24 +59,60 @@ def solve(mass: Array, force: Array, rows: Rows, guess: Array) -> Array:
     return qacc
 
 
-def _line_search(
-    rows: Rows, pull: Array, direction: Array, start_slope: Array, inertia: Array, needed: Array
-) -> Array:
-    """The step length at which the cost stops falling, by Newton's method inside a bracket."""
-    rate, start_force = rows.jacobian @ direction, rows.bounded(pull)
+def _probe(
+    s: Structure,
+    rows: Rows,
+    contacts: Slots | None,
+    qacc: Array,
+    direction: Array,
+    slope: Array,
+    inertia: Array,
+) -> _Probe:
+    pull, rate = rows.pull(qacc), rows.jacobian @ direction
+
+    def probe(length: Array) -> tuple[Array, Array, Array]:
+        def add(total: Any, jacobian: Array, cone: cones.Cone) -> Any:
+            before, change = matvec(jacobian, qacc), matvec(jacobian, direction)
+            after = before + length * change
+            force, growth = jax.jvp(lambda x: cones.force(s, cone, x), (after,), (change,))
+            bent = cones.bends(s, cone, before, after)
+            return total[0] - change @ force, total[1] - change @ growth, total[2] | bent
+
+        moved = pull - length * rows.weight * rate
+        crossed = ((pull < rows.low) != (moved < rows.low)) | (
+            (pull > rows.high) != (moved > rows.high)
+        )
+        total = (
+            slope + length * inertia - rate @ rows.bounded(moved),
+            inertia + rate @ (rows.stiffness(moved) * rate),
+            jnp.any(crossed & (rows.low < rows.high)),
+        )
+        return total if contacts is None else contacts.fold(add, total)
+
+    return probe
+
+
+def _line_search(probe: _Probe, start_slope: Array, needed: Array) -> tuple[Array, Array]:
+    """The step length at which the cost stops falling, by Newton's method inside a bracket.
+
+    Also whether the cost bends before the full step. If it does not, that step is exact.
+    """
 
     def trial(carry: Any) -> Any:
-        length, low, high, _, count = carry
-        moved = pull - length * rows.weight * rate
-        slope = start_slope + length * inertia - rate @ (rows.bounded(moved) - start_force)
-        low, high = jnp.where(slope < 0, length, low), jnp.where(slope < 0, high, length)
-        better = length - slope / (inertia + rate @ (rows.stiffness(moved) * rate))
+        length, low, high, _, count, bent = carry
+        slope, curvature, bends = probe(length)
+        low, high, bent = (
+            jnp.where(slope < 0, length, low),
+            jnp.where(slope < 0, high, length),
+            bent | bends,
+        )
+        better = length - slope / curvature
         better = jnp.where((low < better) & (better < high), better, (low + high) / 2)
-        more = jnp.abs(slope) > -_SLOPE_LEFT * start_slope
+        more = bent & (jnp.abs(slope) > -_SLOPE_LEFT * start_slope)
         more &= jnp.isfinite(better) & (count < _MOST_TRIALS)
-        return jnp.where(more, better, length), low, high, more, count + 1
+        return jnp.where(more, better, length), low, high, more, count + 1, bent
 
-    one = jnp.ones_like(inertia)
-    start = (one, 0 * one, jnp.inf * one, needed, jnp.int32(0))
-    length: Array = jax.lax.while_loop(lambda carry: carry[3], trial, start)[0]
-    return length
+    one = jnp.ones_like(start_slope)
+    start = (one, 0 * one, jnp.inf * one, needed, jnp.int32(0), False)
+    length, *_, bent = jax.lax.while_loop(lambda carry: carry[3], trial, start)
+    return length, bent

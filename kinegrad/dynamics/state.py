@@ -22,6 +22,7 @@ class Flag(IntFlag):
     """The bits of `State.flags`. Once set, a bit stays set in later steps."""
 
     DIVERGED = 1  # a position or velocity is not finite, or is beyond 1e10
+    CONTACT_OVERFLOW = 2  # more points touched than `max_contacts`, and the shallowest were dropped
 
 
 @jax.tree_util.register_dataclass

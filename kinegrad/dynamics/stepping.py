@@ -49,7 +49,7 @@ def _step_tangent(args: Any, result: Any, tangents: Any) -> Any:
     def replayed(sys: Parameters, state: State) -> Motion:
         return _replay(resolve(sys), state, result[1])
 
-    return {**partial_jvp(replayed, args, tangents), "flags": None}, (None, None)
+    return {**partial_jvp(replayed, args, tangents), "flags": None}, (None, None, None)
 
 
 def _rollout(sys: Parameters, state: State, ctrls: Array) -> tuple[Motion, Solution]:
@@ -74,7 +74,7 @@ def _rollout_tangent(args: Any, result: Any, tangents: Any) -> Any:
 
         return jax.lax.scan(advance, motion_of(state, _SMOOTH), (ctrls, result[1]))[1]
 
-    return {**partial_jvp(replayed, args, tangents), "flags": None}, (None, None)
+    return {**partial_jvp(replayed, args, tangents), "flags": None}, (None, None, None)
 
 
 # Both give the motion after each step, and the solution. `step_kernel` applies `state.ctrl`.

@@ -16,7 +16,20 @@ from kinegrad.dynamics.topology import Topology
 
 _FIXED_TENDON = 0
 INTEGRATORS = ("euler", "implicitfast", "rk4")
-SIZES = ("nq", "nv", "nu", "na", "nbody", "njnt", "nsite", "nmocap", "nkey", "ntendon", "neq")
+SIZES = (
+    "nq",
+    "nv",
+    "nu",
+    "na",
+    "nbody",
+    "njnt",
+    "nsite",
+    "nmocap",
+    "nkey",
+    "ntendon",
+    "neq",
+    "ngeom",
+)
 TABLES = (
     *("body_parentid", "body_mocapid", "site_bodyid", "dof_bodyid", "dof_jntid", "dof_parentid"),
     *("jnt_type", "jnt_bodyid", "jnt_qposadr", "jnt_dofadr", "jnt_limited", "jnt_actfrclimited"),
@@ -26,6 +39,7 @@ TABLES = (
     *("key_time", "key_qpos", "key_qvel", "key_act", "key_ctrl", "key_mpos", "key_mquat"),
     *("body_simple", "dof_simplenum", "tendon_type", "tendon_num", "wrap_objid", "tendon_limited"),
     *("tendon_actfrclimited", "eq_type", "eq_objtype", "eq_obj1id", "eq_obj2id", "eq_active0"),
+    *("geom_type", "geom_bodyid", "geom_priority"),
 )
 
 
@@ -81,6 +95,10 @@ class Structure:
     integrator: str
     disableflags: int
     disableactuator: int
+    contact_pairs: np.ndarray  # from `pair_table`
+    max_contacts: int
+    elliptic: bool
+    fricmix: int
 
     def __getattr__(self, name: str) -> Any:
         if name in SIZES or name in TABLES:
@@ -90,7 +108,9 @@ class Structure:
     @cached_property
     def _digest(self) -> str:
         options = (self.timestep, self.integrator, self.disableflags, self.disableactuator)
-        digest = hashlib.sha256(repr((self.sizes, self.names, options)).encode())
+        contact = (self.max_contacts, self.elliptic, self.fricmix)
+        digest = hashlib.sha256(repr((self.sizes, self.names, options, contact)).encode())
+        digest.update(self.contact_pairs.tobytes())
         for name, array in sorted({**self.tables, **self.pins}.items()):
             digest.update(name.encode() + array.tobytes())
         return digest.hexdigest()[:32]

@@ -8,10 +8,11 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from kinegrad.dynamics.pairs import enabled_pairs
+from kinegrad.dynamics.contact.colliders import COLLIDERS
+from kinegrad.dynamics.contact.pairs import pair_table
 from kinegrad.dynamics.structure import INTEGRATORS, Activation, Disable, Equality, Transmission
 
-# Flags that change nothing here: they concern sensors, contacts, or how MuJoCo does its work.
+# Flags that concern only sensors, how MuJoCo does its work, or contacts (see `_contacts`).
 _HARMLESS_DISABLE = ("SENSOR", "MIDPHASE", "AUTORESET", "NATIVECCD", "ISLAND", "MULTICCD")
 _HARMLESS_ENABLE = ("OVERRIDE", "ENERGY", "FWDINV", "INVDISCRETE", "SPECULATIVE", "PRIMALNOSLIP")
 _ACTUATOR_TYPES = {
@@ -66,12 +67,35 @@ def _options(m: Any) -> Iterator[str]:
 
 
 def _contacts(m: Any, collisions: str) -> Iterator[str]:
-    if len(pairs := enabled_pairs(m, collisions)):
-        first, second = (element(m, "geom", geom) for geom in pairs[0])
-        yield (
-            f"Contact is not supported, and {first} can collide with {second}. "
-            'Load with collisions="none".'
+    pairs = pair_table(m, collisions)[:, :2]
+    for pair in (p for p in pairs if tuple(m.geom_type[p]) not in COLLIDERS):
+        first, second = (element(m, "geom", geom) for geom in pair)
+        kinds = " and ".join(enum_word(mujoco.mjtGeom, kind).lower() for kind in m.geom_type[pair])
+        narrower = (
+            "" if m.body_dofnum[m.body_weldid[m.geom_bodyid[pair]]].min() == 0 else '"world" or '
         )
+        yield (
+            f"Contact between {kinds} is not supported, and {first} can collide with {second}. "
+            f'Load with collisions={narrower}"none".'
+        )
+        break
+    if not len(pairs):
+        return
+    flags = mujoco.mjtEnableBit
+    explicit = np.sort(np.stack([m.pair_geom1, m.pair_geom2], 1))
+    uses = {
+        "the flag override": m.opt.enableflags & int(flags.mjENBL_OVERRIDE),
+        "the flag speculative": m.opt.enableflags & int(flags.mjENBL_SPECULATIVE),
+        "noslip_iterations": m.opt.noslip_iterations,
+        'solmix="series"': m.opt.solmix,
+        "adhesion on an explicit pair": m.pair_adhesion.any(),
+        "two explicit pairs of the same geoms": len(np.unique(explicit, axis=0)) < m.npair,
+    }
+    for name in ("adhesion", "surfacevel"):
+        geoms = (g for g in np.unique(pairs) if np.any(getattr(m, f"geom_{name}")[g]))
+        uses |= {f"{name} on {element(m, 'geom', geom)}": True for geom in geoms}
+    for feature in (feature for feature, used in uses.items() if used):
+        yield f'Contact with {feature} is not supported. Remove it, or load with collisions="none".'
 
 
 def _active(m: Any) -> Any:

@@ -19,7 +19,7 @@ from kinegrad.dynamics.state import State, build_state
 from kinegrad.dynamics.structure import INTEGRATORS, SIZES, TABLES, Structure
 from kinegrad.errors import ArgumentError
 
-_OPTIONS = ("timestep", "integrator")
+_OPTIONS = ("timestep", "integrator", "max_contacts")
 _FIXED = (*SIZES, *TABLES, "disableflags", "disableactuator")
 _COMPUTED = tuple(name for name in constants.DERIVED if name not in constants.SOURCES)
 _REPLACEABLE = tuple(name for name in FIELDS if name not in _COMPUTED)
@@ -123,6 +123,8 @@ def _with_options(structure: Structure, options: dict[str, Any]) -> Structure:
             options[name] = str(value).lower()
             if options[name] not in INTEGRATORS:
                 raise checks.unknown_name("integrator", value, INTEGRATORS)
+        elif name == "max_contacts":
+            options[name] = checks.positive_integer(name, value)
         else:
             value = checks.as_array(name, value)
             if value.ndim or not 0 < value < math.inf:

@@ -10,7 +10,7 @@ from oracle import assert_state_equals, converged, stepped
 from random_models import random_data, random_model
 
 import kinegrad as kg
-from kinegrad.dynamics.pairs import enabled_pairs
+from kinegrad.dynamics.contact.pairs import enabled_pairs
 
 ARM = """<worldbody><body name="upper"><joint name="a" {joint}/><geom size=".1" contype="0"/>
     <site name="s"/><body><joint name="b" axis="1 0 0"/><geom size=".1" pos="0 1 0" contype="0"/>

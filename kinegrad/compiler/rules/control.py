@@ -131,6 +131,10 @@ def _only_where(g: Algebra, condition: int) -> Iterator[None]:
     g.enabled = before
 
 
+def _is_counter(g: Algebra, initial: Array) -> bool:
+    return not initial.shape and type(g.value.get(int(arrays.dense(g, initial)))) is int
+
+
 @lowers("while")
 def _while(g: Algebra, eqn: Equation, *args: Array) -> list[Array]:
     """Lanes that have finished keep their values while the others go on."""
@@ -155,8 +159,11 @@ def _while(g: Algebra, eqn: Equation, *args: Array) -> list[Array]:
     running = g.carry(loop, anywhere(start))
     flags, *carried = _carry(g, loop, [start, *initial])
     going = arrays.dense(g, flags) if start.ndim else np.array(running)
+    # The body reads a counter that goes on in every lane, so that it can stay one scalar.
+    counters = {k: _carry(g, loop, [x])[0] for k, x in enumerate(initial) if _is_counter(g, x)}
     with _only_where(g, running):
-        stepped = run(g, p["body_jaxpr"], [*consts, *carried])
+        seen = [counters.get(k, x) for k, x in enumerate(carried)]
+        stepped = run(g, p["body_jaxpr"], [*consts, *seen])
         still = arrays.each(g.both, going, test(stepped))
     kept = [
         arrays.each(
@@ -167,7 +174,9 @@ def _while(g: Algebra, eqn: Equation, *args: Array) -> list[Array]:
         )
         for new, old in zip(stepped, carried, strict=True)
     ]
-    unit = g.close_loop(loop, [anywhere(still), *_flatten(g, [still, *kept])], [])
+    unit = g.close_loop(
+        loop, [anywhere(still), *_flatten(g, [still, *kept, *(stepped[k] for k in counters)])], []
+    )
     return _finals(g, unit, carried)
 
 

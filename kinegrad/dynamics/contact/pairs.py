@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from kinegrad.dynamics.contact.colliders import Geom
 from kinegrad.dynamics.structure import Disable
 
 COLLISIONS = ("all", "world", "none")
-_PLANE, _HEIGHT_FIELD = 0, 1
 
 
 def enabled_pairs(m: Any, collisions: str) -> np.ndarray:
@@ -33,8 +33,34 @@ def enabled_pairs(m: Any, collisions: str) -> np.ndarray:
     pairs = np.unique(np.concatenate([np.stack([first, second], 1)[wanted], explicit]), axis=0)
     bodies = m.geom_bodyid[pairs]
     kept = (m.body_dofnum[m.body_weldid[bodies]] > 0).any(1)
-    kept &= ~np.isin(m.geom_type[pairs], (_PLANE, _HEIGHT_FIELD)).all(1)
+    kept &= ~np.isin(m.geom_type[pairs], (Geom.PLANE, Geom.HFIELD)).all(1)
     if collisions == "world":
         kept &= m.body_rootid[bodies[:, 0]] != m.body_rootid[bodies[:, 1]]
     found: np.ndarray = pairs[kept]
     return found
+
+
+def pair_table(m: Any, collisions: str) -> np.ndarray:
+    """(n, 4): each enabled pair's two geoms, its `condim`, and its explicit pair or -1.
+
+    The geom of the lower type comes first, and pairs of the same two types stand together.
+    """
+    pairs = enabled_pairs(m, collisions)
+    pairs = np.where(np.diff(m.geom_type[pairs]) < 0, pairs[:, ::-1], pairs)
+    pairs = pairs[np.lexsort(m.geom_type[pairs].T[::-1])]
+    priority = m.geom_priority[pairs]
+    condim = np.where(priority == priority.max(1, keepdims=True), m.geom_condim[pairs], 0).max(1)
+    listed = {
+        frozenset(geoms): k for k, geoms in enumerate(zip(m.pair_geom1, m.pair_geom2, strict=True))
+    }
+    explicit = np.array([listed.get(frozenset(pair), -1) for pair in pairs], np.int64)
+    condim[explicit >= 0] = m.pair_dim[explicit[explicit >= 0]]
+    return np.column_stack([pairs, condim, explicit]).astype(np.int32)
+
+
+def default_max_contacts(m: Any) -> int:
+    """Enough for each moving body to lie on the ground, and for a few to touch each other."""
+    solid = np.flatnonzero(m.geom_contype | m.geom_conaffinity)
+    geoms = np.concatenate([solid, m.pair_geom1, m.pair_geom2])
+    bodies = np.unique(m.body_weldid[m.geom_bodyid[geoms]])
+    return 8 + 2 * int(np.count_nonzero(m.body_dofnum[bodies])) + 4 * int(m.ntree)

@@ -1,0 +1,1 @@
+"""Contact: which geoms may touch, where they do, and the forces that follow."""

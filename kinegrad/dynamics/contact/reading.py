@@ -1,0 +1,75 @@
+"""The contacts of a state, for users."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from kinegrad import checks
+from kinegrad.compiler.api import library_kernel
+from kinegrad.dynamics import forward
+from kinegrad.dynamics.arrays import halves, jit, matvec
+from kinegrad.dynamics.constants import resolve
+from kinegrad.dynamics.contact import slots
+from kinegrad.dynamics.kinematics import body_twists, kinematics
+from kinegrad.dynamics.simulation import check_system
+from kinegrad.dynamics.state import State, checked
+from kinegrad.dynamics.system import System
+
+
+class Contacts(NamedTuple):
+    """One row per slot, in world axes. Active rows come first, and the others are zero."""
+
+    active: Array  # (n,)
+    geoms: Array  # (n, 2)
+    bodies: Array  # (n, 2)
+    distance: Array  # (n,) [m], negative in penetration
+    position: Array  # (n, 3) [m], midway between the surfaces
+    normal: Array  # (n, 3), from the first geom to the second
+    force: Array  # (n, 3) [N], on the second geom
+    torque: Array  # (n, 3) [N m], on the second geom, about `position`
+
+
+def contacts(sys: System, state: State, ctrl: ArrayLike | None = None) -> Contacts:
+    """The contacts at `state`, and their forces under `ctrl` (nu,), as after `mj_forward`.
+
+    By default the control is `state.ctrl`. Differentiable, like `step`.
+    """
+    check_system(sys, state)
+    if ctrl is not None:
+        state = dataclasses.replace(state, ctrl=checks.as_floats("ctrl", ctrl, (sys.nu,)))
+    return _contacts(sys, state)
+
+
+@jit
+def _contacts(sys: System, state: State) -> Contacts:
+    state = checked(sys.structure, state)
+    if not len(sys.structure.contact_pairs):
+        pairs, vectors = jnp.zeros((0, 2), jnp.int32), [jnp.zeros((0, 3))] * 4
+        return Contacts(jnp.zeros(0, bool), pairs, pairs, jnp.zeros(0), *vectors)
+    return Contacts(*_describe(sys, state, _solve(*jax.lax.stop_gradient((sys, state)))))
+
+
+@library_kernel
+def _solve(sys: System, state: State) -> forward.Accelerations:
+    return forward.accelerations(resolve(sys), state)[0]
+
+
+@library_kernel
+def _describe(sys: System, state: State, solution: forward.Accelerations) -> tuple[Array, ...]:
+    model = resolve(sys)
+    qacc, _, keys = forward.attach(model, state, solution)
+    kin = kinematics(model, forward.configuration_of(state))
+    twists = tuple(body_twists(sys.structure, kin, rates) for rates in (state.qvel, qacc))
+
+    def one(key: Array) -> Any:
+        contact, local = slots.force_in_frame(model, kin, twists, key)
+        wrench = (matvec(contact.frame.T, part) for part in halves(local))
+        return *contact[:4], contact.frame[0], *wrench
+
+    return keys >= 0, *jax.lax.map(lambda key: slots.if_filled(key, lambda: one(key)), keys)
