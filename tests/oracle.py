@@ -12,9 +12,13 @@ import kinegrad as kg
 
 SHARED = Path(__file__).parents[2] / "shared" / "models"
 ARMS = {"ur5e": "universal_robots_ur5e/scene.xml", "iiwa": "kuka_iiwa_14/scene.xml"}
-GYMNASIUM = {
-    name: Path(gymnasium.__file__).parent / f"envs/mujoco/assets/{name}.xml"
-    for name in ("swimmer", "humanoid", "reacher", "pusher_v5")
+GYMNASIUM = ("swimmer", "humanoid", "reacher", "pusher_v5")
+FILES = {
+    **{
+        path.stem: path for path in Path(gymnasium.__file__).parent.glob("envs/mujoco/assets/*.xml")
+    },
+    **{name: SHARED / path for name, path in {**ARMS, "go2": "unitree_go2/scene.xml"}.items()},
+    **kg.builtin_models(),
 }
 
 
@@ -26,11 +30,12 @@ def converged(m):
     return m
 
 
-def named_model(name):
-    path = SHARED / ARMS[name] if name in ARMS else (kg.builtin_models() | GYMNASIUM)[name]
+def named_model(name, contact=False):
+    path = FILES[name]
     if not path.exists():
         pytest.skip("the real robots' files are absent")
-    return converged(mujoco.MjModel.from_xml_path(str(path)))
+    m = mujoco.MjModel.from_xml_path(str(path))
+    return m if contact else converged(m)
 
 
 def stepped(m, d, steps=1):

@@ -59,6 +59,22 @@ MODELS = {
         chain(2, 1, 0.3, 'general dyntype="filterexact" dynprm=".05" gear="20"', "1 -.6"),
         50,
     ),
+    "stiff dry friction": (
+        chain(2, 1, 0.3, "motor", "-.8 .9", 'frictionloss="1" solimpfriction=".999 .9999 .001"'),
+        50,
+    ),
+    "stiff, weak servos": (
+        chain(
+            2,
+            1,
+            0.3,
+            'position kp="5000" kv="100" forcerange="-8 8"',
+            "1 -.6",
+            'armature=".01"',
+            FAST,
+        ),
+        50,
+    ),
     "dry friction": (
         chain(3, 1, 0.3, 'motor ctrlrange="-40 40"', "1 -.6 .8", 'frictionloss="2" range="-1.1 1"'),
         50,

@@ -6,8 +6,9 @@ import pytest
 
 from kinegrad.cli import main
 
-SLIDER = """<mujoco><worldbody><geom type="plane" size="1 1 1"/>
-    <body pos="0 0 1"><joint name="$x[/b]" type="slide"/><geom size=".1"/></body></worldbody>
+SLIDER = """<mujoco><worldbody><geom type="box" size=".1 .1 .1"/>
+    <body pos="0 0 1">
+    <joint name="$x[/b]" type="slide"/><geom type="box" size=".1 .1 .1"/></body></worldbody>
     <actuator><motor joint="$x[/b]"/></actuator><keyframe><key qpos=".5"/></keyframe></mujoco>"""
 
 

@@ -19,8 +19,8 @@ from kinegrad.cli import closed_loop
 from kinegrad.cli.closed_loop import Task
 from kinegrad.control import defaults
 from kinegrad.dynamics import manifold, queries
-from kinegrad.dynamics.loading import builtin_models, load
 from kinegrad.dynamics.contact.pairs import COLLISIONS
+from kinegrad.dynamics.loading import builtin_models, load
 from kinegrad.dynamics.state import State
 from kinegrad.errors import ArgumentError, KinegradError
 

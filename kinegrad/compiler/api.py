@@ -65,6 +65,12 @@ def _flatten(tree: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree)  # mypy cannot see the methods of JAX's tree definitions
 
 
+def _canonical(x: Any) -> Any:
+    """An array made while x64 was on keeps its dtype, but tracing would narrow it."""
+    dtype = jax.dtypes.canonicalize_dtype(jax.typeof(x).dtype, allow_extended_dtype=True)
+    return x if dtype == jax.typeof(x).dtype else x.astype(dtype)
+
+
 def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
     name = getattr(fn, "__name__", type(fn).__name__)
 
@@ -105,6 +111,7 @@ def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
         if kwargs:
             raise TypeError(f"Kernels take positional arguments only, but {name} got {[*kwargs]}.")
         flat, tree = _flatten(args)
+        flat = [*map(_canonical, flat)]
         specs = tuple(map(jax_internals.spec_of, flat))
         row, captured = prepare(tree, specs, jax.config.read("jax_enable_x64"))
         if captured:

@@ -48,6 +48,25 @@ def outside_any_trace() -> AbstractContextManager[Any]:
     return context
 
 
+def equally_varying(tree: Any) -> Any:
+    """Inside `shard_map`, mark each array as varying over every mesh axis that any of them does."""
+
+    def axes(x: Any) -> Any:
+        return jax.typeof(x).manual_axis_type.varying
+
+    def marked(x: Any) -> Any:
+        lacking = tuple(everywhere - axes(x))
+        return jax.lax.pcast(x, lacking, to="varying") if lacking else x
+
+    everywhere = frozenset().union(*map(axes, jax.tree.leaves(tree)))
+    return jax.tree.map(marked, tree) if everywhere else tree
+
+
+def while_loop(going: Rule, body: Rule, start: Any) -> Any:
+    """`lax.while_loop`, for a carry that is partly constant, inside `shard_map` too."""
+    return jax.lax.while_loop(going, lambda c: equally_varying(body(c)), equally_varying(start))
+
+
 def as_function(jaxpr: Jaxpr) -> Rule:
     function: Rule = core.jaxpr_as_fun(jaxpr)
     return function
@@ -211,13 +230,7 @@ class Primitive:
 
     def bind(self, args: Sequence[Any], **params: Any) -> list[Any]:
         # Inside shard_map, operands are marked as varying out here, so no psum lands in a kernel.
-        marks = [jax.typeof(x).manual_axis_type.varying for x in args]
-        if everywhere := frozenset().union(*marks):
-            args = [
-                x if own == everywhere else jax.lax.pcast(x, tuple(everywhere - own), to="varying")
-                for x, own in zip(args, marks, strict=True)
-            ]
-        return list(self._primitive.bind(*args, **params))
+        return list(self._primitive.bind(*equally_varying(list(args)), **params))
 
     def _abstract(self, *avals: Any, **params: Any) -> list[Any]:
         like: Any = avals[0] if avals else jax.core.ShapedArray((), np.dtype(bool))

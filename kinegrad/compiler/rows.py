@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -78,7 +79,13 @@ class Row:
 
     @memo
     def _traced(self) -> tuple[Jaxpr, Any]:
-        with jax.enable_x64(self._x64), jax.disable_jit(False):
+        with contextlib.ExitStack() as settings:
+            settings.enter_context(jax.enable_x64(self._x64))
+            settings.enter_context(jax.disable_jit(False))
+            if self.key:  # its key holds no settings, and a GPU must not multiply in TF32
+                settings.enter_context(jax.default_matmul_precision("highest"))
+                settings.enter_context(jax.numpy_rank_promotion("allow"))
+                settings.enter_context(jax.numpy_dtype_promotion("standard"))
             return self._trace()
 
     @property

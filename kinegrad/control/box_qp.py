@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad.compiler.jax_internals import while_loop
 from kinegrad.dynamics.arrays import clamp, tree_solve
 
 
@@ -44,5 +44,5 @@ def box_qp(hessian: Array, gradient: Array, low: Array, high: Array) -> tuple[Ar
         return carry[2] & (carry[3] < 4 * len(gradient) + 8)
 
     zero = jnp.zeros_like(gradient)
-    x, free, _, _ = jax.lax.while_loop(going, iterate, (zero, ~pressed(zero), True, jnp.int32(0)))
+    x, free, _, _ = while_loop(going, iterate, (zero, ~pressed(zero), True, jnp.int32(0)))
     return x, free

@@ -35,7 +35,8 @@ def first_guess(
         sizes = [(s.nq, s.nv, s.na, s.nu) for s in (sys.structure, warm_start.structure)]
         if sizes[0] != sizes[1] or warm_start.cost.ndim:
             raise ArgumentError("warm_start must be one plan for this model. Leave it out once.")
-        states, controls, known = jax.vmap(warm_start.sample)(times)
+        places = warm_start.locate(state.time) + dt / warm_start.dt * jnp.arange(horizon + 1)
+        states, controls, known = jax.vmap(warm_start.sample)(places)
         controls, gains = controls[:-1], gains.at[..., : known.shape[-1]].set(known[:-1])
     else:
         controls = hold if warm_start is None else warm_start
@@ -43,4 +44,5 @@ def first_guess(
         states = trajectory(state, resting)
     controls = jnp.where(jnp.isfinite(controls), controls, hold)
     knots, final = (motion_of(part, KNOT_FIELDS) for part in (states[:-1], states[-1]))
-    return Guess(Trajectory(knots, controls, final), gains, hold, jnp.array(warm_start is None))
+    cold = jnp.array(warm_start is None)
+    return Guess(Trajectory(knots, controls, final), gains, hold, jnp.array(False), cold)

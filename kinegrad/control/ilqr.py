@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad import checks
+from kinegrad.compiler.jax_internals import is_tracer, while_loop
 from kinegrad.control.problem import Guess, Policy, Problem, Solution, Status, Trajectory
 from kinegrad.control.riccati import backward_pass
 from kinegrad.errors import ArgumentError
@@ -33,14 +34,16 @@ class ILQR:
     tolerance: float = 1e-6
 
     def __post_init__(self) -> None:
-        if not isinstance(self.max_iterations, jax.Array):
-            checks.positive_integer("max_iterations", self.max_iterations)
-        tolerance = self.tolerance
-        if (
-            not isinstance(tolerance, jax.Array)
-            and not checks.as_array("tolerance", tolerance) >= 0
-        ):
-            raise ArgumentError(f"tolerance must be at least 0, not {tolerance!r}.")
+        """Options become plain Python numbers, so that their type never causes a second trace."""
+        if not is_tracer(self.max_iterations):
+            vars(self)["max_iterations"] = checks.positive_integer(
+                "max_iterations", self.max_iterations
+            )
+        if not is_tracer(self.tolerance):
+            tolerance = checks.as_floats("tolerance", self.tolerance, ())
+            if not tolerance >= 0:
+                raise ArgumentError(f"tolerance must be at least 0, not {self.tolerance!r}.")
+            vars(self)["tolerance"] = float(self.tolerance)
 
     def solve(self, problem: Problem, guess: Guess) -> Solution:
         trajectory, cost = _first_trajectory(problem, guess)
@@ -58,7 +61,7 @@ class ILQR:
         def iterate(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
             return _iterate(problem, guess, *carry, relative * jnp.abs(carry[0].cost) + absolute)
 
-        solution: Solution = jax.lax.while_loop(going, iterate, (start, jnp.zeros_like(cost)))[0]
+        solution: Solution = while_loop(going, iterate, (start, jnp.zeros_like(cost)))[0]
         return solution
 
 
@@ -79,8 +82,10 @@ class _Trial(NamedTuple):
     step: Array
 
 
-def _try(problem: Problem, policy: Policy, steps: Any, feedback: Any) -> tuple[Trajectory, Array]:
-    trajectories = jax.vmap(problem.follow, (None, 0, 0))(policy, steps, feedback)
+def _try(
+    problem: Problem, policy: Policy, steps: Any, feedback: Any, first: bool
+) -> tuple[Trajectory, Array]:
+    trajectories = jax.vmap(lambda *lane: problem.follow(policy, *lane, first))(steps, feedback)
     costs = jax.vmap(problem.cost)(trajectories)
     return trajectories, jnp.where(jnp.isfinite(costs), costs, jnp.inf)
 
@@ -98,8 +103,9 @@ def _first_trajectory(problem: Problem, guess: Guess) -> tuple[Trajectory, Array
     states, controls, _ = guess.trajectory
     policy = Policy(states, controls, guess.fallback - controls, guess.gains)
     lane = np.arange(_TRIALS)  # as many as in a line search, whose kernels these then share
-    trajectories, costs = _try(problem, policy, 1.0 * (lane > 1), 1.0 * (lane == 1))
-    best = jnp.where(jnp.isfinite(costs[:2].min()), costs[:2].argmin(), 2)
+    trajectories, costs = _try(problem, policy, 1.0 * (lane > 1), 1.0 * (lane == 1), first=True)
+    rival = jnp.where(guess.prefer_cheaper, costs[2], jnp.inf)
+    best = jnp.where(costs[:2].min() < rival, costs[:2].argmin(), 2)
     trajectory, cost = _member((trajectories, costs), best)
     return trajectory, cost
 
@@ -109,14 +115,14 @@ def _line_search(problem: Problem, policy: Policy, present: _Trial, deep: Array)
 
     def search(carry: tuple[_Trial, Array]) -> tuple[_Trial, Array]:
         steps = carry[1] * 0.5 ** np.arange(_TRIALS)
-        trajectories, costs = _try(problem, policy, steps, np.ones(_TRIALS))
+        trajectories, costs = _try(problem, policy, steps, np.ones(_TRIALS), first=False)
         best = _member(_Trial(trajectories, costs, steps), costs.argmin())
         return _select(best.cost < carry[0].cost, best, carry[0]), steps[-1] / 2
 
     def going(carry: tuple[_Trial, Array]) -> Array:
         return (carry[0].step == 0) & (carry[1] >= jnp.where(deep, _SHORTEST_STEP, 1.0))
 
-    trial: _Trial = jax.lax.while_loop(going, search, (present, jnp.ones_like(present.cost)))[0]
+    trial: _Trial = while_loop(going, search, (present, jnp.ones_like(present.cost)))[0]
     return trial
 
 
@@ -128,7 +134,7 @@ def _improvement(
     problem: Problem, trajectory: Trajectory, has_gaps: Array, damping: Array
 ) -> tuple[Policy, Array, Array]:
     """A better policy, the saving that it predicts, and the damping that it took to find it."""
-    dynamics, (running, final) = problem.linearize(trajectory), problem.expand(trajectory)
+    dynamics, (running, final) = problem.linearize(trajectory, has_gaps), problem.expand(trajectory)
     dynamics = dynamics._replace(gap=jnp.where(has_gaps, dynamics.gap, 0.0))  # else only rounding
     room = problem.room(trajectory)
 
@@ -143,7 +149,7 @@ def _improvement(
     steps = jnp.zeros_like(trajectory.controls)
     gains = jnp.zeros((*steps.shape, len(final.gradient)), steps.dtype)
     start = (steps, gains, jnp.full_like(damping, jnp.nan), damping, damping)
-    steps, gains, saving, damping, _ = jax.lax.while_loop(going, attempt, start)
+    steps, gains, saving, damping, _ = while_loop(going, attempt, start)
     return Policy(trajectory.states, trajectory.controls, steps, gains), saving, damping
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from kinegrad import checks
+from kinegrad.compiler.jax_internals import equally_varying
 from kinegrad.control import defaults, expansion
 from kinegrad.control.expansion import CONTROL
 from kinegrad.control.guesses import first_guess
@@ -23,6 +24,7 @@ from kinegrad.control.transcription import Knots, RobotProblem, later
 from kinegrad.dynamics.actuators import control_bounds
 from kinegrad.dynamics.simulation import check_system, trajectory
 from kinegrad.dynamics.state import FIELDS, State, checked
+from kinegrad.dynamics.statics import hold_and_response
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError, UnsupportedError
 
@@ -78,6 +80,8 @@ def plan(
         None if given is None else as_cost(name, given, final=name == "final_cost")
         for name, given in (("cost", cost), ("final_cost", final_cost))
     ]
+    if cost is None and goal is None:
+        goal = defaults.default_goal(sys)
     guess = first_guess(sys, state, warm_start, horizon, substeps)
     found: Plan = _solve(sys, state, goal, *costs, solver, guess, substeps)
     return found
@@ -87,7 +91,6 @@ def _problem(
     sys: System, state: State, goal: Any, cost: Any, final_cost: Any, horizon: int, substeps: int
 ) -> RobotProblem:
     if cost is None:
-        goal = defaults.default_goal(sys) if goal is None else checked(sys.structure, goal, "goal")
         cost, default_final = defaults.goal_costs(sys, goal, horizon, substeps * sys.timestep)
         final_cost = default_final if final_cost is None else final_cost
     running = [expansion.read_by(term, sys, state) for term in cost.terms]
@@ -115,14 +118,17 @@ def _solve(
     guess: Guess,
     substeps: int,
 ) -> Plan:
-    sys, state, goal, cost, final_cost, guess = _constant(
-        (sys, state, goal, cost, final_cost, guess)
-    )
+    inputs = equally_varying(_constant((sys, state, goal, cost, final_cost, guess)))
+    sys, state, goal, cost, final_cost, guess = inputs
+    goal = goal and checked(sys.structure, goal, "goal")
     state = checked(sys.structure, state)
     state = dataclasses.replace(state, flags=jnp.zeros_like(state.flags))
     problem = _problem(sys, state, goal, cost, final_cost, len(guess.gains), substeps)
     width = sum(expansion.widths(sys, problem.knots.coordinates).values())
-    found = solve_in_stages(solver, problem, guess._replace(gains=guess.gains[..., :width]))
+    guess = guess._replace(gains=guess.gains[..., :width])
+    found = solve_in_stages(
+        solver, problem, guess, hold_and_response(sys, goal or state, jnp.ones(()))[0]
+    )
     states = trajectory(state, later(found.trajectory))
     return Plan(
         found.trajectory.controls,

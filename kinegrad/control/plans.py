@@ -60,21 +60,30 @@ class Plan:
         ctrl: Array = _control(self, state)
         return ctrl
 
-    def sample(self, time: Array) -> tuple[State, Array, Array]:
-        """The planned state at this time [s], and the control and gain that apply then."""
+    def locate(self, time: Array) -> Array:
+        """How many knots after the start this time [s] lies.
+
+        It is measured from the nearest knot, because a float32 clock drifts as it sums its steps.
+        """
+        times = self.states.time
+        k = jnp.sum(times[1:] <= time + self.dt / 2)
+        return jnp.nan_to_num(k + (time - times[k]) / self.dt)
+
+    def sample(self, place: Array) -> tuple[State, Array, Array]:
+        """The planned state this many knots after the start, and the control and gain there."""
         s, horizon = self.structure, len(self.controls)
-        place = jnp.clip(jnp.nan_to_num((time - self.states.time[0]) / self.dt), 0, horizon)
+        place = jnp.clip(place, 0, horizon)
         k = jnp.minimum(jnp.floor(place + _CLOCK_SLACK).astype(jnp.int32), horizon - 1)
         before, after = self.states[k], self.states[k + 1]
         between = manifold.move(s, before, (place - k) * manifold.difference(s, after, before))
         ctrl = jnp.where(place - k > _CLOCK_SLACK, after.ctrl, before.ctrl)
-        return dataclasses.replace(between, time=time, ctrl=ctrl), self.controls[k], self.gains[k]
+        return dataclasses.replace(between, ctrl=ctrl), self.controls[k], self.gains[k]
 
 
 @jax.jit
 def _control(plan: Plan, state: State) -> Array:
     checks.check_shape("plan.cost", plan.cost, (), "one plan")
     state = checked(plan.structure, state)
-    reference, ctrl, gain = plan.sample(state.time)
+    reference, ctrl, gain = plan.sample(plan.locate(state.time))
     correction = gain @ plan.knots.deviation(plan.structure, state, reference)
     return clamp(ctrl + jnp.where(jnp.isfinite(correction), correction, 0.0), *plan.bounds)

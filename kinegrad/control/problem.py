@@ -42,6 +42,7 @@ class Guess(NamedTuple):
     trajectory: Trajectory  # its states need not follow from its controls
     gains: Array  # feedback about those states
     fallback: Array  # (T, m): controls to try if the guess diverges
+    prefer_cheaper: Array  # whether to take the fallback also if it merely costs less
     expand_here: Array  # whether to linearise about these states first, and not about a rollout
 
 
@@ -69,14 +70,17 @@ class Problem(Protocol):
     def room(self, trajectory: Trajectory) -> Room:
         """The limits on the controls along a trajectory, measured from its own."""
 
-    def follow(self, policy: Policy, step: Array, feedback: Array) -> Trajectory:
-        """The trajectory from the start under this policy."""
+    def follow(self, policy: Policy, step: Array, feedback: Array, first: bool) -> Trajectory:
+        """The trajectory from the start under this policy.
+
+        A `first` one keeps only to the true limits, where `room` may be tighter.
+        """
 
     def cost(self, trajectory: Trajectory) -> Array:
         """The total cost, which is not finite if the trajectory has diverged."""
 
-    def linearize(self, trajectory: Trajectory) -> Linear:
-        """The dynamics at each knot, to first order."""
+    def linearize(self, trajectory: Trajectory, rough: Array) -> Linear:
+        """The dynamics at each knot, to first order. If `rough`, they may be simplified."""
 
     def expand(self, trajectory: Trajectory) -> tuple[Quadratic, Quadratic]:
         """The cost at each knot, and the final cost, to second order."""

@@ -23,6 +23,7 @@ from kinegrad.dynamics.stepping import Motion
 from kinegrad.dynamics.structure import Structure
 from kinegrad.dynamics.system import System
 
+UNBOUNDED_LEAD = 1e3  # s: long enough to put the force limits of any servo out of reach
 KNOT_FIELDS = (*stepping.MOVING, "ctrl")  # the others keep their values from the start
 
 
@@ -131,10 +132,9 @@ class RobotProblem:
 
         return Room(*jax.vmap(at_knot)(trajectory.states, trajectory.controls))
 
-    def follow(self, policy: Policy, step: Array, feedback: Array) -> Trajectory:
-        return Trajectory(
-            *_follow(self.sys, self.start, self.knots, self.lead, policy, step, feedback)
-        )
+    def follow(self, policy: Policy, step: Array, feedback: Array, first: bool) -> Trajectory:
+        lead = jnp.full_like(self.lead, UNBOUNDED_LEAD) if first else self.lead
+        return Trajectory(*_follow(self.sys, self.start, self.knots, lead, policy, step, feedback))
 
     def cost(self, trajectory: Trajectory) -> Array:
         def running(knot: Motion, ctrl: Array) -> Array:
@@ -145,9 +145,14 @@ class RobotProblem:
         total += expansion.evaluate(self.final_cost, self.sys, last, last.ctrl)
         return jnp.where(last.flags & Flag.DIVERGED.value, jnp.nan, total)
 
-    def linearize(self, trajectory: Trajectory) -> Linear:
+    def linearize(self, trajectory: Trajectory, rough: Array) -> Linear:
+        """A joint that sticks barely responds to its control, so a rough model has no friction."""
+        names = ("dof_frictionloss", "tendon_frictionloss")
+        frictions: dict[str, Any] = {n: jnp.where(rough, 0.0, getattr(self.sys, n)) for n in names}
+        sys = dataclasses.replace(self.sys, **frictions)
+
         def at_knot(knot: Motion, ctrl: Array, listed: Motion) -> Any:
-            return _linearize(self.sys, _at(self.start, knot, ctrl=ctrl), self.knots, listed)
+            return _linearize(sys, _at(self.start, knot, ctrl=ctrl), self.knots, listed)
 
         return Linear(*jax.vmap(at_knot)(trajectory.states, trajectory.controls, later(trajectory)))
 

@@ -69,6 +69,7 @@ def load(source: Any, *, collisions: str = "all") -> System:
         max_contacts=default_max_contacts(m),
         elliptic=bool(m.opt.cone),
         fricmix=int(m.opt.fricmix),
+        noslip=bool(m.opt.noslip_iterations),
     )
     return System(structure, **jax.device_put(values))
 

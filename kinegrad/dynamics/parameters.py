@@ -184,7 +184,9 @@ def _pin(sys: Parameters) -> dict[str, Array]:
     for name, pins in sys.structure.pins.items():
         pinned, value = ~np.isnan(pins), values[_MATRICES.get(name, name)]
         if pinned.any():
-            values[_MATRICES.get(name, name)] = constant = jnp.where(pinned, pins, value)
+            values[_MATRICES.get(name, name)] = constant = jnp.where(
+                pinned, pins.astype(value.dtype), value
+            )
             drift = jnp.sum(jnp.where(pinned, jnp.abs(value - constant), 0.0))
             intact &= drift <= (0.0 if name in _PINNED_ZEROS else 1e-6 * pinned.sum())
     return {**values, "intact": intact}

@@ -16,7 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
-from kinegrad.compiler.jax_internals import outside_any_trace
+from kinegrad.compiler.jax_internals import equally_varying, outside_any_trace
 from kinegrad.dynamics import stepping
 from kinegrad.dynamics.packing import packed
 from kinegrad.dynamics.parameters import Parameters
@@ -87,7 +87,8 @@ def _typed_like(state: State, given: State) -> State:
 def _step(sys: Parameters, given: State, ctrl: Array | None) -> dict[str, Array]:
     state = _controlled(sys, given, ctrl)
     after = _typed_like(dataclasses.replace(state, **stepping.step_kernel(sys, state)[0]), given)
-    return {k: x for k, x in vars(after).items() if x.size and k in (*stepping.MOVING, "ctrl")}
+    changed = {k: x for k, x in vars(after).items() if x.size and k in (*stepping.MOVING, "ctrl")}
+    return dict(equally_varying(changed))
 
 
 @jax.tree_util.register_static

@@ -25,7 +25,7 @@ _MOST_ITERATIONS = 200
 _MOST_TRIALS = 60
 _SLOPE_LEFT = 1e-2
 
-# The cost's slope and curvature at a step length, and whether it is other than quadratic up to there.
+# The cost's slope and curvature at a step length, and whether it bends on the way there.
 _Probe = Callable[[Array], tuple[Array, Array, Array]]
 
 

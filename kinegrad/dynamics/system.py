@@ -90,7 +90,10 @@ class System(Parameters):
         }
         structure = self.structure
         if options or len(pins) < len(structure.pins):
-            structure = _with_options(dataclasses.replace(structure, pins=pins), options)
+            tables = self._tables_after(values)
+            structure = _with_options(
+                dataclasses.replace(structure, pins=pins, tables=tables), options
+            )
         changed = dataclasses.replace(self, structure=structure, **values)
         if any(name in examined for name in constants.SOURCES):
             changed = dataclasses.replace(changed, **constants.derive_constants(changed))
@@ -107,12 +110,37 @@ class System(Parameters):
             raise ArgumentError(
                 f"{name} cannot be replaced while there are spatial tendons. Remove them."
             )
-        value = checks.as_array(name, value)
-        if not name.endswith("range"):
-            checks.check_finite(name, value)
-        if name in _NEVER_NEGATIVE and not is_tracer(value) and np.any(np.asarray(value) < 0):
-            raise ArgumentError(f"{name} has a negative entry. Give values of at least 0.")
-        return jnp.asarray(checks.as_floats(name, value, getattr(self, name).shape))
+        if name.endswith("frictionloss") and self.structure.noslip:
+            raise ArgumentError(f"{name} needs the option noslip_iterations set to 0 at load.")
+        value = checks.as_floats(name, value, getattr(self, name).shape)
+        if not is_tracer(value):
+            _check_values(name, np.asarray(value))
+        return jnp.asarray(value)
+
+    def _tables_after(self, values: dict[str, Any]) -> dict[str, np.ndarray]:
+        """The tables, where a body whose axes or inertial frame have moved is no longer simple."""
+        s, moved = self.structure, np.zeros(self.structure.nbody, bool)
+        for name in values.keys() & {"body_ipos", "body_iquat", "jnt_pos", "jnt_axis"}:
+            if not is_tracer(values[name]) and not is_tracer(old := getattr(self, name)):
+                changed = np.flatnonzero(np.any(np.asarray(values[name]) != np.asarray(old), 1))
+                moved[s.jnt_bodyid[changed] if name.startswith("jnt") else changed] = True
+        simple = {
+            "body_simple": s.body_simple * ~moved,
+            "dof_simplenum": s.dof_simplenum * ~moved[s.dof_bodyid],
+        }
+        return {**s.tables, **simple}
+
+
+def _check_values(name: str, value: np.ndarray) -> None:
+    if name.endswith("range"):
+        if not np.all(value[:, 0] <= value[:, 1]):
+            raise ArgumentError(f"{name} has a row that is no range. Give the lower end first.")
+        return
+    checks.check_finite(name, value)
+    if name in _NEVER_NEGATIVE and np.any(value < 0):
+        raise ArgumentError(f"{name} has a negative entry. Give values of at least 0.")
+    if name.endswith(("axis", "quat")) and not value.any(1).all():
+        raise ArgumentError(f"{name} has a row of zeros. Give each row a direction.")
 
 
 def _with_options(structure: Structure, options: dict[str, Any]) -> Structure:

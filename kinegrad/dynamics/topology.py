@@ -16,8 +16,11 @@ class Joint(IntEnum):
 
 
 def _ancestors(parents: np.ndarray) -> np.ndarray:
-    """[i, j] is 1 if j is i or above it. Parents precede their children, and a root has -1."""
-    table = np.eye(len(parents))
+    """[i, j] is 1 if j is i or above it. Parents precede their children, and a root has -1.
+
+    In float32, because JAX remembers how it narrowed a float64 array when x64 is switched.
+    """
+    table = np.eye(len(parents), dtype=np.float32)
     for i, parent in enumerate(parents):
         if parent >= 0:
             table[i] += table[parent]
@@ -52,7 +55,7 @@ class Topology:
         self.moves = _ancestors(parents)[:, m["dof_bodyid"]]  # [body, dof]
         self.supports = _ancestors(m["dof_parentid"])  # [i, j]: dof j is i or above it
         self.related = self.supports + self.supports.T > 0  # one of two dofs carries the other
-        self.carries = self.supports - np.eye(len(self.supports))  # dof j moves the axis of i
+        self.carries = np.tril(self.supports, -1)  # dof j moves the axis of i
         for dofs in self.quat_dof:
             self.carries[np.ix_(dofs, dofs)] = 0
         free_dofs = span(dadr[self.free], 6)

@@ -72,6 +72,27 @@ def test_single_precision():
     np.testing.assert_allclose(plan.states.qpos[-1], sys.key_qpos[1], atol=0.01)
 
 
+def test_feedback_finds_its_knot_on_a_float32_clock_that_drifts():
+    with jax.enable_x64(False):
+        sys = kg.load("pendulum")
+        plan = mpc.plan(sys, sys.state(time=70))
+        found = jax.vmap(plan.control)(plan.states[:-1])
+    np.testing.assert_allclose(found, plan.controls, atol=1e-3)
+
+
+def test_plans_and_steps_under_shard_map():
+    sys, starts = kg.load("pendulum"), np.array([[0.1], [2.0]])
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    def plan_after_a_push(state):
+        state = jax.lax.scan(lambda x, _: (kg.step(sys, x, [1.0]), None), state, length=2)[0]
+        return mpc.plan(sys, state, 10).cost
+
+    states, batch = jax.vmap(lambda q: sys.state(qpos=q))(starts), jax.vmap(plan_after_a_push)
+    sharded = jax.shard_map(batch, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+    np.testing.assert_allclose(jax.jit(sharded)(states), batch(states), rtol=1e-6)
+
+
 def test_the_default_goal_is_the_named_keyframe_or_the_first_or_qpos0():
     xml = """<mujoco><worldbody><body><joint ref="9" type="slide"/><geom size="1"/></body>
         </worldbody><keyframe>{}</keyframe></mujoco>"""
@@ -137,7 +158,7 @@ def test_new_values_cause_no_second_trace():
     try:
         others = [
             plan(heavier, sys.state(), np.array([0.5, 0, 1]), 1.0),
-            plan(sys, moved, np.array([0.5, 0, 1]), 1.0, solver=mpc.ILQR(max_iterations=7)),
+            plan(sys, moved, np.array([0.5, 0, 1]), 1.0, solver=mpc.ILQR(np.int64(7), tolerance=0)),
             plan(sys, after, target, 3),
         ]
     finally:

@@ -57,8 +57,12 @@ REFUSED = {
     "actuator 0 has a delay": spec(
         '<actuator><motor joint="a" delay=".01" nsample="9"/></actuator>'
     ),
-    "geom 0 of body 'world' can collide with .*'upper'.*collisions=\"none\"": spec(
-        '<worldbody><geom type="plane" size="1 1 1"/></worldbody>'
+    "box and box .* geom 0 of body 'world' can collide with .*collisions=\"none\"": spec(
+        '<worldbody><geom type="box" size="1 1 1" contype="2" conaffinity="0"/><body><joint/>'
+        '<geom type="box" size="1 1 1" contype="0" conaffinity="2"/></body></worldbody>'
+    ),
+    'Contact with solmix="series"': spec(
+        '<option solmix="series"/><worldbody><geom type="plane" size="1 1 1"/></worldbody>'
     ),
 }
 
@@ -109,7 +113,7 @@ def test_collisions_world_leaves_out_pairs_within_a_robot():
     itself = '<contact><pair geom1="p" geom2="q"/></contact>'
     folded = spec(itself)
     for geom, name in zip(folded.geoms, "pq", strict=True):
-        geom.name = name
+        geom.name, geom.type, geom.size = name, mujoco.mjtGeom.mjGEOM_BOX, [0.1] * 3
     assert kg.load(folded, collisions="world").nv == 2
     with pytest.raises(kg.UnsupportedError, match="'p' can collide with geom 'q'"):
         kg.load(folded)
@@ -154,6 +158,11 @@ BAD_CALLS = {
     "dof_invweight0 follows from": lambda: SYS.replace(dof_invweight0=[1, 1]),
     r"body_mass has shape \(2,\)": lambda: SYS.replace(body_mass=[1, 1]),
     "body_mass has a negative entry": lambda: SYS.replace(body_mass=[0, 1, -1]),
+    "jnt_range has a row that is no range": lambda: SYS.replace(jnt_range=[[1, 0], [0, 1]]),
+    "jnt_axis has a row of zeros": lambda: SYS.replace(jnt_axis=np.zeros((2, 3))),
+    "needs the option noslip_iterations set to 0": lambda: kg.load(
+        spec('<option noslip_iterations="3"/>')
+    ).replace(dof_frictionloss=[1, 1]),
     "gravity has a NaN": lambda: SYS.replace(gravity=[0, 0, np.nan]),
     "timestep must be a positive": lambda: SYS.replace(timestep=0),
     "timestep is static": lambda: jax.grad(lambda h: SYS.replace(timestep=h).gravity[0])(0.01),
@@ -178,6 +187,20 @@ def test_replace_equals_editing_the_model():
     mujoco.mj_setConst(edited, mujoco.MjData(edited))
     sys, d = kg.load(m).replace(timestep=0.01, integrator="RK4", **changes), random_data(m, 0)
     assert_state_equals(kg.step(sys, kg.State.from_mujoco(sys, d)), stepped(edited, d))
+
+
+def test_replace_can_end_the_simplicity_of_a_body():
+    xml = """<mujoco><worldbody><body><joint type="slide" axis="{}" range="-.1 .1" armature="2"/>
+        <joint type="slide" range="-.1 .1"/><geom size=".1"/></body></worldbody></mujoco>"""
+    aligned, m = (mujoco.MjModel.from_xml_string(xml.format(axis)) for axis in ("1 0 0", "3 0 4"))
+    sys, d = kg.load(aligned).replace(jnt_axis=m.jnt_axis), random_data(converged(m), 0, spread=5)
+    assert_state_equals(kg.step(sys, kg.State.from_mujoco(sys, d)), stepped(m, d))
+
+
+def test_a_double_precision_system_runs_in_single_precision():
+    state = SYS.state(qpos=[0.5, 0])
+    with jax.enable_x64(False):
+        np.testing.assert_allclose(kg.site_position(SYS, state, "tip"), [0.5, 0, 0.4], atol=1e-6)
 
 
 def test_only_switching_on_a_zero_changes_the_structure_and_only_once():

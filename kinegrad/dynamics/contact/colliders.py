@@ -60,29 +60,33 @@ def _on_plane(plane: Shape, lowest: Array) -> Points:
     return Points(distance, lowest - normal * distance[:, None] / 2, normal, jnp.zeros(3))
 
 
-def _plane_sphere(plane: Shape, sphere: Shape, margin: Array) -> Points:
+def _plane_sphere(plane: Shape, sphere: Shape) -> Points:
     return _on_plane(plane, (sphere.pos - sphere.size[0] * plane.axis)[None])
 
 
-def _plane_capsule(plane: Shape, capsule: Shape, margin: Array) -> Points:
-    ends = capsule.pos + np.array([[1], [-1]]) * capsule.size[1] * capsule.axis
-    return _on_plane(plane, ends - capsule.size[0] * plane.axis)._replace(tangent=capsule.axis)
+def _ends(capsule: Shape) -> Array:
+    return capsule.pos + jnp.outer(np.array([1, -1]), capsule.size[1] * capsule.axis)
 
 
-def _plane_ellipsoid(plane: Shape, ellipsoid: Shape, margin: Array) -> Points:
+def _plane_capsule(plane: Shape, capsule: Shape) -> Points:
+    lowest = _ends(capsule) - capsule.size[0] * plane.axis
+    return _on_plane(plane, lowest)._replace(tangent=capsule.axis)
+
+
+def _plane_ellipsoid(plane: Shape, ellipsoid: Shape) -> Points:
     stretched = ellipsoid.size * matvec(ellipsoid.rot.T, plane.axis)
     reach = matvec(ellipsoid.rot, ellipsoid.size * stretched / length(stretched))
     return _on_plane(plane, (ellipsoid.pos - reach)[None])
 
 
-def _plane_box(plane: Shape, box: Shape, margin: Array) -> Points:
+def _plane_box(plane: Shape, box: Shape) -> Points:
     """The lower corner of each of the four diagonals."""
     corners = matvec(box.rot, np.array([[1, 1, 1], [-1, 1, 1], [1, -1, 1], [-1, -1, 1]]) * box.size)
     upper = dot(corners, plane.axis)[:, None] >= 0
     return _on_plane(plane, box.pos + jnp.where(upper, -corners, corners))
 
 
-def _plane_cylinder(plane: Shape, cylinder: Shape, margin: Array) -> Points:
+def _plane_cylinder(plane: Shape, cylinder: Shape) -> Points:
     """The lowest point of each rim, and two more that make a triangle on the lower one."""
     (radius, half, _), normal = cylinder.size, plane.axis
     down = jnp.where(dot(normal, cylinder.axis) > 0, -cylinder.axis, cylinder.axis)
@@ -117,11 +121,11 @@ def _nearest_on_axis(capsule: Shape, point: Array) -> Array:
     return capsule.pos + along[..., None] * capsule.axis
 
 
-def _sphere_sphere(a: Shape, b: Shape, margin: Array) -> Points:
+def _sphere_sphere(a: Shape, b: Shape) -> Points:
     return _spheres(a, b, a.pos[None], b.pos[None])
 
 
-def _sphere_capsule(a: Shape, b: Shape, margin: Array) -> Points:
+def _sphere_capsule(a: Shape, b: Shape) -> Points:
     return _spheres(a, b, a.pos[None], _nearest_on_axis(b, a.pos[None]))
 
 
@@ -134,23 +138,23 @@ def _sphere_solid(sphere: Shape, solid: Shape, beyond: Array, faces: Array) -> P
     return _from_sphere(sphere.pos[None], sphere.size[0], dot(shares, beyond)[None], normal[None])
 
 
-def _sphere_box(sphere: Shape, box: Shape, margin: Array) -> Points:
+def _sphere_box(sphere: Shape, box: Shape) -> Points:
     local = matvec(box.rot.T, sphere.pos - box.pos)
     side = jnp.where(local > 0, 1.0, -1.0)
     return _sphere_solid(sphere, box, side * local - box.size, jnp.diag(side))
 
 
-def _sphere_cylinder(sphere: Shape, cylinder: Shape, margin: Array) -> Points:
+def _sphere_cylinder(sphere: Shape, cylinder: Shape) -> Points:
     local = matvec(cylinder.rot.T, sphere.pos - cylinder.pos)
     outward = direction(local * np.array([1, 1, 0]), np.array([-1.0, 0, 0]))
     faces = jnp.stack([outward, jnp.where(local[2] > 0, 1.0, -1.0) * np.array([0, 0, 1])])
     return _sphere_solid(sphere, cylinder, matvec(faces, local) - cylinder.size[:2], faces)
 
 
-def _capsule_capsule(a: Shape, b: Shape, margin: Array) -> Points:
+def _capsule_capsule(a: Shape, b: Shape) -> Points:
     across = cross(a.axis, b.axis)
     sine_sq = dot(across, across)
-    parallel = sine_sq * (a.size[1] * b.size[1]) ** 2 < 1e-15
+    parallel = sine_sq < 1e-8
 
     def crossing() -> Points:
         along = dot(cross(b.pos - a.pos, b.axis), across) / jnp.where(parallel, 1.0, sine_sq)
@@ -160,20 +164,15 @@ def _capsule_capsule(a: Shape, b: Shape, margin: Array) -> Points:
         return found._replace(distance=jnp.where(np.array([True, False]), found.distance, FAR))
 
     def alongside() -> Points:
-        """The first two of the four ends that are within the margin of the other capsule."""
-        ends = [x.pos + np.array([[1], [-1]]) * x.size[1] * x.axis for x in (a, b)]
-        first = jnp.concatenate([ends[0], _nearest_on_axis(a, ends[1])])
-        found = _spheres(a, b, first, jnp.concatenate([_nearest_on_axis(b, ends[0]), ends[1]]))
-        hit = found.distance <= margin
-        chosen = hit & (jnp.cumsum(hit) == np.array([[1], [2]]))
-        distance, pos, normal = ((1.0 * chosen) @ x for x in found[:3])
-        return Points(jnp.where(chosen.any(1), distance, FAR), pos, normal, found.tangent)
+        """The two ends of their overlap."""
+        first = _nearest_on_axis(a, _ends(b))
+        return _spheres(a, b, first, _nearest_on_axis(b, first))
 
     points: Points = jax.lax.cond(parallel, alongside, crossing)
     return points
 
 
-Collider = Callable[[Shape, Shape, Array], Points]
+Collider = Callable[[Shape, Shape], Points]
 COLLIDERS: dict[tuple[int, int], tuple[Collider, int]] = {  # each with its number of points
     (Geom.PLANE, Geom.SPHERE): (_plane_sphere, 1),
     (Geom.PLANE, Geom.CAPSULE): (_plane_capsule, 2),

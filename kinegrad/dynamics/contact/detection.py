@@ -1,7 +1,8 @@
 """Find the points that touch, and pack them into a fixed number of slots.
 
 Every candidate point of every enabled pair has a number, its *key*. A slot holds a key, or -1.
-Filled slots come first. Detection is never differentiated: derivatives rebuild each point from its key.
+Filled slots come first. Detection is never differentiated: derivatives rebuild each point from
+its key.
 """
 
 from __future__ import annotations
@@ -103,7 +104,7 @@ def _clearances(model: Model, kin: Kinematics, spheres: Any, group: Group) -> tu
 
         def narrow() -> tuple[Array, Array]:
             shapes = shape_of(model, kin, first), shape_of(model, kin, second)
-            clearance = group.collider(*shapes, margin).distance - margin
+            clearance = group.collider(*shapes).distance - margin
             return count + jnp.sum(clearance < 0, dtype=jnp.int32), clearance
 
         found: tuple[Array, Array] = jax.lax.cond(

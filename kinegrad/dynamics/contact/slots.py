@@ -64,7 +64,7 @@ def rebuild(model: Model, kin: Kinematics, velocities: Array, key: Array) -> tup
 
     def picked(group: detection.Group) -> Callable[[Shape, Shape], Any]:
         def one_point(a: Shape, b: Shape) -> Any:
-            found, wanted = group.collider(a, b, margin), np.arange(group.points) == point
+            found, wanted = group.collider(a, b), np.arange(group.points) == point
             return *(jnp.where(wanted, x.T, 0.0).sum(-1) for x in found[:3]), found.tangent
 
         return one_point
@@ -95,7 +95,10 @@ def if_filled(key: Array, compute: Callable[[], T]) -> T:
 
 
 def force_in_frame(model: Model, kin: Kinematics, twists: Any, key: Array) -> tuple[Contact, Array]:
-    """A contact, and the force and torque (6,) on its second body, given body velocities and accelerations."""
+    """A contact, and the force and torque (6,) on its second body.
+
+    `twists` are the bodies' velocities and accelerations.
+    """
     s, (contact, cone) = model.structure, rebuild(model, kin, twists[0], key)
     force = cones.force(s, cone, _relative(s, kin, contact, twists[1]))
     return contact, jnp.pad(force, (0, 6 - len(force)))

@@ -1,0 +1,210 @@
+"""Contact points, forces, steps and derivatives against MuJoCo."""
+
+import copy
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+import pytest
+from oracle import assert_state_equals, centred_jacobians, named_model, stepped
+from random_models import Generator, random_data, tag
+
+import kinegrad as kg
+from kinegrad.dynamics.contact.colliders import COLLIDERS, Geom
+
+PAIRS = [(Geom(a).name.lower(), Geom(b).name.lower()) for a, b in COLLIDERS]
+PLANE = '<geom type="plane" size="1 1 1"/>'
+
+
+def exact(m):
+    m.opt.solver, m.opt.tolerance, m.opt.iterations = mujoco.mjtSolver.mjSOL_NEWTON, 0, 200
+    m.opt.ls_iterations = 200
+    return m
+
+
+def model(bodies, options="", rest=""):
+    xml = f"<mujoco><option {options}/><worldbody>{bodies}</worldbody>{rest}</mujoco>"
+    return exact(mujoco.MjModel.from_xml_string(xml))
+
+
+def two_shapes(seed):
+    """Two random geoms that usually overlap, with random cones, materials and mixing."""
+    make, bodies, rest = Generator(seed), "", ""
+    uniform = make.rng.uniform
+    for k, kind in enumerate(PAIRS[seed % len(PAIRS)]):
+        given = make.some(0.3, priority=1, margin=0.02, gap=0.01) | make.softness("")
+        given |= {
+            "condim": make.choose([1, 3, 4, 6]),
+            "friction": uniform(0.1, 1, 3) * [1, 0.1, 0.1],
+        }
+        pose = {"pos": 0.03 * make.rng.normal(size=3), "quat": make.rng.normal(size=4)}
+        geom = tag("geom", name=f"g{k}", type=kind, size=uniform(0.1, 0.2, 3), **pose, **given)
+        bodies += (
+            geom if kind == "plane" else f'<body pos=".1 0 {k / 10}"><freejoint/>{geom}</body>'
+        )
+    if seed % 5 == 3:
+        friction, own = uniform(0.1, 1, 5), {"solreffriction": [0.05, 1], "margin": 0.01}
+        rest = tag(
+            "contact", tag("pair", geom1="g1", geom2="g0", condim=6, friction=friction, **own)
+        )
+    cone, mix = make.choose(["pyramidal", "elliptic"]), make.choose(["max", "min", "geometric"])
+    integrator = make.choose(["Euler", "implicitfast", "RK4"])
+    options = f'cone="{cone}" impratio="{uniform(1, 9)}" fricmix="{mix}" integrator="{integrator}"'
+    return model(bodies, options, rest)
+
+
+def posed(m, seed):
+    d, rng = random_data(m, seed, spread=0.07), np.random.default_rng(seed)
+    for start in m.jnt_qposadr:
+        quat = rng.normal(size=4)
+        d.qpos[start + 3 : start + 7] = quat / np.linalg.norm(quat)
+    return d
+
+
+def assert_step_matches(sys, m, d):
+    found = kg.step(sys, kg.State.from_mujoco(sys, d))
+    assert_state_equals(found, after := stepped(m, d), 1e-8)
+    assert not found.flags
+    return after.nefc > 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_pairs_of_shapes(seed):
+    m = two_shapes(seed)
+    sys = kg.load(m)
+    assert sum(assert_step_matches(sys, m, posed(m, k)) for k in range(30)) >= 10
+
+
+@pytest.mark.parametrize("name", ["hopper", "ant", "humanoid", "go2"])
+def test_robots_under_random_controls(name):
+    m, rng = exact(named_model(name, contact=True)), np.random.default_rng(0)
+    if name == "go2":  # its boxes and cylinders may touch only the floor
+        m.geom_conaffinity[:], m.body_conaffinity[:] = m.geom_bodyid == 0, np.arange(m.nbody) == 0
+    sys, d, contacts = kg.load(m), mujoco.MjData(m), 0
+    for _ in range(150):
+        d.ctrl = 0.5 * rng.uniform(*m.actuator_ctrlrange.T)
+        mujoco.mj_step(m, d, 5)
+        assert_step_matches(sys, m, d)
+        contacts += d.ncon
+    assert contacts > 50
+
+
+def free(geom, pos="0 0 .09"):
+    return f'<body pos="{pos}"><freejoint/><geom {geom}/></body>'
+
+
+DEGENERATE = {
+    "box on its face": PLANE + free('type="box" size=".3 .2 .1"'),
+    "upright cylinder": PLANE + free('type="cylinder" size=".2 .1"'),
+    "upright capsule": PLANE + free('type="capsule" size=".05 .05"'),
+    "coincident spheres": free('size=".1"') + free('size=".05"'),
+    "sphere on a capsule's axis": free('size=".1"') + free('type="capsule" size=".05 .1"'),
+    "sphere in a box": free('size=".1"', "0 0 .1") + free('type="box" size=".3 .2 .1"'),
+    "sphere over a cylinder": free('size=".1"', "0 0 .2") + free('type="cylinder" size=".2 .1"'),
+    "parallel capsules": free('type="capsule" size=".1 .3"')
+    + free('type="capsule" size=".1 .2"', ".15 0 .3"),
+}
+
+
+@pytest.mark.parametrize("name", DEGENERATE)
+def test_degenerate_geometry_equals_mujoco_and_has_finite_slopes(name):
+    m = model(DEGENERATE[name], 'cone="elliptic"' if len(name) % 2 else "")
+    sys = kg.load(m)
+    assert assert_step_matches(sys, m, mujoco.MjData(m))
+    gradient = jax.grad(lambda q: kg.step(sys, sys.state(qpos=q)).qvel.sum())(sys.qpos0)
+    assert np.isfinite(gradient).all()
+    assert np.any(gradient)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_jacobians_through_contact(seed):
+    m = two_shapes(seed)
+    sys, touching = kg.load(m), [d for k in range(9) if stepped(m, d := posed(m, k)).nefc]
+    for d in touching[:3]:
+        found = kg.linearize(sys, kg.State.from_mujoco(sys, d))[0]
+        np.testing.assert_allclose(found, centred_jacobians(m, d)[0], rtol=1e-6, atol=1e-6)
+    assert touching
+
+
+@pytest.mark.parametrize("cone", ["pyramidal", "elliptic"])
+def test_parameter_gradients_equal_differences_across_reloads(cone):
+    def build(x):
+        geom = f'type="capsule" size="{x[0]} .2" mass="2" friction="{x[1]}" solref="{x[2]} 1"'
+        geom += f' solimp="{x[3]} .95 .1" margin="{x[4]}" priority="1" euler="0 80 0"'
+        inertia = f'<inertial pos="0 0 0" mass="{x[5]}" diaginertia=".03 .02 .02"/><freejoint/>'
+        return model(PLANE + free(geom).replace("<freejoint/>", inertia), f'cone="{cone}"')
+
+    x, qvel = np.array([0.1, 0.4, 0.02, 0.8, 0.01, 2.0]), np.array([2.0, 1, -0.3, 1, 0, 2])
+    sys = kg.load(build(x))
+
+    def ours(x):
+        places = {"geom_size": (1, 0), "geom_friction": (1, 0), "geom_solref": (1, 0)}
+        places |= {"geom_solimp": (1, 0), "geom_margin": 1, "body_mass": 1}
+        changes = {n: getattr(sys, n).at[places[n]].set(v) for n, v in zip(places, x, strict=True)}
+        states = kg.rollout(sys.replace(**changes), sys.state(qvel=qvel), np.zeros((10, 0)))
+        return jnp.sum(jnp.sin(states.qvel[-1]))
+
+    def theirs(x):
+        d = mujoco.MjData(m := build(x))
+        d.qvel = qvel
+        return np.sin(stepped(m, d, 10).qvel).sum()
+
+    expected = [(theirs(x + h) - theirs(x - h)) / 2e-7 for h in 1e-7 * np.eye(6)]
+    np.testing.assert_allclose(jax.jit(jax.grad(ours))(x), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_batches_second_derivatives_and_xla_agree(use_xla):
+    m = model(PLANE + free('size=".1"'), 'cone="elliptic"')
+    sys, heights = kg.load(m), np.linspace(0.07, 0.12, 11) + 1e-4
+
+    def spin(height):
+        state = sys.state(qpos=sys.qpos0.at[2].set(height), qvel=[3, 1, 0, 0, 0, 0])
+        return kg.step(sys, state).qvel[4] ** 2
+
+    slope = jax.jit(jax.vmap(jax.grad(spin)))
+    found = slope(heights)
+    assert np.all(found[:5] != 0)
+    assert np.all(found[7:] == 0)
+    differences = (slope(heights + 1e-7) - slope(heights - 1e-7)) / 2e-7
+    np.testing.assert_allclose(jax.jit(jax.grad(jax.grad(spin)))(heights[2]), differences[2], 1e-5)
+    use_xla()
+    np.testing.assert_allclose(slope(heights), found, rtol=1e-8)
+
+
+@pytest.mark.parametrize("seed", [3, 4])
+def test_reading_contacts_equals_mujoco(seed):
+    m = two_shapes(seed)
+    sys, d, local = kg.load(m), posed(m, 1), np.zeros(6)
+    found = jax.device_get(kg.contacts(sys, kg.State.from_mujoco(sys, d)))
+    mujoco.mj_forward(m, d)
+    active = np.flatnonzero(d.contact.efc_address >= 0)
+    assert found.active.sum() == len(active) > 0
+    for k in active:
+        contact = d.contact[k]
+        slot = np.linalg.norm(found.position - contact.pos, axis=1).argmin()
+        mujoco.mj_contactForce(m, d, k, local)
+        force, torque = local.reshape(2, 3) @ contact.frame.reshape(3, 3)
+        expected = (contact.dist, contact.pos, contact.frame[:3], force, torque)
+        for ours, theirs in zip(found[3:], expected, strict=True):
+            np.testing.assert_allclose(ours[slot], theirs, rtol=1e-8, atol=1e-8)
+        np.testing.assert_array_equal(found.geoms[slot], contact.geom)
+
+
+def test_overflow_keeps_the_deepest_contacts_and_says_so():
+    heights = [0.09, 0.07, 0.095, 0.07, 0.08]
+    geoms = "".join(f'<geom size=".1" pos="{k} {k % 2} {z}"/>' for k, z in enumerate(heights))
+    m = model(f"{PLANE}<body><freejoint/>{geoms}</body>")
+    sys, deepest = kg.load(m).replace(max_contacts=3), copy.copy(m)
+    deepest.geom_contype[[1, 3]] = deepest.geom_conaffinity[[1, 3]] = 0
+    after = kg.step(sys, sys.state())
+    assert after.flags == kg.Flag.CONTACT_OVERFLOW
+    assert_state_equals(after, stepped(deepest, mujoco.MjData(deepest)))
+    assert not kg.step(sys.replace(max_contacts=5), sys.state()).flags
+
+
+def test_single_precision_comes_to_rest():
+    with jax.enable_x64(False):
+        sys = kg.load(m := model(PLANE + free('type="box" size=".3 .2 .1"', "0 0 .2")))
+        end = kg.rollout(sys, sys.state(), np.zeros((500, 0)))[-1]
+    np.testing.assert_allclose(end.qpos, stepped(m, mujoco.MjData(m), 500).qpos, atol=1e-5)
