@@ -1,0 +1,6 @@
+"""From a URDF file to a `mujoco.MjModel`. Importing this package imports MuJoCo."""
+
+from kinegrad.dynamics.urdf.document import is_urdf
+from kinegrad.dynamics.urdf.model import read_urdf
+
+__all__ = ["is_urdf", "read_urdf"]
