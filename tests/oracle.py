@@ -12,10 +12,12 @@ import kinegrad as kg
 
 SHARED = Path(__file__).parents[2] / "shared" / "models"
 ARMS = {"ur5e": "universal_robots_ur5e/scene.xml", "iiwa": "kuka_iiwa_14/scene.xml"}
-GYMNASIUM = ("swimmer", "humanoid", "reacher", "pusher_v5")
+GYMNASIUM = ("gym_swimmer", "gym_humanoid", "gym_reacher", "gym_pusher_v5")
+LEGGED = ("hopper", "walker", "quadruped", "humanoid")
+WITHOUT_CONTACT = [name for name in kg.builtin_models() if name not in LEGGED]
 FILES = {
     **{
-        path.stem: path for path in Path(gymnasium.__file__).parent.glob("envs/mujoco/assets/*.xml")
+        f"gym_{path.stem}": path for path in Path(gymnasium.__file__).parent.glob("envs/mujoco/assets/*.xml")
     },
     **{name: SHARED / path for name, path in {**ARMS, "go2": "unitree_go2/scene.xml"}.items()},
     **kg.builtin_models(),

@@ -2,7 +2,7 @@
 
 import mujoco
 import numpy as np
-from oracle import ARMS, converged, named_model
+from oracle import ARMS, WITHOUT_CONTACT, converged, named_model
 
 import kinegrad as kg
 
@@ -48,7 +48,7 @@ BALL = mjcf(
 )
 FAST = 'integrator="implicitfast"'
 MODELS = {
-    **{name: (name, 50) for name in (*kg.builtin_models(), *ARMS)},
+    **{name: (name, 50) for name in (*WITHOUT_CONTACT, *ARMS)},
     "finger of grams": (chain(3, 0.002, 0.02, 'motor ctrlrange="-.005 .005"', "1 -.6 .8"), 50),
     "boom of tonnes": (chain(3, 2000, 3, "motor", ".6 -.5 .7", options='timestep="0.04"'), 50),
     "crane": (CRANE, 80),

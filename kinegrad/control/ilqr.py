@@ -85,7 +85,9 @@ class _Trial(NamedTuple):
 def _try(
     problem: Problem, policy: Policy, steps: Any, feedback: Any, first: bool
 ) -> tuple[Trajectory, Array]:
-    trajectories = jax.vmap(lambda *lane: problem.follow(policy, *lane, first))(steps, feedback)
+    trajectories = jax.vmap(lambda step, gain: problem.follow(policy, step, gain, first))(
+        steps, feedback
+    )
     costs = jax.vmap(problem.cost)(trajectories)
     return trajectories, jnp.where(jnp.isfinite(costs), costs, jnp.inf)
 

@@ -32,9 +32,10 @@ def rows(x: Array, index: Any) -> Array:
 
 def take(x: Any, index: Array) -> Array:
     """`x[index]` for an index known only at run time. One out of range is clamped."""
-    return lax.dynamic_index_in_dim(
+    row: Array = lax.dynamic_index_in_dim(
         jnp.asarray(x), index, keepdims=False, allow_negative_indices=False
     )
+    return row
 
 
 def assemble(count: int, default: Any, *parts: tuple[np.ndarray, Array]) -> Array:

@@ -113,6 +113,6 @@ def _line_search(probe: _Probe, start_slope: Array, needed: Array) -> tuple[Arra
         return jnp.where(more, better, length), low, high, more, count + 1, bent
 
     one = jnp.ones_like(start_slope)
-    start = (one, 0 * one, jnp.inf * one, needed, jnp.int32(0), False)
+    start = (one, 0 * one, jnp.inf * one, needed, jnp.int32(0), jnp.array(False))
     length, *_, bent = jax.lax.while_loop(lambda carry: carry[3], trial, start)
     return length, bent

@@ -99,6 +99,7 @@ class Structure:
     max_contacts: int
     elliptic: bool
     fricmix: int
+    solmix: int
     noslip: bool
 
     def __getattr__(self, name: str) -> Any:
@@ -109,7 +110,7 @@ class Structure:
     @cached_property
     def _digest(self) -> str:
         options = (self.timestep, self.integrator, self.disableflags, self.disableactuator)
-        contact = (self.max_contacts, self.elliptic, self.fricmix, self.noslip)
+        contact = (self.max_contacts, self.elliptic, self.fricmix, self.solmix, self.noslip)
         digest = hashlib.sha256(repr((self.sizes, self.names, options, contact)).encode())
         digest.update(self.contact_pairs.tobytes())
         for name, array in sorted({**self.tables, **self.pins}.items()):

@@ -87,7 +87,6 @@ def _contacts(m: Any, collisions: str) -> Iterator[str]:
         "the flag override": m.opt.enableflags & int(flags.mjENBL_OVERRIDE),
         "the flag speculative": m.opt.enableflags & int(flags.mjENBL_SPECULATIVE),
         "noslip_iterations": m.opt.noslip_iterations,
-        'solmix="series"': m.opt.solmix,
         "adhesion on an explicit pair": m.pair_adhesion.any(),
         "two explicit pairs of the same geoms": len(np.unique(explicit, axis=0)) < m.npair,
     }

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from oracle import assert_state_equals, centred_jacobians, named_model, stepped
+from oracle import LEGGED, assert_state_equals, centred_jacobians, named_model, stepped
 from random_models import Generator, random_data, tag
 
 import kinegrad as kg
@@ -51,7 +51,7 @@ def two_shapes(seed):
     cone, mix = make.choose(["pyramidal", "elliptic"]), make.choose(["max", "min", "geometric"])
     integrator = make.choose(["Euler", "implicitfast", "RK4"])
     options = f'cone="{cone}" impratio="{uniform(1, 9)}" fricmix="{mix}" integrator="{integrator}"'
-    return model(bodies, options, rest)
+    return model(bodies, options + ' solmix="series"' * (seed % 3 == 1), rest)
 
 
 def posed(m, seed):
@@ -76,7 +76,7 @@ def test_random_pairs_of_shapes(seed):
     assert sum(assert_step_matches(sys, m, posed(m, k)) for k in range(30)) >= 10
 
 
-@pytest.mark.parametrize("name", ["hopper", "ant", "humanoid", "go2"])
+@pytest.mark.parametrize("name", ["gym_hopper", "gym_ant", "gym_humanoid", "go2"])
 def test_robots_under_random_controls(name):
     m, rng = exact(named_model(name, contact=True)), np.random.default_rng(0)
     if name == "go2":  # its boxes and cylinders may touch only the floor
@@ -88,6 +88,20 @@ def test_robots_under_random_controls(name):
         assert_step_matches(sys, m, d)
         contacts += d.ncon
     assert contacts > 50
+
+
+@pytest.mark.parametrize("name", LEGGED)
+def test_built_in_legged_models_start_on_their_feet_and_fall_as_in_mujoco(name):
+    m = exact(named_model(name, contact=True))
+    sys, d = kg.load(m), mujoco.MjData(m)
+    mujoco.mj_resetDataKeyframe(m, d, 0)
+    start = kg.State.from_mujoco(sys, d)
+    feet = [kg.site_position(sys, start, site)[2] for site in sys.names("site") if "foot" in site]
+    np.testing.assert_allclose(feet, 0.02 * (name == "quadruped"), atol=1e-3)
+    for _ in range(30):
+        mujoco.mj_step(m, d, 10)
+        assert_step_matches(sys, m, d)
+    assert d.ncon > 0
 
 
 def free(geom, pos="0 0 .09"):

@@ -61,8 +61,8 @@ REFUSED = {
         '<worldbody><geom type="box" size="1 1 1" contype="2" conaffinity="0"/><body><joint/>'
         '<geom type="box" size="1 1 1" contype="0" conaffinity="2"/></body></worldbody>'
     ),
-    'Contact with solmix="series"': spec(
-        '<option solmix="series"/><worldbody><geom type="plane" size="1 1 1"/></worldbody>'
+    "Contact with noslip_iterations": spec(
+        '<option noslip_iterations="2"/><worldbody><geom type="plane" size="1 1 1"/></worldbody>'
     ),
 }
 

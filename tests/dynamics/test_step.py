@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from oracle import ARMS, GYMNASIUM, assert_state_equals, converged, named_model, stepped
+from oracle import ARMS, GYMNASIUM, WITHOUT_CONTACT, assert_state_equals, converged, named_model, stepped
 from random_models import random_data, random_model
 
 import kinegrad as kg
@@ -47,7 +47,7 @@ def test_gymnasium_models_without_contact(name):
     assert_steps_match(named_model(name), states=3)
 
 
-@pytest.mark.parametrize("name", [*ARMS, *kg.builtin_models()])
+@pytest.mark.parametrize("name", [*ARMS, *WITHOUT_CONTACT])
 def test_robots_inside_and_beyond_their_limits(name):
     assert_steps_match(named_model(name), spread=3)
 

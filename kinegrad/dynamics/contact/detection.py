@@ -121,7 +121,7 @@ def _clearances(model: Model, kin: Kinematics, spheres: Any, group: Group) -> tu
 def _cutoff(clearances: list[Array], slots: int) -> Array:
     """The lowest clearance below which there are enough points to fill the slots."""
 
-    def count_below(level: Array) -> Array:
+    def count_below(level: Array) -> Any:
         def add(total: Array, row: Array) -> tuple[Array, None]:
             return total + jnp.sum(row < level, dtype=jnp.int32), None
 
@@ -148,7 +148,7 @@ def detect(model: Model, kin: Kinematics) -> tuple[Array, Array]:
     counts, clearances = zip(
         *(_clearances(model, kin, spheres, g) for g in everything), strict=True
     )
-    overflow = sum(counts) > slots
+    overflow = jnp.stack(counts).sum() > slots
     level = jnp.zeros(())
     if slots < len(candidates(s)):
         level = jax.lax.cond(overflow, lambda: _cutoff(list(clearances), slots), lambda: level)
@@ -169,12 +169,12 @@ def detect(model: Model, kin: Kinematics) -> tuple[Array, Array]:
 
         return None, jax.lax.cond(slot < totals[-1], search, lambda: jnp.int32(-1))
 
-    return jax.lax.scan(key_of, None, np.arange(slots, dtype=np.int32))[1], overflow
+    return jax.lax.scan(key_of, None, jnp.arange(slots, dtype=np.int32))[1], overflow
 
 
 def _count_at_most(ascending: Array, value: Array) -> Array:
     """By bisection."""
-    count = jnp.int32(0)
+    count = jnp.zeros((), jnp.int32)
     for bit in reversed(range(len(ascending).bit_length())):
         more = count + (1 << bit)
         count = jnp.where(

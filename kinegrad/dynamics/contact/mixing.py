@@ -14,6 +14,7 @@ from kinegrad.dynamics.parameters import Model
 
 _LEAST_FRICTION = 1e-5  # mjMINMU
 _GEOMETRIC, _MINIMUM = 1, 2  # mjtFricMix
+_SERIES = 1  # mjtSolMix
 
 
 class Material(NamedTuple):
@@ -21,6 +22,30 @@ class Material(NamedTuple):
     solref: Array
     solimp: Array
     solreffriction: Array  # zero, unless an explicit pair has its own
+
+
+def _harmonic_mean(a: Array, b: Array) -> Array:
+    return 2 * a * b / jnp.where(a + b > 0, a + b, 1.0)
+
+
+def _spring_and_damper(solref: Array) -> tuple[Array, Array]:
+    standard = solref[0] > 0
+    time, ratio = jnp.where(standard, solref, 1.0)
+    return jnp.where(standard, (time * ratio) ** -2, -solref[0]), jnp.where(standard, 2 / time, -solref[1])
+
+
+def _in_series(a: Array, b: Array) -> Array:
+    """The `solref` of two compliant surfaces in series, where the softer one dominates."""
+    (k_a, b_a), (k_b, b_b) = _spring_and_damper(a), _spring_and_damper(b)
+    springy = (k_a > 0) & (k_b > 0)
+    first, second = jnp.where(springy, k_a, 1.0), jnp.where(springy, k_b, 1.0)
+    stiffness = _harmonic_mean(first, second)
+    ratio = (second * b_a / jnp.sqrt(first) + first * b_b / jnp.sqrt(second)) / (2 * (first + second))
+    of_dampers = jnp.where(k_a > 0, b_b, jnp.where(k_b > 0, b_a, _harmonic_mean(b_a, b_b)))
+    damping = jnp.where(springy, 2 * jnp.sqrt(stiffness) * ratio, of_dampers)
+    standard = (a[0] > 0) & (b[0] > 0)
+    as_standard = jnp.stack([2 / jnp.where(standard, damping, 1.0), ratio])
+    return jnp.where(standard, as_standard, -jnp.stack([jnp.where(springy, stiffness, 0.0), damping]))
 
 
 def _mixed(model: Model, a: Material, b: Material) -> Material:
@@ -31,7 +56,11 @@ def _mixed(model: Model, a: Material, b: Material) -> Material:
         friction = jnp.sqrt(clamp(a.friction * b.friction, _LEAST_FRICTION**2, jnp.inf))
     standard = (a.solref[0] > 0) & (b.solref[0] > 0)
     solref = jnp.where(standard, (a.solref + b.solref) / 2, jnp.minimum(a.solref, b.solref))
-    return Material(friction, solref, (a.solimp + b.solimp) / 2, a.solreffriction)
+    solimp = (a.solimp + b.solimp) / 2
+    if model.structure.solmix == _SERIES:
+        solref = _in_series(a.solref, b.solref)
+        solimp = solimp.at[:2].set(_harmonic_mean(a.solimp[:2], b.solimp[:2]))
+    return Material(friction, solref, solimp, a.solreffriction)
 
 
 def _choose(condition: Array, yes: Material, no: Material) -> Material:
