@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from importlib import metadata
@@ -28,6 +29,13 @@ _DEMO = (
     ["cartpole"],
     ["arm", "--start", "home", "--reach", "tool", "0.3", "0.45", "0.6"],
 )
+# How errors name the arguments of `load`, and the flag for each.
+_FLAGS = {
+    r'collisions="none"': "--collisions none",
+    r"\bfloating_base(=True|(?= applies))": "--floating-base",
+    r"\bfloor(?= applies)": "--floor",
+    r"\bpackage_dirs\b": "--package-dir",
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,7 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="swing up a cart-pole and move an arm to a target")
     plan = commands.add_parser("plan", help="drive a model to its goal in closed loop")
-    plan.add_argument("model", help=f"an MJCF file, or one of: {', '.join(builtin_models())}")
+    plan.add_argument(
+        "model", help=f"an MJCF or URDF file, or one of: {', '.join(builtin_models())}"
+    )
     plan.add_argument("--collisions", choices=COLLISIONS, default="all", help="default: all")
     plan.add_argument("--start", metavar="KEYFRAME", help="default: qpos0")
     target = plan.add_mutually_exclusive_group()
@@ -46,6 +56,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("--horizon", type=int, default=50, help="knots in each plan; default: 50")
     plan.add_argument("--substeps", type=int, help="steps per knot; default: enough for 10 ms")
+    urdf = plan.add_argument_group("for a URDF")
+    urdf.add_argument("--floating-base", action="store_true", help="give the base a free joint")
+    urdf.add_argument("--floor", action="store_true", help="add a plane at z = 0")
+    urdf.add_argument(
+        "--package-dir", action="append", metavar="FOLDER", help="where meshes are; may be repeated"
+    )
+    urdf.add_argument(
+        "--actuated", nargs="+", metavar="JOINT", help="default: all that mimic no other joint"
+    )
     for name, command in (("demo", demo), ("plan", plan)):
         command.add_argument("--seconds", type=float, help="time to simulate; default: 3 horizons")
         default = Path(f"kinegrad-{name}.png")
@@ -54,8 +73,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _task(args: argparse.Namespace) -> Task:
-    sys, title = load(args.model, collisions=args.collisions), Path(args.model).name
-    start = sys.state(args.start)
+    sys = load(
+        args.model,
+        collisions=args.collisions,
+        floating_base=args.floating_base,
+        floor=args.floor,
+        package_dirs=args.package_dir,
+        actuated=args.actuated,
+    )
+    title, start = Path(args.model).name, sys.state(args.start)
     substeps = defaults.default_substeps(sys) if args.substeps is None else args.substeps
     options: dict[str, Any] = {
         "horizon": checks.positive_integer("--horizon", args.horizon),
@@ -122,7 +148,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         tasks = [_task(given) for given in (demo if args.command == "demo" else [args])]
         _run(tasks, args.seconds, args.plot, Console(**style))
     except (KinegradError, OSError) as error:
-        message = str(error).replace('collisions="none"', 'collisions="none" (--collisions none)')
+        message = str(error)
+        for argument, flag in _FLAGS.items():
+            message = re.sub(argument, rf"\g<0> ({flag})", message)
         Console(stderr=True, **style).print(f"kinegrad: {message}")
         return 1
     except KeyboardInterrupt:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from kinegrad.dynamics.contact.pairs import COLLISIONS, default_max_contacts, pa
 from kinegrad.dynamics.parameters import FIELDS, OPTIONS, find_pins
 from kinegrad.dynamics.structure import SIZES, TABLES, Structure
 from kinegrad.dynamics.system import System
-from kinegrad.errors import ModelError, UnsupportedError
+from kinegrad.errors import ArgumentError, ModelError, UnsupportedError
 
 _MODELS = Path(__file__).parent / "models"
 _LISTED_PROBLEMS = 4
@@ -35,17 +35,37 @@ def builtin_models() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_MODELS.glob("*.xml"))}
 
 
-def load(source: Any, *, collisions: str = "all") -> System:
-    """Load an MJCF file, a `mujoco.MjModel`, a `mujoco.MjSpec` or a built-in model by name.
+def load(
+    source: Any,
+    *,
+    collisions: str = "all",
+    floating_base: bool = False,
+    floor: bool = False,
+    package_dirs: Sequence[str | os.PathLike[str]] | None = None,
+    actuated: Sequence[str] | None = None,
+) -> System:
+    """Load an MJCF or URDF file, a `mujoco.MjModel`, a `mujoco.MjSpec` or a built-in model.
 
     collisions: "all", "world" (none within a robot) or "none".
     Raises `UnsupportedError` for any feature that would change the motion and is not simulated.
+
+    These apply only to a URDF:
+    floating_base: give the base link a free joint.
+    floor: add a plane at z = 0.
+    package_dirs: folders that are, or hold, the packages that mesh paths name.
+    actuated: the joints that get a motor, in the order of `ctrl`. By default, every revolute,
+        continuous and prismatic joint that mimics no other.
     """
     from kinegrad.dynamics import support  # imports MuJoCo, which only loading needs
 
-    if collisions not in COLLISIONS:
-        raise checks.unknown_name("collisions setting", collisions, COLLISIONS)
-    m = read_model(source)
+    m = read_model(
+        source,
+        collisions=collisions,
+        floating_base=floating_base,
+        floor=floor,
+        package_dirs=package_dirs,
+        actuated=actuated,
+    )
     if problems := support.unsupported_features(m, collisions):
         if len(problems) > _LISTED_PROBLEMS:
             problems[_LISTED_PROBLEMS:] = [f"There are {len(problems) - _LISTED_PROBLEMS} more."]
@@ -80,14 +100,40 @@ def _frozen(table: np.ndarray) -> np.ndarray:
     return copy
 
 
-def read_model(source: Any) -> Any:
-    """The `mujoco.MjModel` for anything that `load` takes."""
+def read_model(
+    source: Any,
+    *,
+    collisions: str = "all",
+    floating_base: bool = False,
+    floor: bool = False,
+    package_dirs: Sequence[str | os.PathLike[str]] | None = None,
+    actuated: Sequence[str] | None = None,
+) -> Any:
+    """The `mujoco.MjModel` that `load` builds its system from, for the same arguments.
+
+    `collisions` disables no pair in it: "none" only leaves out a URDF's collision meshes.
+    """
     import mujoco
 
+    from kinegrad.dynamics import urdf
+
+    if collisions not in COLLISIONS:
+        raise checks.unknown_name("collisions setting", collisions, COLLISIONS)
+    options: dict[str, Any] = {
+        "floating_base": floating_base,
+        "floor": floor,
+        "package_dirs": package_dirs,
+        "actuated": actuated,
+    }
+    is_spec = isinstance(source, mujoco.MjSpec)
+    path = None if is_spec or isinstance(source, mujoco.MjModel) else _find_file(source)
+    if path and urdf.is_urdf(path):
+        return urdf.read_urdf(path, meshes=collisions != "none", **options)
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise ArgumentError(f"{name} applies only to a URDF. Leave it out, and edit the model.")
     if isinstance(source, mujoco.MjModel):
         return source
-    is_spec = isinstance(source, mujoco.MjSpec)
-    path = None if is_spec else _find_file(source)
     try:
         return source.compile() if is_spec else mujoco.MjModel.from_xml_path(str(path))
     except (ValueError, mujoco.FatalError) as error:
@@ -100,24 +146,22 @@ def _find_file(source: Any) -> Path:
     names = ", ".join(builtin_models())
     if not isinstance(source, str | os.PathLike):
         raise ModelError(
-            f"Cannot load {type(source).__name__}. Give an MJCF path, a mujoco.MjModel, "
+            f"Cannot load {type(source).__name__}. Give an MJCF or URDF path, a mujoco.MjModel, "
             f"a mujoco.MjSpec, or one of: {names}."
         )
     if isinstance(source, str) and source.lstrip().startswith("<"):
-        raise ModelError("This is XML, not a path. Load mujoco.MjSpec.from_string(text).")
+        raise ModelError(
+            "This is XML, not a path. Save it to a file or, if it is MJCF, load "
+            "mujoco.MjSpec.from_string(text)."
+        )
     if source in builtin_models():
         return builtin_models()[str(source)]
     path = Path(source).expanduser()
     try:
-        text = path.read_bytes()
+        path.open("rb").close()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ModelError(
-            f"Cannot read '{path}': {reason}. Give the path of an MJCF file, or one of: {names}."
+            f"Cannot read '{path}': {reason}. Give an MJCF or URDF file, or one of: {names}."
         ) from None
-    if re.search(rb"<robot\b", text) and not text.rstrip().endswith(b"</mujoco>"):
-        raise UnsupportedError(
-            f"'{path}' is a URDF, which is not supported. "
-            "To use MuJoCo's own importer, load mujoco.MjSpec.from_file(path)."
-        )
     return path
