@@ -17,7 +17,8 @@ LEGGED = ("hopper", "walker", "quadruped", "humanoid")
 WITHOUT_CONTACT = [name for name in kg.builtin_models() if name not in LEGGED]
 FILES = {
     **{
-        f"gym_{path.stem}": path for path in Path(gymnasium.__file__).parent.glob("envs/mujoco/assets/*.xml")
+        f"gym_{path.stem}": path
+        for path in Path(gymnasium.__file__).parent.glob("envs/mujoco/assets/*.xml")
     },
     **{name: SHARED / path for name, path in {**ARMS, "go2": "unitree_go2/scene.xml"}.items()},
     **kg.builtin_models(),

@@ -4,8 +4,6 @@ import mujoco
 import numpy as np
 from oracle import ARMS, WITHOUT_CONTACT, converged, named_model
 
-import kinegrad as kg
-
 
 def mjcf(bodies, actuators, goal, options=""):
     return f"""<mujoco><compiler angle="radian"/><option {options}/>

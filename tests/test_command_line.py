@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from kinegrad.cli import main
+import kinegrad as kg
+from kinegrad.cli import comparison, main
 
 SLIDER = """<mujoco><worldbody><geom type="box" size=".1 .1 .1"/>
     <body pos="0 0 1">
@@ -33,6 +34,22 @@ def test_planning_for_a_file(tmp_path, capsys):
     assert main([*words, "--collisions", "none"]) == 0
     assert final_distances(capsys.readouterr().out)[0] < 0.01
     assert "<svg" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize("collisions", ["world", "none"])
+def test_check_passes_on_a_sound_model(collisions, capsys):
+    assert main(["check", "hopper", "--collisions", collisions, "--states", "40"]) == 0
+    assert (", 0 in contact" in capsys.readouterr().out) == (collisions == "none")
+
+
+def test_check_fails_if_the_physics_differs(monkeypatch, capsys):
+    def heavier(m, **options):
+        return (loaded := kg.load(m, **options)).replace(body_mass=1.1 * loaded.body_mass)
+
+    monkeypatch.setattr(comparison, "load", heavier)
+    assert main(["check", "cartpole"]) == 1
+    errors = re.findall(r"off by (\S+)", capsys.readouterr().out)
+    assert [float(error) > 1e-4 for error in errors] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from kinegrad.cli.closed_loop import Task
 from kinegrad.control import defaults
 from kinegrad.dynamics import manifold, queries
 from kinegrad.dynamics.contact.pairs import COLLISIONS
-from kinegrad.dynamics.loading import builtin_models, load
+from kinegrad.dynamics.loading import builtin_models, load, read_model
 from kinegrad.dynamics.state import State
 from kinegrad.errors import ArgumentError, KinegradError
 
@@ -32,31 +32,19 @@ _DEMO = (
 # How errors name the arguments of `load`, and the flag for each.
 _FLAGS = {
     r'collisions="none"': "--collisions none",
+    r'collisions="world" or "none"': "--collisions world",
     r"\bfloating_base(=True|(?= applies))": "--floating-base",
     r"\bfloor(?= applies)": "--floor",
     r"\bpackage_dirs\b": "--package-dir",
 }
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("kinegrad", description="Differentiable physics and control.")
-    parser.add_argument("--version", action="version", version=metadata.version("kinegrad"))
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="swing up a cart-pole and move an arm to a target")
-    plan = commands.add_parser("plan", help="drive a model to its goal in closed loop")
-    plan.add_argument(
+def _add_model_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
         "model", help=f"an MJCF or URDF file, or one of: {', '.join(builtin_models())}"
     )
-    plan.add_argument("--collisions", choices=COLLISIONS, default="all", help="default: all")
-    plan.add_argument("--start", metavar="KEYFRAME", help="default: qpos0")
-    target = plan.add_mutually_exclusive_group()
-    target.add_argument("--goal", metavar="KEYFRAME", help='default: "goal", the first, or qpos0')
-    target.add_argument(
-        "--reach", nargs=4, metavar=("NAME", "X", "Y", "Z"), help="move a site or body to a point"
-    )
-    plan.add_argument("--horizon", type=int, default=50, help="knots in each plan; default: 50")
-    plan.add_argument("--substeps", type=int, help="steps per knot; default: enough for 10 ms")
-    urdf = plan.add_argument_group("for a URDF")
+    command.add_argument("--collisions", choices=COLLISIONS, default="all", help="default: all")
+    urdf = command.add_argument_group("for a URDF")
     urdf.add_argument("--floating-base", action="store_true", help="give the base a free joint")
     urdf.add_argument("--floor", action="store_true", help="add a plane at z = 0")
     urdf.add_argument(
@@ -65,6 +53,31 @@ def _parser() -> argparse.ArgumentParser:
     urdf.add_argument(
         "--actuated", nargs="+", metavar="JOINT", help="default: all that mimic no other joint"
     )
+
+
+def _load_options(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("collisions", "floating_base", "floor", "actuated")
+    return {name: getattr(args, name) for name in names} | {"package_dirs": args.package_dir}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("kinegrad", description="Differentiable physics and control.")
+    parser.add_argument("--version", action="version", version=metadata.version("kinegrad"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="swing up a cart-pole and move an arm to a target")
+    plan = commands.add_parser("plan", help="drive a model to its goal in closed loop")
+    _add_model_arguments(plan)
+    plan.add_argument("--start", metavar="KEYFRAME", help="default: qpos0")
+    target = plan.add_mutually_exclusive_group()
+    target.add_argument("--goal", metavar="KEYFRAME", help='default: "goal", the first, or qpos0')
+    target.add_argument(
+        "--reach", nargs=4, metavar=("NAME", "X", "Y", "Z"), help="move a site or body to a point"
+    )
+    plan.add_argument("--horizon", type=int, default=50, help="knots in each plan; default: 50")
+    plan.add_argument("--substeps", type=int, help="steps per knot; default: enough for 10 ms")
+    check = commands.add_parser("check", help="compare steps and gradients with MuJoCo's")
+    _add_model_arguments(check)
+    check.add_argument("--states", type=int, default=200, help="how many to compare; default: 200")
     for name, command in (("demo", demo), ("plan", plan)):
         command.add_argument("--seconds", type=float, help="time to simulate; default: 3 horizons")
         default = Path(f"kinegrad-{name}.png")
@@ -73,14 +86,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _task(args: argparse.Namespace) -> Task:
-    sys = load(
-        args.model,
-        collisions=args.collisions,
-        floating_base=args.floating_base,
-        floor=args.floor,
-        package_dirs=args.package_dir,
-        actuated=args.actuated,
-    )
+    sys = load(args.model, **_load_options(args))
     title, start = Path(args.model).name, sys.state(args.start)
     substeps = defaults.default_substeps(sys) if args.substeps is None else args.substeps
     options: dict[str, Any] = {
@@ -138,12 +144,33 @@ def _run(tasks: Sequence[Task], seconds: float | None, plot: Path, console: Cons
     console.print(f"Saved {plot}")
 
 
+def _check(args: argparse.Namespace, console: Console) -> bool:
+    from kinegrad.cli import comparison  # imports MuJoCo
+
+    count = checks.positive_integer("--states", args.states)
+    m = read_model(args.model, **_load_options(args))
+    console.print(f"{Path(args.model).name}: compiling, and comparing with MuJoCo")
+    report = comparison.compare(m, args.collisions, count)
+    console.print(
+        f"  states     {report.states} under random controls, {report.in_contact} in contact\n"
+        f"  step       off by {report.step_error:.1e} (allowed: {comparison.STEP_TOLERANCE:.0e})\n"
+        f"  gradient   off by {report.gradient_error:.1e} "
+        f"(allowed: {comparison.GRADIENT_TOLERANCE:.0e}, relative)"
+    )
+    if report.overflowed:
+        console.print(f"  {report.overflowed} more had too many contacts. Raise max_contacts.")
+    console.print("Passed." if report.passed else "Failed.")
+    return report.passed
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     jax.config.update("jax_enable_x64", True)
     style: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
     try:
+        if args.command == "check":
+            return 0 if _check(args, Console(**style)) else 1
         demo = [parser.parse_args(["plan", *words]) for words in _DEMO]
         tasks = [_task(given) for given in (demo if args.command == "demo" else [args])]
         _run(tasks, args.seconds, args.plot, Console(**style))

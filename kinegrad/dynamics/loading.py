@@ -89,6 +89,7 @@ def load(
         max_contacts=default_max_contacts(m),
         elliptic=bool(m.opt.cone),
         fricmix=int(m.opt.fricmix),
+        solmix=int(m.opt.solmix),
         noslip=bool(m.opt.noslip_iterations),
     )
     return System(structure, **jax.device_put(values))

@@ -5,7 +5,15 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from oracle import ARMS, GYMNASIUM, WITHOUT_CONTACT, assert_state_equals, converged, named_model, stepped
+from oracle import (
+    ARMS,
+    GYMNASIUM,
+    WITHOUT_CONTACT,
+    assert_state_equals,
+    converged,
+    named_model,
+    stepped,
+)
 from random_models import random_data, random_model
 
 import kinegrad as kg

@@ -31,7 +31,9 @@ def _harmonic_mean(a: Array, b: Array) -> Array:
 def _spring_and_damper(solref: Array) -> tuple[Array, Array]:
     standard = solref[0] > 0
     time, ratio = jnp.where(standard, solref, 1.0)
-    return jnp.where(standard, (time * ratio) ** -2, -solref[0]), jnp.where(standard, 2 / time, -solref[1])
+    return jnp.where(standard, (time * ratio) ** -2, -solref[0]), jnp.where(
+        standard, 2 / time, -solref[1]
+    )
 
 
 def _in_series(a: Array, b: Array) -> Array:
@@ -40,12 +42,16 @@ def _in_series(a: Array, b: Array) -> Array:
     springy = (k_a > 0) & (k_b > 0)
     first, second = jnp.where(springy, k_a, 1.0), jnp.where(springy, k_b, 1.0)
     stiffness = _harmonic_mean(first, second)
-    ratio = (second * b_a / jnp.sqrt(first) + first * b_b / jnp.sqrt(second)) / (2 * (first + second))
+    ratio = (second * b_a / jnp.sqrt(first) + first * b_b / jnp.sqrt(second)) / (
+        2 * (first + second)
+    )
     of_dampers = jnp.where(k_a > 0, b_b, jnp.where(k_b > 0, b_a, _harmonic_mean(b_a, b_b)))
     damping = jnp.where(springy, 2 * jnp.sqrt(stiffness) * ratio, of_dampers)
     standard = (a[0] > 0) & (b[0] > 0)
     as_standard = jnp.stack([2 / jnp.where(standard, damping, 1.0), ratio])
-    return jnp.where(standard, as_standard, -jnp.stack([jnp.where(springy, stiffness, 0.0), damping]))
+    return jnp.where(
+        standard, as_standard, -jnp.stack([jnp.where(springy, stiffness, 0.0), damping])
+    )
 
 
 def _mixed(model: Model, a: Material, b: Material) -> Material:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -29,16 +31,26 @@ class Report(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return self.step_error <= STEP_TOLERANCE and self.gradient_error <= GRADIENT_TOLERANCE
+        close = self.step_error <= STEP_TOLERANCE and self.gradient_error <= GRADIENT_TOLERANCE
+        return close and self.states > 0
 
 
-def _converged(m: Any, collisions: str) -> Any:
-    m = copy.copy(m)
+@contextlib.contextmanager
+def _oracle(m: Any, collisions: str) -> Iterator[Any]:
+    """A copy of `m` that solves to convergence, and has only the pairs that kinegrad has."""
+    m, pairs = copy.copy(m), set(map(frozenset, enabled_pairs(m, collisions)))
     m.opt.solver, m.opt.tolerance = mujoco.mjtSolver.mjSOL_NEWTON, 0
     m.opt.iterations = m.opt.ls_iterations = 200
-    if not len(enabled_pairs(m, collisions)):
-        m.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
-    return m
+    for k, geoms in enumerate(zip(m.pair_geom1, m.pair_geom2, strict=True)):
+        if frozenset(geoms) not in pairs:  # explicit pairs never reach the filter
+            m.pair_margin[k] = -1e9
+    before = mujoco.get_mjcb_contactfilter()
+    if collisions != "all":
+        mujoco.set_mjcb_contactfilter(lambda m, d, *geoms: int(frozenset(geoms) not in pairs))
+    try:
+        yield m
+    finally:
+        mujoco.set_mjcb_contactfilter(before)
 
 
 def _visit(m: Any, count: int, rng: np.random.Generator) -> list[Any]:
@@ -89,7 +101,9 @@ def _gradient_error(sys: System, m: Any, states: list[Any], rng: np.random.Gener
         slope = sum(float(found[name] @ direction[name]) for name in names)
 
         def difference(size: float, known: Any = known, direction: Any = direction) -> Any:
-            moves = ({n: getattr(known, n) + h * direction[n] for n in names} for h in (size, -size))
+            moves = (
+                {n: getattr(known, n) + h * direction[n] for n in names} for h in (size, -size)
+            )
             return np.subtract(*(known.stepped(m, d, **moved) for moved in moves)) / (2 * size)
 
         # A large difference may straddle a kink, and a small one drowns in rounding.
@@ -98,16 +112,18 @@ def _gradient_error(sys: System, m: Any, states: list[Any], rng: np.random.Gener
     return float(np.max(errors))
 
 
-def compare(m: Any, collisions: str, count: int, seed: int) -> Report:
+def compare(m: Any, collisions: str, count: int) -> Report:
     """Raises `UnsupportedError` for a model that does not load."""
-    sys, rng = load(m, collisions=collisions), np.random.default_rng(seed)
-    m = _converged(m, collisions)
-    d, errors, usable, in_contact = mujoco.MjData(m), [0.0], [], 0
-    for known in _visit(m, count, rng):
-        found = step(sys, State.from_mujoco(sys, known))
-        if not found.flags & Flag.CONTACT_OVERFLOW.value:
-            errors.append(np.abs(_flat(found) - known.stepped(m, d)).max(initial=0))
-            usable.append(known)
-            in_contact += d.ncon > 0
-    gradient_error = _gradient_error(sys, m, usable[:: max(1, count // _GRADIENT_STATES)], rng)
-    return Report(len(usable), in_contact, count - len(usable), float(np.max(errors)), gradient_error)
+    sys, rng = load(m, collisions=collisions), np.random.default_rng(0)
+    with _oracle(m, collisions) as m:
+        d, errors, usable, in_contact = mujoco.MjData(m), [0.0], [], 0
+        for known in _visit(m, count, rng):
+            found = step(sys, State.from_mujoco(sys, known))
+            if not found.flags & Flag.CONTACT_OVERFLOW.value:
+                errors.append(np.abs(_flat(found) - known.stepped(m, d)).max(initial=0))
+                usable.append(known)
+                in_contact += d.ncon > 0
+        gradient_error = _gradient_error(sys, m, usable[:: max(1, count // _GRADIENT_STATES)], rng)
+    return Report(
+        len(usable), in_contact, count - len(usable), float(np.max(errors)), gradient_error
+    )
