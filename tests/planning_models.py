@@ -49,6 +49,7 @@ MODELS = {
     **{name: (name, 50) for name in (*WITHOUT_CONTACT, *ARMS)},
     "finger of grams": (chain(3, 0.002, 0.02, 'motor ctrlrange="-.005 .005"', "1 -.6 .8"), 50),
     "boom of tonnes": (chain(3, 2000, 3, "motor", ".6 -.5 .7", options='timestep="0.04"'), 50),
+    "long chain": (chain(12, 1, 0.2, "motor", ".6 .5" + " 0" * 10, options='timestep=".01"'), 50),
     "crane": (CRANE, 80),
     "ball joint": (BALL, 50),
     "soft servos": (chain(3, 1, 0.3, 'position kp="30" kv="2"', "1 -.6 .8", options=FAST), 50),

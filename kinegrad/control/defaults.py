@@ -23,7 +23,7 @@ _KNOT_SPACING = 0.01  # s. Fifty steps of MuJoCo's usual 2 ms see too little to 
 # Weights, beside 1 for position. Speeds and controls count by the distance that they cover in one
 # time scale, so the same numbers serve for grams and tonnes, and for motors and servos.
 _VELOCITY = 1e-2
-_EFFORT = 2e-4
+_EFFORT = 5e-4
 _FINAL = 100  # times the horizon
 _LONGEST_TIME_SCALE = 1.0  # s
 # Hitting a limit makes the dynamics jump, which stalls a line search, so plans keep clear of them.

@@ -27,7 +27,8 @@ class ILQR:
     """Iterative LQR with control limits. Changing an option causes no recompile.
 
     max_iterations: the most linearisations, each followed by one line search.
-    tolerance: converged once a step is predicted to save less than this fraction of the cost.
+    tolerance: converged once a step is predicted to save less than this fraction of the cost,
+        or less than its square root at a kink, where no step saves anything.
     """
 
     max_iterations: int = 200
@@ -59,7 +60,7 @@ class ILQR:
             return unfinished & (carry[0].iterations < self.max_iterations)
 
         def iterate(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
-            return _iterate(problem, guess, *carry, relative * jnp.abs(carry[0].cost) + absolute)
+            return _iterate(problem, guess, *carry, relative, absolute)
 
         solution: Solution = while_loop(going, iterate, (start, jnp.zeros_like(cost)))[0]
         return solution
@@ -156,7 +157,12 @@ def _improvement(
 
 
 def _iterate(
-    problem: Problem, guess: Guess, before: Solution, damping: Array, negligible: Array
+    problem: Problem,
+    guess: Guess,
+    before: Solution,
+    damping: Array,
+    relative: Array,
+    absolute: Array,
 ) -> tuple[Solution, Array]:
     # An unstable system falls under open-loop controls, and a plan that starts from the fall may
     # never recover. A model taken about the guessed states gives gains that prevent it.
@@ -165,7 +171,8 @@ def _iterate(
     policy, saving, needed = _improvement(problem, around, guessing, damping)
     concave, damping = needed > jnp.maximum(damping, 1e-2), needed
     sound = jnp.isfinite(saving) & jnp.isfinite(policy.gains).all()
-    converged = (saving * (1 + damping) <= negligible) & ~guessing & ~concave
+    left, cost = saving * (1 + damping), jnp.abs(before.cost)
+    converged = (left <= relative * cost + absolute) & ~guessing & ~concave
     present = _Trial(before.trajectory, before.cost, jnp.zeros_like(before.cost))
     trial = _line_search(problem, policy, present, deep=sound & ~converged)
 
@@ -175,6 +182,8 @@ def _iterate(
         [less, damping, _more(damping)],
         _more(_more(damping)),
     )
+    # At a kink the slope never vanishes, so less is asked of it once no step at all is of use.
+    converged |= (damping > _MOST_DAMPING) & (left <= jnp.sqrt(relative) * cost)
     status = jnp.select(
         [guessing, ~sound, converged, damping > _MOST_DAMPING],
         [Status.MAX_ITERATIONS, Status.NON_FINITE, Status.CONVERGED, Status.STALLED],

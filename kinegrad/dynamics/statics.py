@@ -55,7 +55,12 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
         jnp.abs(rows(model.jnt_stiffness, s.dof_jntid)) + jnp.abs(model.dof_damping) / duration
     )
     impedance = mass / duration**2 + jnp.diag(of_joints) + (moment.T * of_servos) @ moment
-    travel = jnp.linalg.norm(tree_solve(impedance, moment.T), axis=0) * jnp.abs(strength)
+    # In a long chain a lone motor whips its light neighbours about, far more than it moves its own
+    # load. So take the mean of the travel with all other joints free, and with them locked.
+    free = jnp.linalg.norm(tree_solve(impedance, moment.T), axis=0)
+    resistance = dot(moment @ impedance, moment)
+    locked = dot(moment, moment) ** 1.5 / jnp.where(resistance > 0, resistance, 1.0)
+    travel = jnp.sqrt(free * locked) * jnp.abs(strength)
     return clamp(hold, *actuators.control_bounds(model)), jnp.where(
         integrates, duration, 1
     ) * travel
