@@ -25,12 +25,17 @@ FILES = {
 }
 
 
-def converged(m):
-    """`m`, set to solve its constraints to rounding error, and without contacts."""
+def exact(m):
+    """`m`, set to solve its constraints to rounding error."""
     m.opt.solver, m.opt.tolerance, m.opt.iterations = mujoco.mjtSolver.mjSOL_NEWTON, 0, 200
     m.opt.ls_iterations = 200
-    m.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
     return m
+
+
+def converged(m):
+    """`exact(m)`, without contacts."""
+    m.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
+    return exact(m)
 
 
 def named_model(name, contact=False):

@@ -14,6 +14,7 @@ from kinegrad import checks
 from kinegrad.compiler.jax_internals import is_tracer, while_loop
 from kinegrad.control.problem import Guess, Policy, Problem, Solution, Status, Trajectory
 from kinegrad.control.riccati import backward_pass
+from kinegrad.dynamics.arrays import take
 from kinegrad.errors import ArgumentError
 
 _TRIALS = 8  # step lengths tried together; the same on every machine, so that plans repeat
@@ -94,7 +95,7 @@ def _try(
 
 
 def _member(batch: Any, index: Array) -> Any:
-    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), batch)
+    return jax.tree.map(lambda x: take(x, index), batch)
 
 
 def _select(condition: Array, yes: Any, no: Any) -> Any:

@@ -51,10 +51,7 @@ def solve_in_stages(solver: ILQR, problem: RobotProblem, guess: Guess, rival: Ar
 
     unsolved = jnp.int32(Status.MAX_ITERATIONS)
     nothing = Solution(guess.trajectory, guess.gains, jnp.zeros(()), unsolved, jnp.int32(0))
-    first = (
-        jnp.int32(~guess.expand_here),
-        guess,
-        nothing,
-    )  # a warm start has the middle stage only
+    # A warm start has the middle stage only.
+    first = (jnp.int32(~guess.expand_here), guess, nothing)
     solution: Solution = while_loop(lambda carry: carry[0] <= _LAST_STAGE, run_stage, first)[2]
     return solution

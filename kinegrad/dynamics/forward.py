@@ -31,9 +31,8 @@ from kinegrad.dynamics.state import State
 from kinegrad.dynamics.structure import Disable, Structure
 from kinegrad.dynamics.transmissions import transmissions
 
-Accelerations = tuple[
-    Array, Array, Array
-]  # qacc, stepped, and the keys of the contacts behind them
+# qacc, stepped, and the keys of the contacts behind them
+Accelerations = tuple[Array, Array, Array]
 
 
 class Balance(NamedTuple):

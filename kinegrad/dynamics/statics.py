@@ -61,9 +61,8 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
     resistance = dot(moment @ impedance, moment)
     locked = dot(moment, moment) ** 1.5 / jnp.where(resistance > 0, resistance, 1.0)
     travel = jnp.sqrt(free * locked) * jnp.abs(strength)
-    return clamp(hold, *actuators.control_bounds(model)), jnp.where(
-        integrates, duration, 1
-    ) * travel
+    travel *= jnp.where(integrates, duration, 1)
+    return clamp(hold, *actuators.control_bounds(model)), travel
 
 
 def _force_limited(s: Structure) -> tuple[np.ndarray, np.ndarray]:
@@ -91,8 +90,9 @@ def effective_bounds(model: Model, state: State, held: Any) -> tuple[Array, Arra
     configuration = configuration_of(state)
     length, moment = transmissions(model, configuration, kinematics(model, configuration))
     terms = jnp.stack([jnp.ones(s.nu), length, moment @ state.qvel], 1)
-    gain, bias = (dot(law, terms) for law in actuators.affine_law(model))
-    turn, (_, of_length, of_velocity) = period(model), actuators.affine_law(model)[1].T
+    gain_law, bias_law = actuators.affine_law(model)
+    gain, bias = dot(gain_law, terms), dot(bias_law, terms)
+    turn, (_, of_length, of_velocity) = period(model), bias_law.T
     drift = of_length * terms[:, 2] * held
     mobility = moment**2 @ model.dof_invweight0
     fall = _FREE_SHARE * mobility * held * jnp.maximum(-of_velocity - of_length * held / 2, 0.0)

@@ -68,7 +68,8 @@ def _options(m: Any) -> Iterator[str]:
 
 def _contacts(m: Any, collisions: str) -> Iterator[str]:
     pairs = pair_table(m, collisions)[:, :2]
-    for pair in (p for p in pairs if tuple(m.geom_type[p]) not in COLLIDERS):
+    pair = next((p for p in pairs if tuple(m.geom_type[p]) not in COLLIDERS), None)
+    if pair is not None:
         first, second = (element(m, "geom", geom) for geom in pair)
         kinds = " and ".join(enum_word(mujoco.mjtGeom, kind).lower() for kind in m.geom_type[pair])
         narrower = (
@@ -78,7 +79,6 @@ def _contacts(m: Any, collisions: str) -> Iterator[str]:
             f"Contact between {kinds} is not supported, and {first} can collide with {second}. "
             f'Load with collisions={narrower}"none".'
         )
-        break
     if not len(pairs):
         return
     flags = mujoco.mjtEnableBit

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics import manifold, rotations, tendons
+from kinegrad.dynamics import arrays, manifold, rotations, tendons
 from kinegrad.dynamics.arrays import assemble, cat, dot, halves, matvec, rows
 from kinegrad.dynamics.kinematics import Configuration, Kinematics, site_frames, site_quaternions
 from kinegrad.dynamics.parameters import Model
@@ -57,8 +57,7 @@ def period(model: Model) -> Array | None:
     angular = jnp.where((linear == 0).all(-1, keepdims=True), angular, 0.0)
     ball_gear = halves(rows(model.actuator_gear, ball))[0]
     axis = assemble(s.nu, np.zeros(3), (ball, ball_gear), (relative, angular))
-    turns = dot(axis, axis) > 0
-    return jnp.where(turns, 2 * np.pi * jnp.sqrt(jnp.where(turns, dot(axis, axis), 1.0)), 0.0)
+    return 2 * np.pi * arrays.length(axis)
 
 
 def transmissions(model: Model, configuration: Configuration, kin: Kinematics) -> Transmissions:

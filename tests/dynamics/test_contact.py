@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from oracle import LEGGED, assert_state_equals, centred_jacobians, named_model, stepped
+from oracle import LEGGED, assert_state_equals, centred_jacobians, exact, named_model, stepped
 from random_models import Generator, random_data, tag
 
 import kinegrad as kg
@@ -15,12 +15,6 @@ from kinegrad.dynamics.contact.colliders import COLLIDERS, Geom
 
 PAIRS = [(Geom(a).name.lower(), Geom(b).name.lower()) for a, b in COLLIDERS]
 PLANE = '<geom type="plane" size="1 1 1"/>'
-
-
-def exact(m):
-    m.opt.solver, m.opt.tolerance, m.opt.iterations = mujoco.mjtSolver.mjSOL_NEWTON, 0, 200
-    m.opt.ls_iterations = 200
-    return m
 
 
 def model(bodies, options="", rest=""):
