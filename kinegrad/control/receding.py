@@ -1,0 +1,191 @@
+"""One turn of a receding horizon, as pure functions. `Controller` adds a clock and a budget.
+
+Times here are differences, which the caller takes in whatever precision its clock needs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kinegrad.control import defaults, planning, prediction
+from kinegrad.control.plans import Plan
+from kinegrad.control.prediction import Sent
+from kinegrad.control.problem import Status
+from kinegrad.dynamics.state import State, checked
+from kinegrad.dynamics.statics import hold_and_response
+from kinegrad.dynamics.system import System
+
+_MEASURED = ("act", "time", "mocap_pos", "mocap_quat", "qfrc_applied", "xfrc_applied")
+_PLAUSIBLE = 1e10  # beyond this a position or a velocity has diverged, as in MuJoCo
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What to plan for. `options` are keyword arguments of `plan`."""
+
+    sys: System
+    options: dict[str, Any]
+    solver: Any
+    horizon: int = field(metadata={"static": True})
+    substeps: int | None = field(metadata={"static": True})
+    latency: float = field(metadata={"static": True})
+
+    def solve(self, state: State, warm_start: Plan | None, iterations: Any) -> Plan:
+        solver = dataclasses.replace(self.solver, max_iterations=iterations)
+        spacing: dict[str, Any] = {"horizon": self.horizon, "substeps": self.substeps}
+        return planning.plan(
+            self.sys, state, **spacing, **self.options, solver=solver, warm_start=warm_start
+        )
+
+
+class Moment(NamedTuple):
+    """When a measurement was taken [s]."""
+
+    time: Array  # as costs see it
+    elapsed: Array  # since the last measurement
+    age: Array  # since the start of the last good plan
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _Aged(Plan):
+    """A plan that is told its age, since a float32 time may be too coarse to give it."""
+
+    age: Array = field(kw_only=True)
+
+    def locate(self, time: Array) -> Array:
+        return self.age / self.dt
+
+
+def _aged(plan: Plan, age: Array, **changes: Any) -> Plan:
+    return _Aged(**(vars(plan) | changes), age=age)
+
+
+def select(condition: Array | bool, yes: Any, no: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def is_sound(state: State) -> Array:
+    """Whether a measurement can be believed."""
+    finite = [jnp.isfinite(getattr(state, name)).all() for name in _MEASURED]
+    plausible = [jnp.all(jnp.abs(x) < _PLAUSIBLE) for x in (state.qpos, state.qvel)]
+    return jnp.stack(finite + plausible).all()
+
+
+@jax.jit
+def begin(task: Task, state: State) -> tuple[Plan, Sent]:
+    """A stand-in for the last plan, which holds the pose and has failed, and an empty record."""
+    state = checked(task.sys.structure, state)
+    shapes = jax.eval_shape(lambda task, state: task.solve(state, None, jnp.int32(1)), task, state)
+    blank: Plan = jax.tree.map(jnp.zeros_like, shapes)
+    pose = select(is_sound(state), state, defaults.default_goal(task.sys))
+    hold = hold_and_response(task.sys, pose, jnp.ones(()))[0]
+    plan = dataclasses.replace(
+        blank,
+        controls=jnp.broadcast_to(hold, blank.controls.shape),
+        states=jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), pose, blank.states),
+        bounds=(hold, hold),
+        status=jnp.full_like(blank.status, Status.NON_FINITE),
+    )
+    return plan, prediction.nothing_sent(jnp.nan_to_num(state.ctrl), task.latency)
+
+
+def _on_arrival(
+    sys: System, latency: float, sent: Sent, state: State, moment: Moment
+) -> tuple[State, Array]:
+    """The state that the next control will meet, which is NaN if the measurement is unsound."""
+    state = checked(sys.structure, state)
+    sound = is_sound(state)
+    state = dataclasses.replace(state, qvel=jnp.where(sound, state.qvel, jnp.nan), time=moment.time)
+    return prediction.after_latency(sys, state, sent, moment.elapsed, latency), sound
+
+
+def follow(
+    sys: System, latency: float, plan: Plan, sent: Sent, state: State, moment: Moment
+) -> tuple[Array, Sent, Array]:
+    """The plan's feedback law, the record with that control in it, and if `state` was sound."""
+    state, sound = _on_arrival(sys, latency, sent, state, moment)
+    ctrl = _aged(plan, moment.age + latency).control(state)
+    return ctrl, prediction.record(sent, ctrl, moment.elapsed, latency), sound
+
+
+def replan(
+    task: Task,
+    plan: Plan,
+    sent: Sent,
+    state: State,
+    moment: Moment,
+    iterations: Array,
+    again: Array | bool = False,
+    lead: Array | None = None,
+) -> tuple[Array, Sent, Plan]:
+    """The control, the record with that control in it, and the new plan, which may have failed.
+
+    The plan starts `task.latency` after the measurement, and a further `lead` [s] later if the
+    old one stays in force for that long. If `again`, `plan` came from this same measurement.
+    """
+    state, sound = _on_arrival(task.sys, task.latency, sent, state, moment)
+    age = moment.age + task.latency
+    safe = _aged(plan, age).control(state)
+    if lead is not None:
+        state = prediction.under_feedback(
+            task.sys, state, lambda at, later: _aged(plan, age + later).control(at), lead
+        )
+        state, age = select(again, plan.states[0], state), age + lead
+
+    # `plan` starts afresh from a warm start that has failed.
+    expired = age >= len(plan.controls) * plan.dt
+    failed = jnp.full_like(plan.status, Status.NON_FINITE)
+    warm_start = _aged(plan, age, status=jnp.where(expired, failed, plan.status))
+    found = task.solve(state, warm_start, iterations)
+    found = dataclasses.replace(found, status=jnp.where(sound, found.status, failed))
+    ctrl = jnp.where(found.status == failed, safe, found.controls[0])
+    return ctrl, prediction.record(sent, ctrl, moment.elapsed, task.latency), found
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """What `Controller.step` carries from one call to the next. An immutable pytree.
+
+    plan: the last good plan. plan_age () [s]: the time since the measurement behind that plan.
+    status (): that of the last solve, to compare with `Status`.
+    """
+
+    plan: Plan
+    plan_age: Array
+    status: Array
+    time: Array = field(repr=False)
+    sent: Sent = field(repr=False)
+
+
+@jax.jit
+def first_memory(task: Task, state: State) -> Memory:
+    plan, sent = begin(task, state)
+    time = jnp.nan_to_num(checked(task.sys.structure, state).time)
+    return Memory(plan, jnp.zeros_like(time), plan.status, time, sent)
+
+
+@jax.jit
+def step(task: Task, memory: Memory, state: State, first: Any, later: Any) -> tuple[Array, Memory]:
+    """Replan with `later` iterations, or with `first` if there is no good plan yet."""
+    state = checked(task.sys.structure, state)
+    time = jnp.where(jnp.isfinite(state.time), state.time, memory.time)
+    elapsed = time - memory.time
+    # Nothing can be raised here, so a clock that runs backwards starts a new episode.
+    plan = memory.plan
+    plan = dataclasses.replace(plan, status=jnp.where(elapsed < 0, Status.NON_FINITE, plan.status))
+    plan_age = memory.plan_age + elapsed
+    moment = Moment(time, jnp.abs(elapsed), plan_age - task.latency)
+    iterations = jnp.where(plan.status == Status.NON_FINITE, first, later).astype(jnp.int32)
+    ctrl, sent, found = replan(task, plan, memory.sent, state, moment, iterations)
+    failed = found.status == Status.NON_FINITE
+    plan, plan_age = select(failed, (memory.plan, plan_age), (found, jnp.zeros_like(plan_age)))
+    return ctrl, Memory(plan, plan_age, found.status, time, sent)

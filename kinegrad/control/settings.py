@@ -1,0 +1,98 @@
+"""A controller's arguments, checked and put in the form that its compiled code takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import math
+from typing import Any, NamedTuple
+
+from kinegrad import checks
+from kinegrad.control import defaults, planning
+from kinegrad.control.clocks import seconds
+from kinegrad.control.ilqr import ILQR
+from kinegrad.control.receding import Task
+from kinegrad.control.terms import as_cost
+from kinegrad.dynamics.simulation import check_system
+from kinegrad.dynamics.state import State
+from kinegrad.dynamics.system import System
+from kinegrad.errors import ArgumentError
+
+_DEFAULT_ITERATIONS = 2
+_UNLIMITED = 2**20  # iterations, when only time is limited; exact in float32
+_OWN = ("sys", "state", "horizon", "substeps", "solver", "warm_start")
+_OPTIONS = tuple(name for name in inspect.signature(planning.plan).parameters if name not in _OWN)
+
+
+class Budget(NamedTuple):
+    most: int  # iterations in one call
+    first: int | None  # iterations for the first plan, which then has no limit in time
+    seconds: float | None
+
+
+def budget(solver: Any, max_iterations: Any, first_iterations: Any, time_budget: Any) -> Budget:
+    if time_budget is not None:
+        time_budget = seconds("time_budget", time_budget)
+        if not 0 < time_budget < math.inf:
+            raise ArgumentError(
+                f"time_budget must be a positive number of seconds, not {time_budget}."
+            )
+    if max_iterations is None:
+        # A solver's default suits one plan from scratch, and is far too long for each call.
+        chosen = solver is not None and solver.max_iterations != type(solver).max_iterations
+        usual = _DEFAULT_ITERATIONS if time_budget is None else _UNLIMITED
+        max_iterations = solver.max_iterations if chosen else usual
+    if first_iterations is not None:
+        first_iterations = checks.positive_integer("first_iterations", first_iterations)
+    most = checks.positive_integer("max_iterations", max_iterations)
+    return Budget(most, first_iterations, time_budget)
+
+
+def task(
+    sys: System, horizon: Any, substeps: Any, solver: Any, latency: Any, options: dict[str, Any]
+) -> Task:
+    check_system(sys)
+    if not sys.nu:
+        raise ArgumentError("This model has no actuators to control. Add some to its file.")
+    solver = ILQR() if solver is None else solver
+    if isinstance(solver, type) or not hasattr(solver, "max_iterations"):
+        raise ArgumentError(f"solver must be one such as mpc.ILQR(), not {solver!r:.60}.")
+    latency = seconds("latency", latency)
+    if not 0 <= latency < math.inf:
+        raise ArgumentError(f"latency must be at least 0 seconds, not {latency}.")
+    horizon = checks.positive_integer("horizon", horizon)
+    if substeps is not None:
+        substeps = checks.positive_integer("substeps", substeps)
+    # The goal is explicit from the start, so that a later one causes no recompile.
+    plain = Task(sys, {"goal": defaults.default_goal(sys)}, solver, horizon, substeps, latency)
+    return changed(plain, options)
+
+
+def changed(task: Task, changes: dict[str, Any]) -> Task:
+    """`task` with a new system or options. A goal replaces a cost, and a cost replaces a goal."""
+    if not changes:
+        return task
+    for name in changes:
+        if name != "sys" and name not in _OPTIONS:
+            raise checks.unknown_name("option", name, (*_OPTIONS, "sys"))
+    changes = {name: value for name, value in changes.items() if value is not None}
+    sys, options = changes.pop("sys", task.sys), dict(task.options)
+    check_system(sys)
+    sizes = [(s.nq, s.nv, s.na, s.nu) for s in (sys.structure, task.sys.structure)]
+    if sizes[0] != sizes[1]:
+        raise ArgumentError(
+            f"sys has (nq, nv, na, nu) = {sizes[0]}, but this controller's model has {sizes[1]}. "
+            "Build a new Controller for it."
+        )
+    if "goal" in changes and "cost" in changes:
+        raise ArgumentError("cost replaces the goal. Drop goal, or add costs.state(goal) to cost.")
+    if "goal" in changes:
+        checks.check_type("goal", changes["goal"], State, "sys.state(...)")
+        options.pop("cost", None)
+    if "cost" in changes:
+        options.pop("goal", None)
+    for name in changes.keys() & {"cost", "final_cost"}:
+        changes[name] = as_cost(name, changes[name], final=name == "final_cost")
+    if isinstance(changes.get("constraints"), list):
+        changes["constraints"] = tuple(changes["constraints"])
+    return dataclasses.replace(task, sys=sys, options=options | changes)
