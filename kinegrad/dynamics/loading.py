@@ -23,6 +23,7 @@ _NAMED = {
     "body": "nbody",
     "joint": "njnt",
     "site": "nsite",
+    "geom": "ngeom",
     "actuator": "nu",
     "keyframe": "nkey",
     "tendon": "ntendon",
