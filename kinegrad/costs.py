@@ -1,6 +1,53 @@
-"""Cost terms for `mpc.plan`. Add them with `+`. See docs/planning.md."""
+"""Cost terms for `mpc.plan` and `mpc.Controller`. Add them with `+`. See docs/costs.md."""
 
-from kinegrad.control.cost_library import effort, orientation, reach, residual, scalar, state
+from kinegrad.control.cost_library import (
+    control_rate,
+    effort,
+    joint_velocity,
+    posture,
+    residual,
+    robust,
+    scalar,
+    state,
+    track,
+)
+from kinegrad.control.frame_costs import (
+    angular_velocity,
+    height,
+    orientation,
+    reach,
+    upright,
+    velocity,
+)
+from kinegrad.control.legged_costs import (
+    capture_point,
+    center_of_mass,
+    center_of_mass_velocity,
+    gait,
+)
+from kinegrad.control.references import reference
 from kinegrad.control.terms import Cost
 
-__all__ = ["Cost", "effort", "orientation", "reach", "residual", "scalar", "state"]
+__all__ = [
+    "Cost",
+    "angular_velocity",
+    "capture_point",
+    "center_of_mass",
+    "center_of_mass_velocity",
+    "control_rate",
+    "effort",
+    "gait",
+    "height",
+    "joint_velocity",
+    "orientation",
+    "posture",
+    "reach",
+    "reference",
+    "residual",
+    "robust",
+    "scalar",
+    "state",
+    "track",
+    "upright",
+    "velocity",
+]

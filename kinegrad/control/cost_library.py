@@ -1,41 +1,52 @@
-"""The cost terms that users build. Each is weight / 2 times a sum of squares, except `scalar`."""
+"""Terms on the state and the control, and those made from the user's functions or other terms."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.compiler.jax_internals import is_tracer
-from kinegrad.control.terms import Cost, Squares, accepts, as_cost, as_pytree, fit, name_of
-from kinegrad.dynamics import manifold, queries, rotations
-from kinegrad.dynamics.arrays import cat
+from kinegrad.control import references
+from kinegrad.control.norms import NORMS, Norm
+from kinegrad.control.references import Reference, finite, now
+from kinegrad.control.terms import Cost, Squares, Sum, accepts, as_cost, as_pytree, fit, name_of
+from kinegrad.dynamics import manifold
+from kinegrad.dynamics.arrays import cat, rows
+from kinegrad.dynamics.footing import floating_joints
 from kinegrad.dynamics.state import State, checked
+from kinegrad.dynamics.structure import Structure
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 
+Target = ArrayLike | Sequence[Any] | Reference
+Weight = ArrayLike | Sequence[Any]
 
-def _weight(name: str, value: Any) -> Any:
-    weight = _finite(name, value)
-    if not is_tracer(weight) and np.any(np.asarray(weight) < 0):
+
+def at_least_zero(name: str, value: Any) -> Any:
+    array = finite(name, value)
+    if not is_tracer(array) and np.any(np.asarray(array) < 0):
         raise ArgumentError(f"{name} must be at least 0, not {value}.")
-    return weight
-
-
-def _finite(name: str, value: Any) -> Any:
-    array = checks.as_floats(name, value)
-    checks.check_finite(name, array)
     return array
 
 
-def _squares(name: str, weight: Any, fn: Any, params: Any) -> Squares:
-    return Squares(name, _weight("weight", weight), as_pytree(fn), params)
+def squares(name: str, weight: Any, fn: Any, params: Any) -> Squares:
+    return Squares(name, at_least_zero("weight", weight), as_pytree(fn), params)
+
+
+def names(name: str, given: Any) -> tuple[str, ...]:
+    listed = (given,) if isinstance(given, str) or not np.iterable(given) else tuple(given)
+    if not listed or not all(isinstance(each, str) for each in listed):
+        raise ArgumentError(f"{name} must be a list of names, not {given!r:.60}.")
+    return listed
 
 
 @jax.tree_util.register_dataclass
@@ -54,13 +65,19 @@ def _state_error(sys: System, state: State, ctrl: Array, goal: State) -> Array:
     return manifold.difference(sys.structure, state, checked(sys.structure, goal, "goal"))
 
 
+def _state_squares(name: str, weight: Any, fn: Any, params: Any, **factors: Any) -> Cost:
+    first, second, third = (at_least_zero(*named) for named in factors.items())
+    term = squares(name, weight, fn, params)
+    return _StateSquares(name, term.weight, term.fn, params, (first, second, third))
+
+
 def state(
     goal: State,
-    weight: ArrayLike = 1.0,
+    weight: Weight = 1.0,
     *,
-    position: ArrayLike = 1.0,
-    velocity: ArrayLike = 1.0,
-    activation: ArrayLike = 1.0,
+    position: Weight = 1.0,
+    velocity: Weight = 1.0,
+    activation: Weight = 1.0,
 ) -> Cost:
     """The distance from `goal`, in the tangent coordinates of `kinegrad.linearize`.
 
@@ -68,67 +85,130 @@ def state(
     or (nv,), and by `activation`, a scalar or (na,). Hinge angles are not wrapped.
     """
     checks.check_type("goal", goal, State, "sys.state(...)")
-    given = {"position": position, "velocity": velocity, "activation": activation}
-    first, second, third = (_weight(name, value) for name, value in given.items())
-    term = _squares("state", weight, _state_error, goal)
-    return _StateSquares(term.name, term.weight, term.fn, goal, (first, second, third))
+    factors = {"position": position, "velocity": velocity, "activation": activation}
+    return _state_squares("state", weight, _state_error, goal, **factors)
 
 
-def _control_error(sys: System, state: State, ctrl: Array, reference: Array) -> Array:
-    return ctrl - fit("the reference of effort", reference, (sys.nu,))
+def _tracking_error(sys: System, state: State, ctrl: Array, motion: Reference) -> Array:
+    s = sys.structure
+
+    def blend(first: Any, second: Any, share: Array) -> State:
+        before, after = (
+            checked(s, dataclasses.replace(state, **x), "states") for x in (first, second)
+        )
+        return manifold.move(s, before, share * manifold.difference(s, after, before))
+
+    return manifold.difference(s, state, motion.blended(state.time, blend))
 
 
-def effort(weight: ArrayLike = 1.0, *, reference: ArrayLike = 0.0) -> Cost:
-    """The control less `reference`. Both arguments are scalars or (nu,).
+def track(
+    states: State,
+    weight: Weight = 1.0,
+    *,
+    position: Weight = 1.0,
+    velocity: Weight = 1.0,
+    activation: Weight = 1.0,
+    period: ArrayLike | None = None,
+) -> Cost:
+    """The distance from a trajectory, such as a rollout or a plan's states, at the same time.
 
-    A position servo's control is a setpoint, so give servos a `reference`, such as the home pose.
+    The weights are those of `state`, and `period` is that of `reference`.
     """
-    return _squares("effort", weight, _control_error, _finite("reference", reference))
+    checks.check_type("states", states, State, "kinegrad.rollout(...) or plan.states")
+    if np.ndim(states.time) != 1:
+        raise ArgumentError("states must be one trajectory. For a single state, use costs.state.")
+    fields = {name: finite(name, getattr(states, name)) for name in ("qpos", "qvel", "act")}
+    motion = references.sampled(states.time, fields, period)
+    factors = {"position": position, "velocity": velocity, "activation": activation}
+    return _state_squares("track", weight, _tracking_error, motion, **factors)
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class _FrameError:
-    """The position or orientation of a site, or else of a body, less a target."""
+class _JointError:
+    joints: tuple[str, ...] | None
+    of_velocity: bool
 
-    frame: str
-    of_orientation: bool
+    def __call__(self, sys: System, state: State, ctrl: Array, target: Any) -> Array:
+        s = sys.structure
+        if self.joints is None:
+            joints: list[int] = np.flatnonzero(~floating_joints(s)).tolist()
+        else:
+            joints = [s.index("joint", name) for name in self.joints]
+        dofs = [dof for joint in joints for dof in np.flatnonzero(s.dof_jntid == joint)]
+        if self.of_velocity:
+            wanted = fit("the target of joint_velocity", now(target, state.time), (len(dofs),))
+            return rows(state.qvel, dofs) - wanted
 
-    def __call__(self, sys: System, state: State, ctrl: Array, target: Array) -> Array:
-        sites, bodies = sys.names("site"), sys.names("body")
-        if not self.frame or self.frame not in sites + bodies:
-            raise checks.unknown_name("site or body", self.frame, sites + bodies[1:])
-        is_site = self.frame in sites
-        if not self.of_orientation:
-            position = queries.site_position if is_site else queries.body_position
-            return position(sys, state, self.frame) - target
-        quaternion = queries.site_orientation if is_site else queries.body_orientation
-        return rotations.difference(
-            quaternion(sys, state, self.frame), rotations.normalised(target)
+        def blend(first: Array, second: Array, share: Array) -> Array:
+            before, after = (_whole_pose(s, state.qpos, joints, x) for x in (first, second))
+            change = manifold.position_difference(s, after, before)
+            return manifold.move_position(s, before, share * change)
+
+        pose = _whole_pose(s, state.qpos, joints, now(target, state.time, blend))
+        return rows(manifold.position_difference(s, state.qpos, pose), dofs)
+
+
+def _whole_pose(s: Structure, qpos: Array, joints: list[int], given: Array) -> Array:
+    """A `qpos`, from one or from the entries of these joints alone."""
+    ends = [*s.jnt_qposadr[1:], s.nq]
+    places = [k for joint in joints for k in range(s.jnt_qposadr[joint], ends[joint])]
+    if given.shape == (s.nq,):
+        return jnp.asarray(given)
+    if given.shape not in ((len(places),), ()):
+        raise ArgumentError(
+            f"The target of posture has shape {given.shape}, but needs ({s.nq},) for a whole "
+            f"qpos, or ({len(places)},) for these joints."
         )
+    return jnp.asarray(qpos).at[np.array(places, int)].set(given)
 
 
-def reach(frame: str, target: ArrayLike, weight: ArrayLike = 1.0) -> Cost:
-    """The position [m] of the named site, or else body, less `target` (3,), in the world.
+def posture(
+    target: State | Target, weight: Weight = 1.0, *, joints: Sequence[str] | None = None
+) -> Cost:
+    """Joint positions [rad, m] less `target`: a state, a `qpos`, or these joints' part of one.
 
-    weight: a scalar, or (3,) for x, y and z.
+    joints: by default, all but those of a floating base.
+    weight: a scalar, or one for each degree of freedom of those joints.
     """
-    point = _finite("target", target)
-    checks.check_shape("target", point, (3,), "reach")
-    return _squares("reach", weight, _FrameError(frame, of_orientation=False), point)
+    pose = references.target("target", target.qpos if isinstance(target, State) else target)
+    error = _JointError(None if joints is None else names("joints", joints), of_velocity=False)
+    return squares("posture", weight, error, pose)
 
 
-def orientation(frame: str, target: ArrayLike, weight: ArrayLike = 1.0) -> Cost:
-    """The rotation vector [rad] from the quaternion `target` (4,) to the named site, or else body.
+def joint_velocity(
+    weight: Weight = 1.0, *, target: Target = 0.0, joints: Sequence[str] | None = None
+) -> Cost:
+    """Joint speeds [rad/s, m/s] less `target`. `joints` and `weight` are those of `posture`."""
+    error = _JointError(None if joints is None else names("joints", joints), of_velocity=True)
+    return squares("joint_velocity", weight, error, references.target("target", target))
 
-    weight: a scalar, or (3,) for the axes of the target.
+
+def _control_error(sys: System, state: State, ctrl: Array, reference: Any) -> Array:
+    return ctrl - fit("the reference of effort", now(reference, state.time), (sys.nu,))
+
+
+def effort(weight: Weight = 1.0, *, reference: Target = 0.0) -> Cost:
+    """The control less `reference`. Both arguments are scalars or (nu,).
+
+    A position servo's control is a setpoint, so give servos a `reference`, such as the home pose.
     """
-    quat = _finite("target", target)
-    checks.check_shape("target", quat, (4,), "a quaternion (w, x, y, z)")
-    return _squares("orientation", weight, _FrameError(frame, of_orientation=True), quat)
+    return squares("effort", weight, _control_error, references.target("reference", reference))
 
 
-def residual(fn: Callable[..., Any], params: Any = None, *, weight: ArrayLike = 1.0) -> Cost:
+def _control_change(sys: System, state: State, ctrl: Array, _: None) -> Array:
+    return ctrl - state.ctrl
+
+
+def control_rate(weight: Weight = 1.0) -> Cost:
+    """The change of the control from one knot to the next, starting from `state.ctrl`.
+
+    weight: a scalar or (nu,). The change is not divided by the time between knots.
+    """
+    return squares("control_rate", weight, _control_change, None)
+
+
+def residual(fn: Callable[..., Any], params: Any = None, *, weight: Weight = 1.0) -> Cost:
     """Your own residuals `fn(sys, state, ctrl, params)`, minimised by Gauss-Newton.
 
     params: any pytree of arrays. It is traced, so new values cause no recompile; a new `fn` does.
@@ -137,7 +217,7 @@ def residual(fn: Callable[..., Any], params: Any = None, *, weight: ArrayLike = 
     if callable(fn) and not accepts(fn, 4):
         raise ArgumentError(f"{name_of(fn)} must take (sys, state, ctrl, params).")
     params = jax.tree.map(lambda x: checks.as_array("params", x), params)
-    return _squares(name_of(fn), weight, fn, params)
+    return squares(name_of(fn), weight, fn, params)
 
 
 def scalar(fn: Callable[..., Any], *, weight: ArrayLike = 1.0) -> Cost:
@@ -146,3 +226,23 @@ def scalar(fn: Callable[..., Any], *, weight: ArrayLike = 1.0) -> Cost:
     A plain function is wrapped in this wherever a cost is expected.
     """
     return as_cost("fn", fn) * weight
+
+
+def robust(cost: Cost, scale: Weight, norm: str = "huber") -> Cost:
+    """`cost`, with residuals beyond `scale` counting for less than their square.
+
+    scale: in the residuals' units; a scalar, or one for each residual.
+    norm: "huber" and the smooth "soft_l1" grow linearly, and "cauchy" logarithmically.
+    """
+    checks.check_type("cost", cost, Cost, "a term from costs")
+    if norm not in NORMS:
+        raise checks.unknown_name("norm", norm, NORMS)
+    size = finite("scale", scale)
+    if not is_tracer(size) and np.any(np.asarray(size) <= 0):
+        raise ArgumentError(f"scale must be above 0, not {scale}.")
+    terms = []
+    for term in cost.terms:
+        if not isinstance(term, Squares):
+            raise ArgumentError(f"{term.name} has no residuals. Write it with costs.residual.")
+        terms.append(dataclasses.replace(term, norm=Norm(norm, size)))
+    return terms[0] if len(terms) == 1 else Sum(tuple(terms))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.control import cost_library
+from kinegrad.control import cost_library, frame_costs
 from kinegrad.control.terms import Cost
 from kinegrad.dynamics.arrays import clamp, rows
 from kinegrad.dynamics.simulation import check_system
@@ -73,7 +73,7 @@ def goal_costs(
         (low, high), aim = rows(sys.jnt_range, joints).T, rows(goal.qpos, sys.jnt_qposadr[joints])
         clearance = jnp.nan_to_num(_CLEARANCE * (high - low), posinf=0.0)
         bounds = jnp.minimum(low + clearance, aim), jnp.maximum(high - clearance, aim)
-        running += cost_library.residual(_beyond, bounds, weight=_LIMITS)
+        running += cost_library.squares("limits", _LIMITS, _beyond, bounds)
     return running, _FINAL * horizon * distance
 
 
@@ -82,5 +82,5 @@ def reach_costs(
 ) -> tuple[Cost, Cost]:
     """The running and the final cost of bringing a site or body to rest at `target`."""
     running, final = goal_costs(sys, posture, horizon, dt, position=_POSTURE)
-    reach = cost_library.reach(frame, target, _REACH)
+    reach = frame_costs.reach(frame, target, _REACH)
     return running + reach, final + _FINAL * horizon * reach

@@ -76,7 +76,7 @@ def _expand_term(
 
     zero = jnp.zeros(sum(sizes.values()))
     if isinstance(term, Squares):
-        residual, weight = term.weighted(sys, state, ctrl)
+        residual, weight = term.reweighted(sys, state, ctrl)
         slopes = jax.jacfwd(lambda x: term.residual(sys, *at(x)))(zero).T
         return slopes @ (weight * residual), (slopes * weight) @ slopes.T
     gradient = jax.grad(lambda x: term.value(sys, *at(x)))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad import checks
+from kinegrad.control.norms import Norm
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
@@ -74,10 +75,11 @@ class Term(Cost):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Squares(Term):
-    """Half the weighted sum of the squares of `fn(sys, state, ctrl, params)`."""
+    """Half the weighted sum of the squares of `fn(sys, state, ctrl, params)`, or another norm."""
 
     fn: Callable[..., Any]
     params: Any
+    norm: Norm | None = field(default=None, kw_only=True)
 
     def residual(self, sys: System, state: State, ctrl: Array) -> Array:
         """The residuals, flat."""
@@ -93,7 +95,14 @@ class Squares(Term):
 
     def value(self, sys: System, state: State, ctrl: Array) -> Array:
         residual, weight = self.weighted(sys, state, ctrl)
-        return jnp.sum(weight * residual**2) / 2
+        if self.norm is None:
+            return jnp.sum(weight * residual**2) / 2
+        return jnp.sum(weight * self.norm.value(residual))
+
+    def reweighted(self, sys: System, state: State, ctrl: Array) -> tuple[Array, Array]:
+        """The residuals, and the weights of the squares that have this term's slope there."""
+        residual, weight = self.weighted(sys, state, ctrl)
+        return residual, weight if self.norm is None else weight * self.norm.weight(residual)
 
 
 @jax.tree_util.register_dataclass

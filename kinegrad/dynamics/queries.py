@@ -17,8 +17,8 @@ from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.compiler.api import library_kernel
-from kinegrad.dynamics import kinematics, rigid_body
-from kinegrad.dynamics.arrays import jit, rows
+from kinegrad.dynamics import kinematics, rigid_body, rotations
+from kinegrad.dynamics.arrays import jit, matvec, rows
 from kinegrad.dynamics.constants import at_position
 from kinegrad.dynamics.forward import configuration_of
 from kinegrad.dynamics.kinematics import Configuration
@@ -80,6 +80,16 @@ def center_of_mass_velocity(sys: System, state: State, body: Name = 0) -> Array:
     return _query(sys, state, "body", body, "com_velocity")
 
 
+def of_frame(sys: System, state: State, name: str, quantity: str) -> Array:
+    """The "position", "orientation", "velocity" or "spin" of a site, else a body, else a geom."""
+    known = {kind: sys.structure.names[kind] for kind in ("site", "body", "geom")}
+    for kind, names in known.items():
+        if name and name in names:
+            return _query(sys, state, kind, name, quantity)
+    choices = (*known["site"], *known["body"][1:], *known["geom"])
+    raise checks.unknown_name("site or body", name, dict.fromkeys(choices))
+
+
 def mass_matrix(sys: System, qpos: ArrayLike) -> Array:
     """(nv, nv): the joint-space inertia at `qpos` (nq,), armature included."""
     check_system(sys)
@@ -135,17 +145,21 @@ def _answer(sys: System, states: State, question: _Question) -> Array:
 @library_kernel
 def _evaluate(sys: System, configuration: Configuration, qvel: Array, question: _Question) -> Array:
     (kind, index, quantity), s, model = question, sys.structure, pinned_model(sys)
+    body = index if kind == "body" else getattr(s, f"{kind}_bodyid")[index]
     if quantity == "orientation":
-        of_all = kinematics.site_quaternions if kind == "site" else kinematics.body_quaternions
-        return of_all(model, configuration)[index]
+        quat = kinematics.body_quaternions(model, configuration)[body]
+        if kind == "body":
+            return quat
+        return rotations.multiply(quat, getattr(model, f"{kind}_quat")[index])
     kin = kinematics.kinematics(model, configuration)
     twists = kinematics.body_twists(s, kin, qvel)
     if quantity in ("com", "com_velocity"):
         mean = functools.partial(_weighted_mean, model.body_mass, s.body_parentid, index)
         at_com = kinematics.at_point(twists, kin.com)[1]
         return mean(kin.origin + kin.com if quantity == "com" else at_com)
-    body = s.site_bodyid[index] if kind == "site" else index
-    point = (kinematics.site_frames(model, kin)[0] if kind == "site" else kin.pos)[index]
+    point = kin.pos[body]
+    if kind != "body":
+        point += matvec(kin.rot[body], getattr(model, f"{kind}_pos")[index])
     if quantity == "position":
         return jnp.add(kin.origin[body], point)
     return kinematics.at_point(twists[body], point)[quantity == "velocity"]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.compiler.api import library_kernel
-from kinegrad.dynamics import actuators, passive, rigid_body
+from kinegrad.dynamics import actuators, footing, passive, rigid_body
 from kinegrad.dynamics.arrays import clamp, dot, rows, tree_solve
 from kinegrad.dynamics.forward import configuration_of
 from kinegrad.dynamics.kinematics import kinematics
@@ -26,8 +26,9 @@ _FREE_SHARE = 0.5  # of a servo's force that is taken to accelerate it, and not 
 def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[Array, Array]:
     """Two arrays (nu,), for the pose of `state` at rest.
 
-    The first is the control, within its limits, under which no actuator starts to move. The second
-    is about how far [m, rad] one more unit of each control moves the joints in `duration` seconds.
+    The first is the control, within its limits, under which no actuator starts to move, with the
+    ground bearing what they cannot. The second is about how far [m, rad] one more unit of each
+    control moves the joints in `duration` seconds.
     """
     s, model, configuration = sys.structure, pinned_model(sys), configuration_of(state)
     bodies, rest = rigid_body.place_bodies(model, configuration), jnp.zeros(s.nv)
@@ -42,6 +43,8 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
     load -= passive.spring_force(model, state.qpos) + state.qfrc_applied
     load -= passive.tendon_forces(model, state.qpos, rest)[0]
     load -= passive.gravity_compensation(model, bodies.kin)
+    if footing.may_lean(s):
+        load -= footing.contact_load(sys, configuration, mass, moment, load)
     mobility = tree_solve(mass, moment.T)
     coupling = moment @ mobility
     own = jnp.diagonal(coupling)

@@ -1,0 +1,121 @@
+"""Floating bases, and the share of a static load that contacts bear."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.compiler.api import library_kernel
+from kinegrad.dynamics.arrays import length, rows, take, tree_solve
+from kinegrad.dynamics.contact import detection, slots
+from kinegrad.dynamics.kinematics import Configuration, Kinematics, at_point, kinematics
+from kinegrad.dynamics.parameters import Model, Parameters, pinned_model
+from kinegrad.dynamics.structure import Structure
+
+_REACH = 0.03  # of the robot's size: a foot this close to the ground is about to bear weight
+_ROUNDS = 3  # of releasing the contacts that would pull
+
+
+def _roots(s: Structure) -> np.ndarray:
+    roots = np.arange(s.nbody)
+    for body, parent in enumerate(s.body_parentid):
+        roots[body] = roots[parent] if parent else body
+    return roots
+
+
+def floating_joints(s: Structure) -> np.ndarray:
+    """(njnt,): free joints, and the undriven joints by which a planar model moves as a whole."""
+    t, driven = s.topology, s.drives[s.jnt_dofadr].any(1)
+    loose = ~driven & (s.body_parentid[s.jnt_bodyid] == 0)
+    slides = np.isin(np.arange(s.njnt), t.scalar[~t.is_hinge])
+    together = (s.jnt_bodyid[:, None] == s.jnt_bodyid) & loose
+    planar = loose & (together.sum(1) > 1) & (together & slides).any(1)
+    floating: np.ndarray = planar | np.isin(np.arange(s.njnt), t.free)
+    return floating
+
+
+def _outer_pairs(s: Structure) -> np.ndarray:
+    """Contact within one robot cannot carry it."""
+    first, second = _roots(s)[s.geom_bodyid[s.contact_pairs[:, :2]]].T
+    pairs: np.ndarray = s.contact_pairs[first != second]
+    return pairs
+
+
+def may_lean(s: Structure) -> bool:
+    """Whether contacts may be needed to hold a pose, because the actuators alone cannot."""
+    return bool(len(_outer_pairs(s))) and not s.drives.any(1).all()
+
+
+def _against_others(model: Model) -> Model:
+    pairs = _outer_pairs(model.structure)
+    return dataclasses.replace(
+        model, structure=dataclasses.replace(model.structure, contact_pairs=pairs)
+    )
+
+
+@library_kernel
+def _near_contacts(sys: Parameters, configuration: Configuration) -> Array:
+    model = _against_others(pinned_model(sys))
+    s, kin = model.structure, kinematics(model, configuration)
+    centres = kin.origin + kin.com
+    reach = _REACH * length(centres - rows(centres, _roots(s))).max()
+    wider = dataclasses.replace(
+        model, geom_margin=model.geom_margin + reach / 2, pair_margin=model.pair_margin + reach
+    )
+    return detection.detect(wider, kin)[0]
+
+
+def contact_load(
+    sys: Parameters,
+    configuration: Configuration,
+    mass: Array,
+    moment: Array,
+    load: Array,
+) -> Array:
+    """(nv,): the part of `load` (nv,) that contacts bear, when the actuators bear all they can.
+
+    The actuators, with moment arms `moment` (nu, nv), lock their joints, and the model settles on
+    stiff springs at the points that touch or nearly touch. Springs that would pull are released.
+    """
+    keys = _near_contacts(*jax.lax.stop_gradient((sys, configuration)))
+    model = _against_others(pinned_model(sys))
+    jacobians = _jacobians(model, kinematics(model, configuration), keys)
+
+    # Locks are far stiffer than springs, and springs than inertia, as far as rounding allows.
+    stiffness = np.finfo(load.dtype).eps ** -0.25
+    mobility = moment**2 @ model.dof_invweight0
+    locks = (moment.T * jnp.where(mobility > 0, 1 / jnp.maximum(mobility, 1e-30), 0.0)) @ moment
+    locked = mass + stiffness**2 * locks
+
+    def settle(carry: tuple[Array, Array], _: None) -> Any:
+        def add(total: Array, slot: tuple[Array, Array]) -> Any:
+            presses, jacobian = slot
+            more = jax.lax.cond(presses, lambda: total + jacobian.T @ jacobian, lambda: total)
+            return more, None
+
+        springs = stiffness * jax.lax.scan(add, jnp.zeros_like(mass), (carry[0], jacobians))[0]
+        sinking = tree_solve(locked + springs, load)
+        return (jacobians[:, 0] @ sinking > 0, springs @ sinking), None
+
+    borne: Array = jax.lax.scan(settle, (keys >= 0, jnp.zeros_like(load)), length=_ROUNDS)[0][1]
+    return borne
+
+
+def _jacobians(model: Model, kin: Kinematics, keys: Array) -> Array:
+    """(slots, 3, nv): each contact's motion, normal first, times the root of the mass there."""
+    s = model.structure
+
+    def describe(key: Array) -> Array:
+        contact = slots.rebuild(model, kin, jnp.zeros((s.nbody, 6)), key)[0]
+        first, second = (take(s.topology.moves, body) for body in contact.bodies)
+        motion = at_point(kin.axes, contact.pos - rows(kin.origin, s.dof_bodyid))[1]
+        mobility = sum(take(model.body_invweight0[:, 0], body) for body in contact.bodies)
+        return contact.frame @ motion.T * (second - first) / jnp.sqrt(mobility + 1e-12)
+
+    found: Array = jax.lax.map(lambda key: slots.if_filled(key, lambda: describe(key)), keys)
+    return found
