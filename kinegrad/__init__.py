@@ -1,6 +1,6 @@
 """Differentiable physics and control: MuJoCo's model in JAX, compiled to native CPU kernels."""
 
-from kinegrad import compiler, costs, mpc
+from kinegrad import compiler, costs, mpc, view
 from kinegrad.dynamics.contact.reading import Contacts, contacts
 from kinegrad.dynamics.loading import builtin_models, load
 from kinegrad.dynamics.queries import (
@@ -59,4 +59,5 @@ __all__ = [
     "site_position",
     "site_velocity",
     "step",
+    "view",
 ]

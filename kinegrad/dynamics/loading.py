@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from kinegrad import checks
+from kinegrad.dynamics import looks
 from kinegrad.dynamics.contact.pairs import COLLISIONS, default_max_contacts, pair_table
 from kinegrad.dynamics.parameters import FIELDS, OPTIONS, find_pins
 from kinegrad.dynamics.structure import SIZES, TABLES, Structure
@@ -57,7 +58,7 @@ def load(
     actuated: the joints that get a motor, in the order of `ctrl`. By default, every revolute,
         continuous and prismatic joint that mimics no other.
     """
-    from kinegrad.dynamics import support  # imports MuJoCo, which only loading needs
+    from kinegrad.dynamics import support, urdf  # imports MuJoCo, which only loading needs
 
     m = read_model(
         source,
@@ -74,6 +75,9 @@ def load(
 
     values = {name: np.array(getattr(m.opt if name in OPTIONS else m, name)) for name in FIELDS}
     pairs = pair_table(m, collisions)
+    leaves = jax.device_put(values)
+    is_urdf = isinstance(source, str | os.PathLike) and urdf.is_urdf(_find_file(source))
+    visuals = urdf.read_visuals(_find_file(source), m, package_dirs) if is_urdf else ()
     structure = Structure(
         sizes={name: int(getattr(m, name)) for name in SIZES},
         tables={name: _frozen(getattr(m, name)) for name in TABLES},
@@ -92,8 +96,9 @@ def load(
         fricmix=int(m.opt.fricmix),
         solmix=int(m.opt.solmix),
         noslip=bool(m.opt.noslip_iterations),
+        looks=looks.of_model(m, visuals, leaves),
     )
-    return System(structure, **jax.device_put(values))
+    return System(structure, **leaves)
 
 
 def _frozen(table: np.ndarray) -> np.ndarray:

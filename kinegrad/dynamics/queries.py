@@ -90,6 +90,19 @@ def of_frame(sys: System, state: State, name: str, quantity: str) -> Array:
     raise checks.unknown_name("site or body", name, dict.fromkeys(choices))
 
 
+@jit
+def body_poses(sys: System, states: State) -> tuple[Array, Array]:
+    """`xpos` (T, nbody, 3) and `xquat` (T, nbody, 4) along a trajectory."""
+    return jax.vmap(lambda x: _body_poses(sys, configuration_of(checked(sys.structure, x))))(states)
+
+
+@library_kernel
+def _body_poses(sys: System, configuration: Configuration) -> tuple[Array, Array]:
+    model = pinned_model(sys)
+    kin = kinematics.kinematics(model, configuration)
+    return kin.origin + kin.pos, kinematics.body_quaternions(model, configuration)
+
+
 def mass_matrix(sys: System, qpos: ArrayLike) -> Array:
     """(nv, nv): the joint-space inertia at `qpos` (nq,), armature included."""
     check_system(sys)

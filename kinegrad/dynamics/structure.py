@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from kinegrad.checks import unknown_name
+from kinegrad.dynamics.looks import Looks
 from kinegrad.dynamics.topology import Topology
 
 _FIXED_TENDON = 0
@@ -101,6 +102,7 @@ class Structure:
     fricmix: int
     solmix: int
     noslip: bool
+    looks: Looks | None = None  # left out of the digest, so that it never causes a recompile
 
     def __getattr__(self, name: str) -> Any:
         if name in SIZES or name in TABLES:

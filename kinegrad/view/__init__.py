@@ -1,1 +1,5 @@
-"""Pictures of motion."""
+"""Pictures of motion. See docs/replay.md."""
+
+from kinegrad.view.playback import Replay, replay
+
+__all__ = ["Replay", "replay"]

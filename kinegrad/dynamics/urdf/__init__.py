@@ -2,5 +2,6 @@
 
 from kinegrad.dynamics.urdf.document import is_urdf
 from kinegrad.dynamics.urdf.model import read_urdf
+from kinegrad.dynamics.urdf.visuals import read_visuals
 
-__all__ = ["is_urdf", "read_urdf"]
+__all__ = ["is_urdf", "read_urdf", "read_visuals"]

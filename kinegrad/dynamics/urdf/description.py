@@ -1,4 +1,4 @@
-"""The links and joints that a URDF declares. Visuals cannot change the motion and are not read."""
+"""The links and joints that a URDF declares."""
 
 from __future__ import annotations
 

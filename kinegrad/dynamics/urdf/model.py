@@ -35,7 +35,7 @@ def read_urdf(
     for name, value in (("floating_base", floating_base), ("floor", floor)):
         if not isinstance(value, bool | np.bool_):
             raise ArgumentError(f"{name} must be True or False, not {value!r:.60}.")
-    folders, driven = _folders(package_dirs), _joint_names(actuated)
+    folders, driven = package_folders(package_dirs), _joint_names(actuated)
     try:
         robot = robot_element(path.read_bytes())
         links = [read_link(element) for element in robot.findall("link")]
@@ -104,7 +104,7 @@ def _several(name: str, value: Any, kinds: tuple[type, ...], what: str) -> list[
     return items
 
 
-def _folders(package_dirs: Any) -> list[Path]:
+def package_folders(package_dirs: Any) -> list[Path]:
     given = [] if package_dirs is None else package_dirs
     items = _several("package_dirs", given, (str, os.PathLike), "folders")
     folders = [Path(os.path.abspath(os.path.expanduser(item))) for item in items]

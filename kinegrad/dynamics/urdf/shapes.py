@@ -18,7 +18,7 @@ from kinegrad.dynamics.urdf.paths import MeshFinder
 from kinegrad.dynamics.urdf.tree import WORLD, Tree
 from kinegrad.errors import ModelError
 
-_KINDS = ("box", "sphere", "cylinder", "capsule", "mesh")
+KINDS = ("box", "sphere", "cylinder", "capsule", "mesh")
 _WITHOUT = 'or load with collisions="none".'
 _FLOOR = "floor"
 
@@ -51,13 +51,13 @@ def read_shapes(tree: Tree, finder: MeshFinder | None) -> list[Shape]:
         owner = f"link '{link.name}'"
         for collision in link.collisions:
             geometry = next(iter(child(collision, "geometry", owner)), Element("nothing"))
-            if geometry.tag not in _KINDS:
+            if geometry.tag not in KINDS:
                 raise ModelError(
                     f"The {owner} has <{geometry.tag}> as a collision shape. "
-                    f"Choose from: {', '.join(_KINDS)}."
+                    f"Choose from: {', '.join(KINDS)}."
                 )
             if geometry.tag != "mesh":
-                size = _size(geometry, owner)
+                size = primitive_size(geometry, owner)
             else:
                 size = _vertices(geometry, owner, finder) if finder else np.zeros(3)
             if size.any():
@@ -66,7 +66,7 @@ def read_shapes(tree: Tree, finder: MeshFinder | None) -> list[Shape]:
     return shapes
 
 
-def _size(geometry: Element, owner: str) -> np.ndarray:
+def primitive_size(geometry: Element, owner: str) -> np.ndarray:
     if geometry.tag == "box":
         size = list(numbers(geometry, "size", owner, 3) / 2)
     else:
@@ -77,13 +77,17 @@ def _size(geometry: Element, owner: str) -> np.ndarray:
     return np.pad(size, (0, 3 - len(size)))
 
 
+def mesh_scale(mesh: Element, owner: str) -> np.ndarray:
+    uniform = len(mesh.get("scale", "").split()) == 1
+    return np.resize(numbers(mesh, "scale", owner, 1 if uniform else (1, 1, 1)), 3)
+
+
 def _vertices(mesh: Element, owner: str, finder: MeshFinder) -> np.ndarray:
     filename = mesh.get("filename", "").strip() or word(mesh, "filename", owner)
     subject = f"The collision mesh '{filename}' of {owner}"
     if (path := finder.find(filename)) is None:
         raise ModelError(f"{subject} is missing. Add its folder to package_dirs, {_WITHOUT}")
-    uniform = len(mesh.get("scale", "").split()) == 1
-    if not (scale := numbers(mesh, "scale", owner, 1 if uniform else (1, 1, 1))).all():
+    if not (scale := mesh_scale(mesh, owner)).all():
         raise ModelError(f"{subject} has a scale of 0. Correct it, {_WITHOUT}")
     try:
         vertices: np.ndarray = read_vertices(path) * scale

@@ -1,0 +1,114 @@
+"""`replay`: a motion as one HTML page that plays it in 3D."""
+
+from __future__ import annotations
+
+import html
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from kinegrad import checks
+from kinegrad.compiler.jax_internals import is_tracer
+from kinegrad.dynamics import queries
+from kinegrad.dynamics.footing import floating_joints
+from kinegrad.dynamics.simulation import check_system
+from kinegrad.dynamics.state import State
+from kinegrad.dynamics.system import System
+from kinegrad.errors import ArgumentError, KinegradWarning
+
+_FRAME_RATE = 60  # per second of playback, at most
+_FARTHEST = 1e10  # a state beyond this has diverged
+
+
+@dataclass(frozen=True, repr=False)
+class Replay:
+    """A page that needs no server and no network. As a cell's result, a notebook shows it."""
+
+    html: str
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the page to a file, and return its path."""
+        path = Path(path).expanduser()
+        check_destination(path)
+        path.write_text(self.html, encoding="utf-8")
+        return path
+
+    def __repr__(self) -> str:
+        return f"Replay({len(self.html) / 1e6:.1f} MB)"
+
+    def _repr_html_(self) -> str:
+        style = "width:100%;height:480px;border:none"
+        return f'<div><iframe srcdoc="{html.escape(self.html)}" style="{style}"></iframe></div>'
+
+
+def check_destination(path: Path) -> None:
+    if path.is_dir():
+        raise ArgumentError(f"'{path}' is a folder. Name a file, such as '{path / 'run.html'}'.")
+    if not path.parent.is_dir():
+        raise ArgumentError(f"Cannot save '{path}': there is no folder '{path.parent}'. Create it.")
+
+
+def replay(
+    sys: System, states: State | Sequence[State], *, follow: str | bool | None = None
+) -> Replay:
+    """A page that plays `states` at the pace of their times, with a scrubber and an orbit camera.
+
+    states: a trajectory, such as a rollout or `plan.states`, a list of states, or one state.
+    follow: the body that the camera travels with, or False for none. By default, a floating base
+        that would otherwise leave the picture.
+    """
+    from kinegrad.view import scene, shapes  # viser and trimesh are slow to import
+
+    check_system(sys)
+    times, states = _frames(sys, _trajectory(states))
+    positions, quaternions = map(np.asarray, queries.body_poses(sys, states))
+    motion = scene.Motion(times, positions.astype(float), quaternions.astype(float))
+    parts = shapes.parts(sys)
+    if follow is None or follow is True:
+        bases = sys.jnt_bodyid[floating_joints(sys.structure)]
+        body = int(bases[0]) if len(bases) else 0
+        body *= follow or scene.travels_far(motion, parts, body)
+    else:
+        body = 0 if follow is False else sys.structure.index("body", follow)
+    return Replay(scene.page(sys.names("body"), parts, motion, body))
+
+
+def _trajectory(states: State | Sequence[State]) -> State:
+    several = isinstance(states, list | tuple)
+    listed = list(states) if several else [states]  # type: ignore[arg-type]
+    for each in listed or [None]:
+        checks.check_type("states", each, State, "kinegrad.rollout(...) or plan.states")
+    if any(map(is_tracer, jax.tree.leaves(listed))):
+        raise ArgumentError("A replay needs the states' values. Call it outside jit and vmap.")
+    whole: State = jax.tree.map(np.asarray, listed[0])
+    if several or whole.qpos.ndim == 1:
+        whole = jax.tree.map(lambda *x: np.stack(x), *listed)
+    if whole.qpos.ndim != 2 or not len(whole.qpos) or whole.time.shape != whole.qpos.shape[:1]:
+        raise ArgumentError(
+            f"states.qpos has shape {whole.qpos.shape} and states.time {whole.time.shape}, but a "
+            "replay needs (T, nq) and (T,). From a batch, choose one trajectory with states[k]."
+        )
+    return whole
+
+
+def _frames(sys: System, states: State) -> tuple[np.ndarray, State]:
+    """The states to draw, and their times [s] from the first."""
+    sound = np.asarray(np.all(np.abs(states.qpos) < _FARTHEST, axis=1))
+    if not sound[0]:
+        raise ArgumentError("The first state's qpos is not finite, so there is nothing to show.")
+    count = len(sound) if sound.all() else int(np.argmin(sound))
+    if count < len(sound):
+        message = f"The motion diverges at state {count}, so the replay ends there."
+        warnings.warn(message, KinegradWarning, stacklevel=3)
+    times = np.array(states.time[:count], float)
+    times -= times[0]
+    if not np.isfinite(times).all() or not times[-1] > 0 or np.any(np.diff(times) < 0):
+        times = sys.timestep * np.arange(count)  # states that carry no clock
+    firsts = np.unique(np.floor(times * _FRAME_RATE + 1e-6), return_index=True)[1]
+    kept = np.union1d(firsts, [count - 1])
+    return times[kept], states[kept]
