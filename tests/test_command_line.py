@@ -17,13 +17,15 @@ def final_distances(output):
     return [float(x) for x in re.findall(r"at the start, ([\d.]+)", output)]
 
 
-def test_the_demo_reaches_both_targets_and_saves_a_plot(tmp_path):
+def test_the_demo_reaches_both_targets_trots_and_saves_a_plot_and_a_replay(tmp_path):
     command = [sys.executable, "-m", "kinegrad", "demo"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stderr == ""
     assert len(re.findall(r"cost [\d.]+ in [\d.]+ ms", done.stdout)) == 2
     assert [distance < 0.01 for distance in final_distances(done.stdout)] == [True, True]
     assert (tmp_path / "kinegrad-demo.png").read_bytes().startswith(b"\x89PNG")
+    assert float(re.search(r"speed +([\d.]+) m/s", done.stdout)[1]) == pytest.approx(0.5, rel=0.1)
+    assert "__VISER_EMBED_DATA__" in (tmp_path / "kinegrad-demo.html").read_text()
 
 
 def test_planning_for_a_file(tmp_path, capsys):
@@ -31,7 +33,8 @@ def test_planning_for_a_file(tmp_path, capsys):
     words = ["plan", str(model), "--plot", str(tmp_path / "plot.svg")]
     assert main(words) == 1
     assert "--collisions none" in capsys.readouterr().err
-    assert main([*words, "--collisions", "none"]) == 0
+    assert main([*words, "--collisions", "none", "--replay", str(tmp_path / "run.html")]) == 0
+    assert (tmp_path / "run.html").exists()
     assert final_distances(capsys.readouterr().out)[0] < 0.01
     assert "<svg" in (tmp_path / "plot.svg").read_text()
 
@@ -61,6 +64,7 @@ def test_check_fails_if_the_physics_differs(monkeypatch, capsys):
         ("plan arm --reach tool 1 2 x", "--reach needs a name and three numbers"),
         ("plan arm --seconds -1", "--seconds must be a positive number"),
         ("demo --plot nowhere/a.png", "there is no folder 'nowhere'"),
+        ("demo --replay nowhere/a.html", "there is no folder 'nowhere'"),
         ("demo --plot a.txt", "End its name in .png"),
     ],
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import KinegradError
 
-_REPLANNING = mpc.ILQR(max_iterations=5)
+_BUDGET: dict[str, Any] = {"first_iterations": mpc.ILQR().max_iterations, "max_iterations": 5}
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Task:
     title: str
     sys: System
     start: State
-    options: dict[str, Any]  # for `mpc.plan`
+    options: dict[str, Any]  # for `mpc.Controller`
     distance: Callable[[State], Any]  # from the target, for each state of a trajectory
     unit: str
 
@@ -50,38 +49,31 @@ def _follow_one_knot(sys: System, state: State, plan: mpc.Plan) -> tuple[State, 
     return jax.lax.scan(advance, state, length=plan.substeps)
 
 
-def _timed(make_plan: Callable[[], mpc.Plan]) -> tuple[mpc.Plan, float]:
-    started = time.perf_counter()
-    plan = jax.block_until_ready(make_plan())
-    return plan, time.perf_counter() - started
-
-
 def run(task: Task, seconds: float, console: Console) -> Outcome:
-    def plan_from(state: State, **options: Any) -> mpc.Plan:
-        return mpc.plan(task.sys, state, **task.options, **options)
-
+    controller = mpc.Controller(task.sys, **(_BUDGET | task.options))
     with console.status("Compiling (kernels are cached for next time)"):
         if not console.is_terminal:
             console.print(f"{task.title}: compiling")
         started = time.perf_counter()
-        plan = plan_from(task.start, solver=_REPLANNING)
-        state = _follow_one_knot(task.sys, task.start, plan)[0]
-        jax.block_until_ready(plan_from(state, solver=_REPLANNING, warm_start=plan))
+        controller.warmup()
         compile_seconds = time.perf_counter() - started
 
-    first, first_seconds = _timed(functools.partial(plan_from, task.start))
+    def replan(state: State) -> tuple[mpc.Plan, float]:
+        started = time.perf_counter()
+        controller(state)
+        if controller.plan is None or controller.status == mpc.Status.NON_FINITE:
+            raise KinegradError(
+                f"Planning diverged at {state.time:.3f} s. Give the model a shorter timestep."
+            )
+        return controller.plan, time.perf_counter() - started
+
+    first, first_seconds = replan(task.start)
     plan, state, replan_seconds = first, task.start, []
     pieces = [jax.tree.map(lambda x: x[None], state)]
     knots = range(max(1, round(seconds / first.dt)))
     for _ in track(knots, "Closed loop", console=console, transient=console.is_terminal):
         state, piece = _follow_one_knot(task.sys, state, plan)
-        if state.flags:
-            raise KinegradError(
-                f"The simulation diverged at {state.time:.3f} s. Give the model a shorter timestep."
-            )
-        plan, spent = _timed(
-            functools.partial(plan_from, state, solver=_REPLANNING, warm_start=plan)
-        )
+        plan, spent = replan(state)
         pieces.append(piece)
         replan_seconds.append(spent)
     states = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *pieces)

@@ -16,7 +16,7 @@ import numpy as np
 from rich.console import Console
 
 from kinegrad import checks, mpc
-from kinegrad.cli import closed_loop
+from kinegrad.cli import closed_loop, trot
 from kinegrad.cli.closed_loop import Task
 from kinegrad.control import defaults
 from kinegrad.dynamics import manifold, queries
@@ -24,6 +24,7 @@ from kinegrad.dynamics.contact.pairs import COLLISIONS
 from kinegrad.dynamics.loading import builtin_models, load, read_model
 from kinegrad.dynamics.state import State
 from kinegrad.errors import ArgumentError, KinegradError
+from kinegrad.view import playback
 
 _DEMO = (
     ["cartpole"],
@@ -64,7 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("kinegrad", description="Differentiable physics and control.")
     parser.add_argument("--version", action="version", version=metadata.version("kinegrad"))
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="swing up a cart-pole and move an arm to a target")
+    demo = commands.add_parser(
+        "demo", help="swing up a cart-pole, move an arm, and trot a quadruped"
+    )
     plan = commands.add_parser("plan", help="drive a model to its goal in closed loop")
     _add_model_arguments(plan)
     plan.add_argument("--start", metavar="KEYFRAME", help="default: qpos0")
@@ -82,6 +85,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--seconds", type=float, help="time to simulate; default: 3 horizons")
         default = Path(f"kinegrad-{name}.png")
         command.add_argument("--plot", type=Path, default=default, help=f"default: {default}")
+    page = Path("kinegrad-demo.html")
+    demo.add_argument("--replay", type=Path, default=page, help=f"of the trot; default: {page}")
+    plan.add_argument("--replay", type=Path, metavar="HTML", help="also save the motion in 3D")
     return parser
 
 
@@ -109,18 +115,20 @@ def _task(args: argparse.Namespace) -> Task:
         raise ArgumentError(f"--reach needs a name and three numbers, not {args.reach}.") from None
     dt = substeps * sys.timestep
     running, final = defaults.reach_costs(sys, start, frame, point, args.horizon, dt)
-    position = queries.site_position if frame in sys.names("site") else queries.body_position
 
     def distance(states: State) -> Any:
-        return np.linalg.norm(position(sys, states, frame) - point, axis=-1)
+        return np.linalg.norm(queries.of_frame(sys, states, frame, "position") - point, axis=-1)
 
     return Task(title, sys, start, options | {"cost": running, "final_cost": final}, distance, "m")
 
 
-def _run(tasks: Sequence[Task], seconds: float | None, plot: Path, console: Console) -> None:
+def _run(tasks: Sequence[Task], args: argparse.Namespace, console: Console) -> None:
     from kinegrad.view import plots  # matplotlib is slow to import
 
+    seconds, plot = args.seconds, args.plot
     plots.check_destination(plot)
+    if args.replay:
+        playback.check_destination(args.replay)
     if seconds is not None and not 0 < seconds < math.inf:
         raise ArgumentError(f"--seconds must be a positive number, not {seconds}.")
     motions = {}
@@ -142,6 +150,9 @@ def _run(tasks: Sequence[Task], seconds: float | None, plot: Path, console: Cons
         motions[task.title] = (task.sys, outcome.states, distance)
     plots.save_motions(plot, motions)
     console.print(f"Saved {plot}")
+    if args.replay:
+        shown = trot.run(seconds, console) if args.command == "demo" else (task.sys, outcome.states)
+        console.print(f"Saved {playback.replay(*shown).save(args.replay)}. Open it in a browser.")
 
 
 def _check(args: argparse.Namespace, console: Console) -> bool:
@@ -173,7 +184,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0 if _check(args, Console(**style)) else 1
         demo = [parser.parse_args(["plan", *words]) for words in _DEMO]
         tasks = [_task(given) for given in (demo if args.command == "demo" else [args])]
-        _run(tasks, args.seconds, args.plot, Console(**style))
+        _run(tasks, args, Console(**style))
     except (KinegradError, OSError) as error:
         message = str(error)
         for argument, flag in _FLAGS.items():
