@@ -1,6 +1,6 @@
 """Differentiable physics and control: MuJoCo's model in JAX, compiled to native CPU kernels."""
 
-from kinegrad import compiler, costs, mpc, view
+from kinegrad import compiler, constraints, costs, mpc, view
 from kinegrad.dynamics.contact.reading import Contacts, contacts
 from kinegrad.dynamics.loading import builtin_models, load
 from kinegrad.dynamics.queries import (
@@ -46,6 +46,7 @@ __all__ = [
     "center_of_mass",
     "center_of_mass_velocity",
     "compiler",
+    "constraints",
     "contacts",
     "costs",
     "inverse_dynamics",

@@ -6,5 +6,20 @@ from kinegrad.control.ilqr import ILQR
 from kinegrad.control.planning import plan
 from kinegrad.control.plans import Plan
 from kinegrad.control.problem import Status
+from kinegrad.control.sampling import CEM, MPPI
+from kinegrad.control.shooting import Shooting
+from kinegrad.control.user_dynamics import Dynamics, blank_system
 
-__all__ = ["ILQR", "Controller", "Plan", "Status", "default_goal", "plan"]
+__all__ = [
+    "CEM",
+    "ILQR",
+    "MPPI",
+    "Controller",
+    "Dynamics",
+    "Plan",
+    "Shooting",
+    "Status",
+    "blank_system",
+    "default_goal",
+    "plan",
+]

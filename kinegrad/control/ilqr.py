@@ -1,146 +1,139 @@
-"""Iterative LQR: Gauss-Newton steps from a Riccati pass, and a line search across SIMD lanes."""
+"""Iterative LQR: Gauss-Newton steps from a Riccati pass, and a line search across SIMD lanes.
+
+The first iteration linearises about the guessed states, gaps and all. That spares a warm start one
+rollout of two, and gives an unstable system feedback before it has fallen. The gaps then close at
+once, except in a user's sketch, where each step closes its own fraction (Mastalli et al., 2020).
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from kinegrad import checks
-from kinegrad.compiler.jax_internals import is_tracer, while_loop
-from kinegrad.control.problem import Guess, Policy, Problem, Solution, Status, Trajectory
+from kinegrad.compiler.jax_internals import while_loop
+from kinegrad.control import history, lagrangian, line_search
+from kinegrad.control.line_search import Trial
+from kinegrad.control.options import Solver, above_zero, at_least_zero, option
+from kinegrad.control.problem import Guess, Origin, Policy, Problem, Solution, Status
 from kinegrad.control.riccati import backward_pass
-from kinegrad.dynamics.arrays import take
-from kinegrad.errors import ArgumentError
+from kinegrad.control.trees import select, when
 
-_TRIALS = 8  # step lengths tried together; the same on every machine, so that plans repeat
-_SHORTEST_STEP = 1e-6
 # Damping moves by factors of ten. At exactly 1 it would cancel a negative diagonal.
-_LEAST_DAMPING, _MOST_DAMPING = 2e-6, 1e8
+_LEAST_DAMPING, MOST_DAMPING = 2e-6, 1e8
+_MOST_INHERITED_DAMPING = 2e-2  # more would leave a controller numb for several calls
+_LONGEST_ROUND = 10  # iterations between updates of the multipliers
 
 
 @dataclass(frozen=True)
-class ILQR:
-    """Iterative LQR with control limits. Changing an option causes no recompile.
+class ILQR(Solver):
+    """Iterative LQR with control limits and constraints. Changing an option causes no recompile.
 
     max_iterations: the most linearisations, each followed by one line search.
     tolerance: converged once a step is predicted to save less than this fraction of the cost,
         or less than its square root at a kink, where no step saves anything.
+    constraint_tolerance: the most by which a converged plan violates a constraint, in its units.
     """
 
-    max_iterations: int = 200
-    tolerance: float = 1e-6
-
-    def __post_init__(self) -> None:
-        """Options become plain Python numbers, so that their type never causes a second trace."""
-        if not is_tracer(self.max_iterations):
-            vars(self)["max_iterations"] = checks.positive_integer(
-                "max_iterations", self.max_iterations
-            )
-        if not is_tracer(self.tolerance):
-            tolerance = checks.as_floats("tolerance", self.tolerance, ())
-            if not tolerance >= 0:
-                raise ArgumentError(f"tolerance must be at least 0, not {self.tolerance!r}.")
-            vars(self)["tolerance"] = float(self.tolerance)
+    max_iterations: int = option(200, checks.positive_integer)
+    tolerance: float = option(1e-6, at_least_zero)
+    constraint_tolerance: float = option(1e-4, above_zero)
 
     def solve(self, problem: Problem, guess: Guess) -> Solution:
-        trajectory, cost = _first_trajectory(problem, guess)
-        rounding = 16 * np.finfo(cost.dtype).eps
-        relative, absolute = jnp.maximum(self.tolerance, rounding), rounding**2 * jnp.abs(cost)
-        status = jnp.where(jnp.isfinite(cost), Status.MAX_ITERATIONS, Status.NON_FINITE)
-        start = Solution(
-            trajectory, jnp.zeros_like(guess.gains), cost, status.astype(jnp.int32), jnp.int32(0)
-        )
+        start = _start(self, problem, guess)
+        rounding = 16 * np.finfo(guess.gains.dtype).eps
+        first = jnp.abs(lagrangian.merit(start.score, start.memory.duals, problem.equalities))
+        goal = _Tolerances(jnp.maximum(self.tolerance, rounding), rounding**2 * first)
 
-        def going(carry: tuple[Solution, Array]) -> Array:
-            unfinished = carry[0].status == Status.MAX_ITERATIONS
-            return unfinished & (carry[0].iterations < self.max_iterations)
+        def going(run: _Run) -> Array:
+            unfinished = run.solution.status == Status.MAX_ITERATIONS
+            return unfinished & (run.solution.iterations < self.max_iterations)
 
-        def iterate(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
-            return _iterate(problem, guess, *carry, relative, absolute)
+        def iterate(run: _Run) -> _Run:
+            run = _iterate(self, problem, guess, goal, run)
+            return run._replace(solution=_rescued(problem, guess, run.solution, jnp.array(False)))
 
-        solution: Solution = while_loop(going, iterate, (start, jnp.zeros_like(cost)))[0]
-        return solution
-
-
-def _unflatten_options(_: None, values: Any) -> ILQR:
-    solver = object.__new__(ILQR)  # JAX passes placeholders, which would fail the checks
-    vars(solver).update(zip(("max_iterations", "tolerance"), values, strict=True))
-    return solver
+        has_gaps = (guess.origin != Origin.CONTROLS) & (start.iterations == 0)
+        has_gaps &= jnp.isfinite(problem.score(guess.trajectory).cost)
+        found: Solution = while_loop(
+            going, iterate, _Run(start, has_gaps, jnp.int32(0), jnp.int32(0))
+        ).solution
+        violation = lagrangian.violation(found.score.values, problem.equalities)
+        violated = violation > self.constraint_tolerance
+        return found._replace(status=lagrangian.verdict(found.status, found.memory.duals, violated))
 
 
-jax.tree_util.register_pytree_node(
-    ILQR, lambda solver: ((solver.max_iterations, solver.tolerance), None), _unflatten_options
-)
+class _Tolerances(NamedTuple):
+    relative: Array
+    absolute: Array
 
 
-class _Trial(NamedTuple):
-    trajectory: Trajectory
-    cost: Array
-    step: Array
+class _Run(NamedTuple):
+    solution: Solution  # if it has gaps, its states do not yet follow from its controls
+    has_gaps: Array
+    updates: Array  # of the multipliers, in this call
+    updated_at: Array  # the iteration of the last one
 
 
-def _try(
-    problem: Problem, policy: Policy, steps: Any, feedback: Any, first: bool
-) -> tuple[Trajectory, Array]:
-    trajectories = jax.vmap(lambda step, gain: problem.follow(policy, step, gain, first))(
-        steps, feedback
+class _Model(NamedTuple):
+    """What the Riccati pass offers."""
+
+    policy: Policy
+    saving: Array  # predicted, from the step
+    drift: Array  # the predicted rise in cost from closing the gaps
+    damping: Array  # that it took to find the policy
+
+
+def _start(solver: ILQR, problem: Problem, guess: Guess) -> Solution:
+    score, memory = problem.score(guess.trajectory), guess.memory
+    duals = lagrangian.started(memory.duals, score, problem.equalities, solver.constraint_tolerance)
+    damping = jnp.minimum(memory.damping, _MOST_INHERITED_DAMPING)
+    unsolved, memory = (
+        jnp.int32(Status.MAX_ITERATIONS),
+        memory._replace(duals=duals, damping=damping),
     )
-    costs = jax.vmap(problem.cost)(trajectories)
-    return trajectories, jnp.where(jnp.isfinite(costs), costs, jnp.inf)
+    start = Solution(
+        guess.trajectory, guess.gains, score, unsolved, jnp.int32(0), history.blank(), memory
+    )
+    return _rescued(problem, guess, start, guess.origin == Origin.CONTROLS)
 
 
-def _member(batch: Any, index: Array) -> Any:
-    return jax.tree.map(lambda x: take(x, index), batch)
+def _rescued(problem: Problem, guess: Guess, solution: Solution, anyway: Array) -> Solution:
+    """A solution that has diverged is replaced by a rollout of the guess."""
+    duals = solution.memory.duals
 
+    def diverged(score: Any) -> Array:
+        return jnp.isinf(lagrangian.merit(score, duals, problem.equalities))
 
-def _select(condition: Array, yes: Any, no: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-
-
-def _first_trajectory(problem: Problem, guess: Guess) -> tuple[Trajectory, Array]:
-    """The guess with or without its feedback, whichever costs less; or else the fallback."""
-    states, controls, _ = guess.trajectory
-    policy = Policy(states, controls, guess.fallback - controls, guess.gains)
-    lane = np.arange(_TRIALS)  # as many as in a line search, whose kernels these then share
-    trajectories, costs = _try(problem, policy, 1.0 * (lane > 1), 1.0 * (lane == 1), first=True)
-    rival = jnp.where(guess.prefer_cheaper, costs[2], jnp.inf)
-    best = jnp.where(costs[:2].min() < rival, costs[:2].argmin(), 2)
-    trajectory, cost = _member((trajectories, costs), best)
-    return trajectory, cost
-
-
-def _line_search(problem: Problem, policy: Policy, present: _Trial, deep: Array) -> _Trial:
-    """The best of eight steps. If none is better than `present` and `deep`, of shorter ones."""
-
-    def search(carry: tuple[_Trial, Array]) -> tuple[_Trial, Array]:
-        steps = carry[1] * 0.5 ** np.arange(_TRIALS)
-        trajectories, costs = _try(problem, policy, steps, np.ones(_TRIALS), first=False)
-        best = _member(_Trial(trajectories, costs, steps), costs.argmin())
-        return _select(best.cost < carry[0].cost, best, carry[0]), steps[-1] / 2
-
-    def going(carry: tuple[_Trial, Array]) -> Array:
-        return (carry[0].step == 0) & (carry[1] >= jnp.where(deep, _SHORTEST_STEP, 1.0))
-
-    trial: _Trial = while_loop(going, search, (present, jnp.ones_like(present.cost)))[0]
-    return trial
+    trajectory, score = when(
+        anyway | diverged(solution.score),
+        lambda _: line_search.roll_out_guess(problem, guess, duals)[:2],
+        (solution.trajectory, solution.score),
+    )
+    status = jnp.where(diverged(score), jnp.int32(Status.NON_FINITE), solution.status)
+    return solution._replace(trajectory=trajectory, score=score, status=status)
 
 
 def _more(damping: Array) -> Array:
     return jnp.maximum(10 * damping, _LEAST_DAMPING)
 
 
-def _improvement(
-    problem: Problem, trajectory: Trajectory, has_gaps: Array, damping: Array
-) -> tuple[Policy, Array, Array]:
-    """A better policy, the saving that it predicts, and the damping that it took to find it."""
-    dynamics, (running, final) = problem.linearize(trajectory, has_gaps), problem.expand(trajectory)
-    dynamics = dynamics._replace(gap=jnp.where(has_gaps, dynamics.gap, 0.0))  # else only rounding
-    room = problem.room(trajectory)
+def _next_damping(damping: Array, step: Array) -> Array:
+    less = jnp.where(damping > 2 * _LEAST_DAMPING, damping / 10, 0.0)
+    choices = [less, damping, _more(damping)]
+    return jnp.select([step >= 0.25, step > 0.03, step > 0], choices, _more(_more(damping)))
+
+
+def _model(problem: Problem, at: Solution, has_gaps: Array, rough: Array) -> _Model:
+    trajectory, damping = at.trajectory, at.memory.damping
+    dynamics, room = problem.linearize(trajectory, rough), problem.room(trajectory)
+    gaps, offset = (jnp.where(has_gaps, x, 0.0) for x in dynamics[1:])  # else only rounding
+    dynamics = dynamics._replace(gaps=gaps, offset=offset)
+    running, final = problem.expand(trajectory, at.memory.duals)
 
     def attempt(carry: Any) -> Any:
         tried = carry[-1]
@@ -148,48 +141,85 @@ def _improvement(
 
     def going(carry: Any) -> Any:
         failed = ~(jnp.isfinite(carry[2]) & jnp.isfinite(carry[1][0]).all())
-        return failed & (carry[-1] <= _MOST_DAMPING)
+        return failed & (carry[-1] <= MOST_DAMPING)
 
-    steps = jnp.zeros_like(trajectory.controls)
-    gains = jnp.zeros((*steps.shape, len(final.gradient)), steps.dtype)
-    start = (steps, gains, jnp.full_like(damping, jnp.nan), damping, damping)
-    steps, gains, saving, damping, _ = while_loop(going, attempt, start)
-    return Policy(trajectory.states, trajectory.controls, steps, gains), saving, damping
+    unknown = jnp.full_like(damping, jnp.nan)
+    start = (jnp.zeros_like(trajectory.controls), at.gains, unknown, unknown, damping, damping)
+    steps, gains, saving, drift, damping, _ = while_loop(going, attempt, start)
+    policy = Policy(trajectory.states, trajectory.controls, steps, gains, gaps)
+    return _Model(policy, saving, drift, damping)
 
 
-def _iterate(
-    problem: Problem,
-    guess: Guess,
-    before: Solution,
-    damping: Array,
-    relative: Array,
-    absolute: Array,
-) -> tuple[Solution, Array]:
-    # An unstable system falls under open-loop controls, and a plan that starts from the fall may
-    # never recover. A model taken about the guessed states gives gains that prevent it.
-    guessing = guess.expand_here & (before.iterations == 0)
-    around = _select(guessing, guess.trajectory, before.trajectory)
-    policy, saving, needed = _improvement(problem, around, guessing, damping)
-    concave, damping = needed > jnp.maximum(damping, 1e-2), needed
-    sound = jnp.isfinite(saving) & jnp.isfinite(policy.gains).all()
-    left, cost = saving * (1 + damping), jnp.abs(before.cost)
-    converged = (left <= relative * cost + absolute) & ~guessing & ~concave
-    present = _Trial(before.trajectory, before.cost, jnp.zeros_like(before.cost))
-    trial = _line_search(problem, policy, present, deep=sound & ~converged)
+def _iterate(solver: ILQR, problem: Problem, guess: Guess, goal: _Tolerances, run: _Run) -> _Run:
+    before, has_gaps, equalities = run.solution, run.has_gaps, problem.equalities
+    duals, last = before.memory.duals, before.iterations + 1 >= solver.max_iterations
+    rough = has_gaps & (guess.origin == Origin.POSE)
+    policy, saving, drift, damping = _model(problem, before, has_gaps, rough)
+    sound = jnp.isfinite(saving + drift) & jnp.isfinite(policy.gains).all()
+    idle = policy._replace(feedforward=jnp.zeros_like(policy.feedforward), gains=before.gains)
+    policy = select(sound, policy, idle)
 
-    less = jnp.where(damping > 2 * _LEAST_DAMPING, damping / 10, 0.0)
-    damping = jnp.select(
-        [trial.step >= 0.25, trial.step > 0.03, trial.step > 0],
-        [less, damping, _more(damping)],
-        _more(_more(damping)),
+    merit = lagrangian.merit(before.score, duals, equalities)
+    size = jnp.abs(before.score.cost) + jnp.abs(merit - before.score.cost)
+    if len(equalities):  # there may be no cost at all
+        size += duals.penalty * solver.constraint_tolerance**2
+    left, negligible = saving * (1 + damping), goal.relative * size + goal.absolute
+    concave = damping > jnp.maximum(before.memory.damping, 1e-2)
+    minimal = (left <= negligible) & ~concave & ~rough
+
+    closing = has_gaps & ((guess.origin != Origin.STATES) | last | ~sound | (damping > 1))
+    # At twice what closing the gaps is predicted to cost, the full step is the best for the model.
+    price = jnp.where(has_gaps, 2 * jnp.abs(drift - saving) + negligible, 0.0)
+    present = Trial(before.trajectory, before.score, merit, jnp.zeros_like(merit))
+    deep = sound & (has_gaps | ~minimal)
+    trial = line_search.search(
+        problem, policy, duals, present, closing=closing, gap_price=price, deep=deep
     )
+    still_open = has_gaps & ~closing & (trial.step < 1)
+    minimal &= ~has_gaps | (jnp.abs(drift) + jnp.abs(trial.merit - merit) <= 2 * negligible)
+    minimal &= ~still_open
+
+    damping = _next_damping(damping, jnp.where(minimal, 1.0, trial.step))
+    stalled = (damping > MOST_DAMPING) & ~has_gaps
     # At a kink the slope never vanishes, so less is asked of it once no step at all is of use.
-    converged |= (damping > _MOST_DAMPING) & (left <= jnp.sqrt(relative) * cost)
+    minimal |= stalled & (left <= jnp.sqrt(goal.relative) * size)
+    met = lagrangian.residual(trial.score.values, duals, equalities) <= solver.constraint_tolerance
     status = jnp.select(
-        [guessing, ~sound, converged, damping > _MOST_DAMPING],
-        [Status.MAX_ITERATIONS, Status.NON_FINITE, Status.CONVERGED, Status.STALLED],
+        [~sound & (last | ~has_gaps), minimal & met, stalled & met],
+        [Status.NON_FINITE, Status.CONVERGED, Status.STALLED],
         Status.MAX_ITERATIONS,
     ).astype(jnp.int32)
-    gains = jnp.where(sound, policy.gains, before.gains)
-    after = Solution(trial.trajectory, gains, trial.cost, status, before.iterations + 1)
-    return after, jnp.where(guessing, 0.0, damping)
+
+    violation = lagrangian.violation(trial.score.values, equalities)
+    gap = jnp.where(still_open, (1 - trial.step) * jnp.abs(policy.gaps).max(), 0.0)
+    log = history.record(
+        before.log, before.iterations, trial.score.cost, violation, trial.step, gap
+    )
+    memory = before.memory._replace(damping=jnp.where(rough | ~sound, 0.0, damping))
+    after = Solution(
+        trial.trajectory, policy.gains, trial.score, status, before.iterations + 1, log, memory
+    )
+    run = run._replace(solution=after, has_gaps=still_open)
+    if not len(equalities):
+        return run
+    surprise = jnp.abs(trial.merit - (merit + drift - saving))
+    remaining = jnp.where(minimal | stalled, 0.0, jnp.where(trial.step == 1, surprise, left))
+    return _update_duals(solver, equalities, run, jnp.where(rough, jnp.inf, remaining))
+
+
+def _update_duals(solver: ILQR, equalities: np.ndarray, run: _Run, remaining: Array) -> _Run:
+    """Update the multipliers if that moves the merit by more than iterating still can."""
+    found, tolerance = run.solution, solver.constraint_tolerance
+    duals, damping = found.memory.duals, found.memory.damping
+    due = remaining <= 0.1 * lagrangian.update_gain(found.score.values, duals, equalities)
+    due |= found.iterations - run.updated_at >= _LONGEST_ROUND
+    due &= (found.status == Status.MAX_ITERATIONS) & ~run.has_gaps
+    duals = lagrangian.updated(duals, found.score, equalities, tolerance, run.updates == 0)
+    hopeless = (duals.stuck >= lagrangian.PATIENCE) & (run.updates + 1 >= lagrangian.PATIENCE)
+    status = jnp.where(hopeless, jnp.int32(Status.INFEASIBLE), found.status)
+    # A stall says nothing about the new merit, unless the constraints had no part in it.
+    damping = jnp.where(duals.violation > tolerance, jnp.minimum(damping, 1e-2), damping)
+    memory = found.memory._replace(duals=duals, damping=damping)
+    kept = (found.status, found.memory, run.updates, run.updated_at)
+    status, memory, *counts = select(due, (status, memory, run.updates + 1, found.iterations), kept)
+    return _Run(found._replace(status=status, memory=memory), run.has_gaps, *counts)

@@ -4,29 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.compiler.jax_internals import equally_varying
-from kinegrad.control import defaults, expansion
+from kinegrad.control import defaults, expansion, implicit, lagrangian
+from kinegrad.control.closures import with_closures_as_leaves
+from kinegrad.control.constraint_terms import Constraint, ConstraintSet, as_constraints
 from kinegrad.control.expansion import CONTROL
-from kinegrad.control.guesses import first_guess
+from kinegrad.control.guesses import Sketch, as_warm_start, first_guess
 from kinegrad.control.ilqr import ILQR
+from kinegrad.control.knots import Knots, Physics, later
+from kinegrad.control.options import Solver
 from kinegrad.control.plans import Plan
-from kinegrad.control.problem import Guess
+from kinegrad.control.problem import Guess, Solution
 from kinegrad.control.saturation import solve_in_stages
 from kinegrad.control.terms import Cost, Sum, as_cost
-from kinegrad.control.transcription import Knots, RobotProblem, later
-from kinegrad.dynamics.actuators import control_bounds
+from kinegrad.control.transcription import RobotProblem
+from kinegrad.control.user_dynamics import Dynamics, UserPhysics, as_dynamics
 from kinegrad.dynamics.simulation import check_system, trajectory
 from kinegrad.dynamics.state import FIELDS, State, checked
 from kinegrad.dynamics.statics import hold_and_response
 from kinegrad.dynamics.system import System
-from kinegrad.errors import ArgumentError, UnsupportedError
+from kinegrad.errors import ArgumentError
 
 _DEFAULT_SOLVER = ILQR()
 
@@ -39,9 +45,11 @@ def plan(
     goal: State | None = None,
     cost: Any = None,
     final_cost: Any = None,
+    constraints: Constraint | Sequence[Constraint] | None = None,
+    dynamics: Any = None,
     substeps: int | None = None,
-    solver: ILQR = _DEFAULT_SOLVER,
-    warm_start: Plan | ArrayLike | None = None,
+    solver: Solver = _DEFAULT_SOLVER,
+    warm_start: Plan | State | tuple[State, ArrayLike] | ArrayLike | None = None,
 ) -> Plan:
     """Find controls that minimise a cost from `state`, within the actuators' limits.
 
@@ -50,14 +58,21 @@ def plan(
     goal: the state to reach, by default `default_goal(sys)`, with weights scaled to the model.
     cost: terms from `costs`, or any JAX function `cost(sys, state, ctrl)`. It replaces the goal.
     final_cost: `final_cost(sys, state)`. By default, the terms of `cost` that ignore the control.
-    warm_start: an earlier plan, which is shifted to `state.time`, or controls (horizon, nu).
-        By default the first guess holds the present pose.
+    constraints: a list of those from `constraints`. They hold at the knots.
+    dynamics: a function `dynamics(sys, state, ctrl)` to the next state, or `Dynamics(fn, params)`,
+        to plan with in place of `kinegrad.step`.
+    solver: `ILQR`, `Shooting`, `MPPI` or `CEM`.
+    warm_start: an earlier plan from any solver, which is shifted to `state.time`; or controls
+        (horizon, nu); or, for `ILQR`, horizon + 1 states that need not obey the dynamics, alone
+        or as (states, controls). By default the first guess holds the present pose.
 
     Works under `jit` and `vmap`, where a NaN in `state` gives `Status.NON_FINITE` and does not
-    raise. The plan is not differentiable.
+    raise. A plan from `ILQR` has implicit first derivatives in the system, the start, the costs,
+    the constraints and the dynamics. They are NaN unless it has converged, as are those of its
+    gains. Higher derivatives, and those of other solvers' plans, raise.
     """
     check_system(sys, state)
-    checks.check_type("solver", solver, ILQR, "mpc.ILQR(...)")
+    checks.check_type("solver", solver, Solver, "mpc.ILQR(), Shooting(), MPPI() or CEM()")
     horizon = checks.positive_integer("horizon", horizon)
     if substeps is None:
         substeps = defaults.default_substeps(sys)
@@ -70,10 +85,12 @@ def plan(
     for name, given in (("state", state), ("goal", goal)):
         for field in FIELDS if given is not None else ():
             checks.check_finite(f"{name}.{field}", getattr(given, field))
-    if warm_start is not None and not isinstance(warm_start, Plan):
-        warm_start = checks.as_floats("warm_start", warm_start)
-        checks.check_shape("warm_start", warm_start, (horizon, sys.nu), "this horizon and model")
-        checks.check_finite("warm_start", warm_start)
+    start = as_warm_start(sys, warm_start, horizon)
+    if isinstance(start, Sketch) and not isinstance(solver, ILQR):
+        raise ArgumentError(
+            f"{type(solver).__name__} cannot start from states. Give it controls or a plan, or "
+            "use mpc.ILQR."
+        )
 
     substeps = checks.positive_integer("substeps", substeps)
     costs = [
@@ -82,17 +99,23 @@ def plan(
     ]
     if cost is None and goal is None:
         goal = defaults.default_goal(sys)
-    guess = first_guess(sys, state, warm_start, horizon, substeps)
-    found: Plan = _solve(sys, state, goal, *costs, solver, guess, substeps)
+    parts = as_constraints(constraints)
+    guess = first_guess(sys, state, parts, start, horizon, substeps)
+    found: Plan = _solve(
+        sys, state, goal, *costs, parts, as_dynamics(dynamics), solver, guess, substeps
+    )
     return found
 
 
 def _problem(
-    sys: System, state: State, goal: Any, cost: Any, final_cost: Any, horizon: int, substeps: int
+    sys: System,
+    state: State,
+    cost: Cost,
+    final_cost: Cost | None,
+    parts: tuple[Constraint, ...],
+    dynamics: Dynamics | None,
+    substeps: int,
 ) -> RobotProblem:
-    if cost is None:
-        cost, default_final = defaults.goal_costs(sys, goal, horizon, substeps * sys.timestep)
-        final_cost = default_final if final_cost is None else final_cost
     running = [expansion.read_by(term, sys, state) for term in cost.terms]
     if final_cost is None:
         ignoring = [not read & {CONTROL, "ctrl"} for read in running]
@@ -103,51 +126,64 @@ def _problem(
     for term, read in zip(cost.terms + final_cost.terms, running + final, strict=True):
         if "qacc_warmstart" in read:
             expansion.refuse_acceleration(term, sys, state)
-    knots = Knots(substeps, remembers_control=any("ctrl" in read for read in running + final))
-    return RobotProblem(sys, state, knots, cost, final_cost, jnp.zeros(()))
+
+    constraints = ConstraintSet.of(parts, sys, state)
+    physics = Physics(jnp.zeros(())) if dynamics is None else UserPhysics(dynamics)
+    remembers = isinstance(physics, UserPhysics) and physics.reads_last_control(sys, state)
+    remembers |= constraints.layout.remembers_control
+    knots = Knots(substeps, remembers or any("ctrl" in read for read in running + final))
+    return RobotProblem(sys, state, knots, cost, final_cost, constraints, physics)
 
 
-@functools.partial(jax.jit, static_argnums=7)
+@functools.partial(jax.jit, static_argnums=9)
 def _solve(
     sys: System,
     state: State,
     goal: State | None,
     cost: Cost | None,
     final_cost: Cost | None,
-    solver: ILQR,
+    parts: tuple[Constraint, ...],
+    dynamics: Dynamics | None,
+    solver: Solver,
     guess: Guess,
     substeps: int,
 ) -> Plan:
-    inputs = equally_varying(_constant((sys, state, goal, cost, final_cost, guess)))
-    sys, state, goal, cost, final_cost, guess = inputs
     goal = goal and checked(sys.structure, goal, "goal")
     state = checked(sys.structure, state)
     state = dataclasses.replace(state, flags=jnp.zeros_like(state.flags))
-    problem = _problem(sys, state, goal, cost, final_cost, len(guess.gains), substeps)
-    width = sum(expansion.widths(sys, problem.knots.coordinates).values())
-    guess = guess._replace(gains=guess.gains[..., :width])
-    found = solve_in_stages(
-        solver, problem, guess, hold_and_response(sys, goal or state, jnp.ones(()))[0]
+    functions = with_closures_as_leaves((cost, final_cost, parts, dynamics), sys, state, state.ctrl)
+    sys, state, goal, (cost, final_cost, parts, dynamics), guess = equally_varying(
+        (sys, state, goal, functions, guess)
     )
-    states = trajectory(state, later(found.trajectory))
+    if cost is None:
+        assert goal is not None
+        horizon, dt = len(guess.gains), substeps * sys.timestep
+        cost, default_final = defaults.goal_costs(sys, goal, horizon, dt)
+        final_cost = default_final if final_cost is None else final_cost
+    problem = _problem(sys, state, cost, final_cost, parts, dynamics, substeps)
+    guess = guess._replace(gains=guess.gains[..., : problem.knots.width(sys.structure)])
+    rival = hold_and_response(*jax.lax.stop_gradient((sys, goal or state, jnp.ones(()))))[0]
+    found = implicit.solve(_run, problem, solver, guess, rival)
     return Plan(
-        found.trajectory.controls,
-        states,
-        *found[1:],
-        control_bounds(sys),
-        problem.knots,
-        sys.structure,
+        controls=found.trajectory.controls,
+        states=trajectory(state, later(found.trajectory)),
+        gains=found.gains,
+        cost=found.score.cost,
+        status=found.status,
+        iterations=found.iterations,
+        violation=lagrangian.violation(found.score.values, problem.equalities),
+        bounds=problem.bounds(),
+        term_costs=found.score.terms,
+        log=found.log,
+        memory=found.memory,
+        term_names=problem.term_names,
+        knots=problem.knots,
+        structure=sys.structure,
     )
 
 
-@jax.custom_jvp
-def _constant(inputs: Any) -> Any:
-    return inputs
-
-
-@_constant.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    raise UnsupportedError(
-        "mpc.plan is not differentiable. Pass its arguments through jax.lax.stop_gradient, and "
-        "differentiate kinegrad.rollout under plan.controls."
-    )
+def _run(problem: RobotProblem, solver: Solver, guess: Guess, rival: Array) -> tuple[Solution, Any]:
+    """The solution, and the physics that it was found with."""
+    if isinstance(solver, ILQR):
+        return solve_in_stages(solver, problem, guess, rival)
+    return solver.solve(problem, guess), problem.physics

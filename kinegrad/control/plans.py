@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad import checks
-from kinegrad.control.transcription import Knots
+from kinegrad.control.history import History
+from kinegrad.control.knots import Knots
+from kinegrad.control.problem import Memory
 from kinegrad.dynamics import manifold
 from kinegrad.dynamics.arrays import clamp
 from kinegrad.dynamics.state import State, checked
@@ -27,9 +29,10 @@ class Plan:
     controls (horizon, nu): each is held for `dt` seconds, which is `substeps` physics steps.
     states: the horizon + 1 states that they lead to, starting with the given one.
     gains (horizon, nu, 2 nv + na): the change in control per tangent change in state. If the cost
-    reads `state.ctrl`, nu more columns follow for that.
+    reads `state.ctrl`, nu more columns follow for that. Only `ILQR` gives any but zeros.
     cost (): the sum of the cost over the knots, plus the final cost.
     status (): an int32 to compare with `Status`. iterations (): how many the solver ran.
+    violation (): the most by which a constraint is violated, or 0.
     bounds: the lowest and the highest control, (nu,) each.
     """
 
@@ -39,7 +42,12 @@ class Plan:
     cost: Array
     status: Array
     iterations: Array
+    violation: Array
     bounds: tuple[Array, Array] = field(repr=False)
+    term_costs: Array = field(repr=False)
+    log: Array = field(repr=False)
+    memory: Memory = field(repr=False)
+    term_names: tuple[str, ...] = field(repr=False, metadata={"static": True})
     knots: Knots = field(repr=False, metadata={"static": True})
     structure: Structure = field(repr=False, metadata={"static": True})
 
@@ -51,6 +59,16 @@ class Plan:
     def dt(self) -> float:
         """The time between knots [s]."""
         return self.substeps * self.structure.timestep
+
+    @property
+    def terms(self) -> dict[str, Array]:
+        """Each term's share of `cost`, by name. Those of the final cost start with "final "."""
+        return {name: self.term_costs[..., k] for k, name in enumerate(self.term_names)}
+
+    @property
+    def history(self) -> History:
+        """The solver's iterations, to print or plot. It cannot be read under `jit`."""
+        return History.read(self.log, self.iterations)
 
     def control(self, state: State) -> Array:
         """(nu,): feed-forward plus feedback at `state.time`, finite and within the limits.
@@ -78,6 +96,17 @@ class Plan:
         between = manifold.move(s, before, (place - k) * manifold.difference(s, after, before))
         ctrl = jnp.where(place - k > _CLOCK_SLACK, after.ctrl, before.ctrl)
         return dataclasses.replace(between, ctrl=ctrl), self.controls[k], self.gains[k]
+
+    def mean_controls(self, places: Array) -> Array:
+        """The mean control from each of these places to the next.
+
+        Taking the control at each place would never move a plan that is shifted by half a knot.
+        """
+        whole = jnp.round(places)
+        places = jnp.where(jnp.abs(places - whole) < _CLOCK_SLACK, whole, places)
+        edges = jnp.arange(len(self.controls) + 1.0).at[0].set(-jnp.inf).at[-1].set(jnp.inf)
+        shares = jnp.diff(jnp.clip(edges, places[:-1, None], places[1:, None]))
+        return shares / shares.sum(1, keepdims=True) @ self.controls
 
 
 @jax.jit

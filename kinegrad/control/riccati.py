@@ -20,12 +20,14 @@ _LARGEST_KERNEL = (
 
 def _backward(
     dynamics: Linear, running: Quadratic, final: Quadratic, room: Room, damping: Array
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array]:
     n = len(final.gradient)
 
     def knot(carry: Any, inputs: Any) -> Any:
-        (slope, curvature, saving), ((f, gap), cost, (low, high, slopes)) = carry, inputs
-        carried = f @ jnp.column_stack([curvature, slope + curvature @ gap])
+        (slope, curvature, saving, drift), ((f, gap), cost, (low, high, slopes)) = carry, inputs
+        bend = curvature @ gap
+        drift += gap @ (slope + bend / 2)
+        carried = f @ jnp.column_stack([curvature, slope + bend])
         q, qq = cost.gradient + carried[:, n], cost.hessian + f @ carried[:, :n].T
         q_x, q_u, q_xx, q_ux, q_uu = q[:n], q[n:], qq[:n, :n], qq[n:, :n], qq[n:, n:]
 
@@ -44,13 +46,13 @@ def _backward(
         slope = q_x + (pushed + q_u) @ gain + step @ q_ux
         half = gain.T @ (q_uu @ gain / 2 + q_ux)
         saving -= step @ (q_u + pushed / 2)
-        return (slope, symmetric(q_xx + half + half.T), saving), (step, gain)
+        return (slope, symmetric(q_xx + half + half.T), saving, drift), (step, gain)
 
-    start = (*final, jnp.zeros_like(damping))
-    (_, _, saving), (steps, gains) = jax.lax.scan(
-        knot, start, (dynamics, running, room), reverse=True
+    start = (*final, jnp.zeros_like(damping), jnp.zeros_like(damping))
+    (slope, curvature, saving, drift), (steps, gains) = jax.lax.scan(
+        knot, start, (dynamics[:2], running, room), reverse=True
     )
-    return steps, gains, saving
+    return steps, gains, saving, drift + dynamics.offset @ (slope + curvature @ dynamics.offset / 2)
 
 
 _backward_kernel = library_kernel(_backward)
@@ -58,10 +60,11 @@ _backward_kernel = library_kernel(_backward)
 
 def backward_pass(
     dynamics: Linear, running: Quadratic, final: Quadratic, room: Room, damping: Array
-) -> tuple[Array, Array, Array]:
-    """Feed-forward steps (T, m), gains (T, m, n) and the fall in cost that they predict.
+) -> tuple[Array, Array, Array, Array]:
+    """Feed-forward steps (T, m), gains (T, m, n), the fall in cost that they predict, and the
+    rise in cost that closing the gaps predicts.
 
-    The prediction is NaN if a control Hessian, after damping, is not positive definite.
+    The fall is NaN if a control Hessian, after damping, is not positive definite.
     """
     run = _backward_kernel if dynamics.jacobian.shape[1] <= _LARGEST_KERNEL else _backward
     return run(dynamics, running, final, room, damping)

@@ -16,42 +16,68 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.compiler.jax_internals import while_loop
+from kinegrad.control import history, lagrangian
 from kinegrad.control.ilqr import ILQR
-from kinegrad.control.problem import Guess, Solution, Status
-from kinegrad.control.transcription import UNBOUNDED_LEAD, RobotProblem
+from kinegrad.control.knots import UNBOUNDED_LEAD, Physics
+from kinegrad.control.problem import Guess, Origin, Solution, Status
+from kinegrad.control.transcription import RobotProblem
+from kinegrad.control.trees import select
 from kinegrad.dynamics.statics import can_saturate
 
 _LAST_STAGE = 2
 
 
-def solve_in_stages(solver: ILQR, problem: RobotProblem, guess: Guess, rival: Array) -> Solution:
-    """The last stage starts from the controls `rival` (nu,), held throughout, if they cost less."""
+def solve_in_stages(
+    solver: ILQR, problem: RobotProblem, guess: Guess, rival: Array
+) -> tuple[Solution, Any]:
+    """The solution, and the physics of the stage that found it.
+
+    The last stage starts from the controls `rival` (nu,), held throughout, if they cost less.
+    """
     s, budget = problem.sys.structure, solver.max_iterations
     lead = (problem.knots.substeps - 1) * s.timestep
-    if not lead or not can_saturate(s):
-        return solver.solve(problem, guess)
+    if not lead or not can_saturate(s) or not isinstance(problem.physics, Physics):
+        return solver.solve(problem, guess), problem.physics
+    cold = (guess.origin == Origin.POSE) | (guess.origin == Origin.STATES)
+
+    def feasible(solution: Solution) -> Array:
+        violation = lagrangian.violation(solution.score.values, problem.equalities)
+        return violation <= solver.constraint_tolerance
 
     def run_stage(carry: Any) -> Any:
-        stage, start, before = carry
-        left, last = budget - before.iterations, ~guess.expand_here | (stage == _LAST_STAGE)
+        stage, start, before, earlier_lead = carry
+        left, last = budget - before.iterations, ~cold | (stage == _LAST_STAGE)
         most: Any = jnp.where(last, left, (left + 1) // 2)
-        own = dataclasses.replace(problem, lead=jnp.array([0.0, lead, UNBOUNDED_LEAD])[stage])
+        own_lead = jnp.array([0.0, lead, UNBOUNDED_LEAD])[stage]
+        own = dataclasses.replace(problem, physics=Physics(own_lead))
         found = dataclasses.replace(solver, max_iterations=most).solve(own, start)
         # A later stage usually ends at a jump, which takes nothing from a converged earlier one.
         settled = (before.status == Status.CONVERGED) & (found.status == Status.STALLED)
         status = jnp.where(settled, before.status, found.status)
-        found = found._replace(status=status, iterations=before.iterations + found.iterations)
+        log = history.joined(before.log, before.iterations, found.log, found.iterations)
+        iterations = before.iterations + found.iterations
+
+        # If the jumps have kept it from meeting the constraints again, the earlier one stands.
+        spoilt = (before.iterations > 0) & feasible(before) & ~feasible(found)
+        found, own_lead = select(
+            spoilt, (before, earlier_lead), (found._replace(status=status), own_lead)
+        )
+        found = found._replace(iterations=iterations, log=log)
 
         room = own.room(found.trajectory)
         tight = jnp.minimum(-room.low, room.high) < 1e-3 * (room.high - room.low)
-        again = (tight.any() | (status != Status.CONVERGED)) & ~last & (found.iterations < budget)
+        again = (tight.any() | (status != Status.CONVERGED)) & ~last & (iterations < budget)
         fallback = jnp.broadcast_to(rival, start.fallback.shape)
-        start = Guess(found.trajectory, found.gains, fallback, stage == 1, jnp.array(False))
-        return jnp.where(again, stage + 1, _LAST_STAGE + 1), start, found
+        memory = found.memory._replace(damping=jnp.zeros_like(found.memory.damping))
+        origin = jnp.int32(Origin.CONTROLS)
+        start = Guess(found.trajectory, found.gains, fallback, stage == 1, origin, memory)
+        return jnp.where(again & ~spoilt, stage + 1, _LAST_STAGE + 1), start, found, own_lead
 
-    unsolved = jnp.int32(Status.MAX_ITERATIONS)
-    nothing = Solution(guess.trajectory, guess.gains, jnp.zeros(()), unsolved, jnp.int32(0))
+    unsolved, score = jnp.int32(Status.MAX_ITERATIONS), problem.score(guess.trajectory)
+    nothing = Solution(
+        guess.trajectory, guess.gains, score, unsolved, jnp.int32(0), history.blank(), guess.memory
+    )
     # A warm start has the middle stage only.
-    first = (jnp.int32(~guess.expand_here), guess, nothing)
-    solution: Solution = while_loop(lambda carry: carry[0] <= _LAST_STAGE, run_stage, first)[2]
-    return solution
+    first = (jnp.int32(~cold), guess, nothing, jnp.zeros(()))
+    _, _, solution, last_lead = while_loop(lambda carry: carry[0] <= _LAST_STAGE, run_stage, first)
+    return solution, Physics(last_lead)

@@ -1,168 +1,176 @@
-"""A system and its costs as a `Problem`, with each control held for several physics steps."""
+"""A system, its costs and its constraints as a `Problem`."""
 
 from __future__ import annotations
 
-import dataclasses
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler import kernel
 from kinegrad.control import expansion
+from kinegrad.control.constraint_terms import ConstraintSet
 from kinegrad.control.expansion import CONTROL, Coordinates
-from kinegrad.control.problem import Linear, Policy, Quadratic, Room, Trajectory
+from kinegrad.control.knots import KNOT_FIELDS, Knots, Physics, at, from_start, later
+from kinegrad.control.problem import Duals, Linear, Move, Policy, Quadratic, Room, Score, Trajectory
 from kinegrad.control.terms import Cost
-from kinegrad.dynamics import manifold, statics, stepping
-from kinegrad.dynamics.arrays import cat, clamp
-from kinegrad.dynamics.parameters import pinned_model
+from kinegrad.control.user_dynamics import UserPhysics
+from kinegrad.dynamics.actuators import control_bounds
+from kinegrad.dynamics.arrays import cat
 from kinegrad.dynamics.state import Flag, State
-from kinegrad.dynamics.stepping import Motion
-from kinegrad.dynamics.structure import Structure
+from kinegrad.dynamics.statics import hold_and_response
+from kinegrad.dynamics.stepping import Motion, motion_of
 from kinegrad.dynamics.system import System
 
-UNBOUNDED_LEAD = 1e3  # s: long enough to put the force limits of any servo out of reach
-KNOT_FIELDS = (*stepping.MOVING, "ctrl")  # the others keep their values from the start
+# A large change of control moves the joints this far [m, rad] in this time [s], or spans this
+# fraction of its range, whichever is less.
+_TRAVEL, _DURATION, _OF_RANGE = 1.0, 0.2, 0.5
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Knots:
-    substeps: int
-    remembers_control: bool  # the cost reads `state.ctrl`, which then has tangent coordinates too
-
-    @property
-    def coordinates(self) -> tuple[str, ...]:
-        return ("qpos", "qvel", "act", *["ctrl"] * self.remembers_control)
-
-    def deviation(self, s: Structure, state: State, reference: State) -> Array:
-        error = manifold.difference(s, state, reference)
-        return cat(error, state.ctrl - reference.ctrl) if self.remembers_control else error
+@kernel
+def _running(cost: Cost, rows: ConstraintSet, sys: System, state: State, ctrl: Array) -> Array:
+    """The terms, and then the constraints."""
+    terms = jnp.array([term(sys, state, ctrl) for term in cost.terms], float)
+    return cat(terms, rows.along_path(sys, state, ctrl))
 
 
-def _at(start: State, knot: Motion, **changes: Array) -> State:
-    return dataclasses.replace(start, **(knot | changes))
+@kernel
+def _final(cost: Cost, rows: ConstraintSet, sys: System, state: State) -> Array:
+    terms = jnp.array([term(sys, state, state.ctrl) for term in cost.terms], float)
+    return cat(terms, rows.at_end(sys, state, state.ctrl))
 
 
-def later(trajectory: Trajectory) -> Motion:
-    """The state after each control."""
-    knots, _, final = trajectory
-    return {name: jnp.concatenate([knots[name][1:], final[name][None]]) for name in KNOT_FIELDS}
-
-
-@library_kernel
-def _follow(
-    sys: System,
-    start: State,
-    knots: Knots,
-    lead: Array,
-    policy: Policy,
-    step: Array,
-    feedback: Array,
-) -> tuple[Motion, Array, Motion]:
-    model = pinned_model(sys)
-
-    def advance(knot: Motion, planned: Policy) -> Any:
-        error = knots.deviation(sys.structure, _at(start, knot), _at(start, planned.states))
-        correction = jnp.where(feedback > 0, feedback * (planned.gains @ error), 0.0)
-        bounds = statics.effective_bounds(model, _at(start, knot), lead)
-        ctrl = clamp(planned.controls + step * planned.feedforward + correction, *bounds)
-
-        def substep(motion: Motion, _: None) -> Any:
-            return stepping.step_kernel(sys, _at(start, motion, ctrl=ctrl))[0], None
-
-        motion = {name: knot[name] for name in stepping.MOVING}
-        motion = jax.lax.scan(substep, motion, length=knots.substeps)[0]
-        return motion | {"ctrl": ctrl}, (knot, ctrl)
-
-    final, (states, controls) = jax.lax.scan(
-        advance, stepping.motion_of(start, KNOT_FIELDS), policy
-    )
-    return states, controls, final
-
-
-@library_kernel
-def _linearize(sys: System, state: State, knots: Knots, listed: Motion) -> tuple[Array, Array]:
-    """Chains the Jacobians of single steps, which costs less than pushing tangents through all."""
-    n = 2 * sys.nv + sys.na
-
-    def substep(carry: tuple[Motion, Array], _: None) -> Any:
-        motion, columns = stepping.linearize_kernel(sys, _at(state, carry[0]))
-        return (motion, carry[1] @ columns[:n] + jnp.pad(columns[n:], ((n, 0), (0, 0)))), None
-
-    first = (stepping.motion_of(state), jnp.eye(n + sys.nu, n))
-    reached, columns = jax.lax.scan(substep, first, length=knots.substeps)[0]
-    gap = knots.deviation(sys.structure, _at(state, reached), _at(state, listed))
-    if not knots.remembers_control:
-        return columns, gap
-    # The control before this one has no effect, and this one is carried to the next knot.
-    of_state = jnp.pad(columns[:n], ((0, sys.nu), (0, sys.nu)))
-    return jnp.concatenate([of_state, cat(columns[n:], jnp.eye(sys.nu))]), gap
-
-
-@library_kernel
-def _room(sys: System, state: State, knots: Knots, lead: Array) -> tuple[Array, Array, Any]:
-    s, model = sys.structure, pinned_model(sys)
-
-    def bounds(change: Array) -> tuple[Array, Array]:
-        moved = manifold.move(s, state, change[: 2 * s.nv + s.na])
-        return statics.effective_bounds(model, moved, lead)
-
-    low, high = statics.effective_bounds(model, state, lead)
-    slopes = None
-    if statics.can_saturate(s):
-        slopes = jax.jacfwd(bounds)(jnp.zeros_like(knots.deviation(s, state, state)))
-    return jnp.minimum(low - state.ctrl, 0.0), jnp.maximum(high - state.ctrl, 0.0), slopes
-
-
-@dataclass(frozen=True)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class RobotProblem:
     sys: System
     start: State
     knots: Knots
     running_cost: Cost
     final_cost: Cost
-    lead: Array  # [s]: how far into a knot a servo may stay saturated
+    constraints: ConstraintSet
+    physics: Physics | UserPhysics
+
+    @property
+    def equalities(self) -> np.ndarray:
+        return self.constraints.equalities
+
+    @property
+    def term_names(self) -> tuple[str, ...]:
+        """Those of `Score.terms`. A name that recurs is numbered."""
+        names = [term.name for term in self.running_cost.terms]
+        names += [f"final {term.name}" for term in self.final_cost.terms]
+        seen: Counter[str] = Counter()
+        for k, name in enumerate(names):
+            seen[name] += 1
+            names[k] = name if seen[name] == 1 else f"{name} ({seen[name]})"
+        return tuple(names)
+
+    def bounds(self) -> tuple[Array, Array]:
+        return control_bounds(self.sys)
+
+    def control_scale(self) -> Array:
+        low, high = self.bounds()
+        scale = _OF_RANGE * (high - low)
+        if isinstance(self.physics, Physics):
+            response = hold_and_response(self.sys, self.start, jnp.asarray(_DURATION, float))[1]
+            scale = jnp.fmin(scale, _TRAVEL / response)
+        return jnp.where(jnp.isfinite(scale) & (scale > 0), scale, 1.0)
 
     def room(self, trajectory: Trajectory) -> Room:
-        def at_knot(knot: Motion, ctrl: Array) -> Any:
-            return _room(self.sys, _at(self.start, knot, ctrl=ctrl), self.knots, self.lead)
+        low, high, slopes = jax.vmap(
+            lambda knot: self.physics.room(self.sys, at(self.start, knot), self.knots)
+        )(trajectory.states)
+        low, high = low - trajectory.controls, high - trajectory.controls
+        return Room(jnp.minimum(low, 0.0), jnp.maximum(high, 0.0), slopes)
 
-        return Room(*jax.vmap(at_knot)(trajectory.states, trajectory.controls))
+    def rollout(self, controls: Array) -> Trajectory:
+        after = self.physics.rollout(self.sys, self.start, self.knots, controls)
+        return from_start(self.start, controls, after)
 
-    def follow(self, policy: Policy, step: Array, feedback: Array, first: bool) -> Trajectory:
-        lead = jnp.full_like(self.lead, UNBOUNDED_LEAD) if first else self.lead
-        return Trajectory(*_follow(self.sys, self.start, self.knots, lead, policy, step, feedback))
+    def follow(self, policy: Policy, move: Move) -> Trajectory:
+        return Trajectory(*self.physics.follow(self.sys, self.start, self.knots, policy, move))
 
-    def cost(self, trajectory: Trajectory) -> Array:
-        def running(knot: Motion, ctrl: Array) -> Array:
-            return expansion.evaluate(self.running_cost, self.sys, _at(self.start, knot), ctrl)
+    def score(self, trajectory: Trajectory) -> Score:
+        def running(knot: Motion, ctrl: Array) -> Any:
+            state = at(self.start, knot)
+            return _running(self.running_cost, self.constraints, self.sys, state, ctrl)
 
-        last = _at(self.start, trajectory.final)
-        total = jax.vmap(running)(trajectory.states, trajectory.controls).sum()
-        total += expansion.evaluate(self.final_cost, self.sys, last, last.ctrl)
-        return jnp.where(last.flags & Flag.DIVERGED.value, jnp.nan, total)
+        last = at(self.start, trajectory.final)
+        along = jax.vmap(running)(trajectory.states, trajectory.controls)
+        at_end = _final(self.final_cost, self.constraints, self.sys, last)
+        k, final_k = len(self.running_cost.terms), len(self.final_cost.terms)
+        terms = cat(along[:, :k].sum(0), at_end[:final_k])
+        values = jnp.concatenate([along[:, k:], at_end[None, final_k:]])
+        return Score(
+            jnp.where(last.flags & Flag.DIVERGED.value, jnp.nan, terms),
+            jnp.where(self.constraints.applies(len(trajectory.controls)), values, 0.0),
+        )
 
     def linearize(self, trajectory: Trajectory, rough: Array) -> Linear:
-        """A joint that sticks barely responds to its control, so a rough model has no friction."""
-        names = ("dof_frictionloss", "tendon_frictionloss")
-        frictions: dict[str, Any] = {n: jnp.where(rough, 0.0, getattr(self.sys, n)) for n in names}
-        sys = dataclasses.replace(self.sys, **frictions)
-
         def at_knot(knot: Motion, ctrl: Array, listed: Motion) -> Any:
-            return _linearize(sys, _at(self.start, knot, ctrl=ctrl), self.knots, listed)
+            state = at(self.start, knot)
+            return self.physics.linearize(self.sys, state, self.knots, ctrl, listed, rough)
 
-        return Linear(*jax.vmap(at_knot)(trajectory.states, trajectory.controls, later(trajectory)))
+        jacobian, gaps = jax.vmap(at_knot)(*trajectory[:2], later(trajectory))
+        first = at(self.start, {name: x[0] for name, x in trajectory.states.items()})
+        return Linear(jacobian, gaps, _deviation(self.sys, self.knots, self.start, first))
 
-    def expand(self, trajectory: Trajectory) -> tuple[Quadratic, Quadratic]:
-        def running(knot: Motion, ctrl: Array) -> Any:
-            state, names = _at(self.start, knot), Coordinates((*self.knots.coordinates, CONTROL))
-            return expansion.expand(self.running_cost, self.sys, state, ctrl, names)
+    def expand(self, trajectory: Trajectory, duals: Duals) -> tuple[Quadratic, Quadratic]:
+        shifts = duals.multipliers / duals.penalty
+        applies = self.constraints.applies(len(trajectory.controls))
 
-        last, names = _at(self.start, trajectory.final), Coordinates(self.knots.coordinates)
+        def expanded(final: bool, knot: Motion, ctrl: Array, shift: Array, used: Any) -> Quadratic:
+            cost = self.final_cost if final else self.running_cost
+            if len(shift):
+                cost += self.constraints.penalty(shift, duals.penalty, used, final)
+            names = Coordinates((*self.knots.coordinates, *[CONTROL] * (not final)))
+            return Quadratic(*expansion.expand(cost, self.sys, at(self.start, knot), ctrl, names))
+
+        knots, controls, last = trajectory
         return (
-            Quadratic(*jax.vmap(running)(trajectory.states, trajectory.controls)),
-            Quadratic(*expansion.expand(self.final_cost, self.sys, last, last.ctrl, names)),
+            jax.vmap(lambda *row: expanded(False, *row))(
+                knots, controls, shifts[:-1], applies[:-1]
+            ),
+            expanded(True, last, last["ctrl"], shifts[-1], applies[-1]),
         )
+
+    def perturb(
+        self, trajectory: Trajectory, limits: Array, changes: Array
+    ) -> tuple[Trajectory, Score, Array]:
+        s, n = self.sys.structure, self.knots.width(self.sys.structure)
+
+        def moved(knot: Motion, change: Array) -> Motion:
+            return motion_of(
+                _moved(self.sys, self.knots, at(self.start, knot), change), KNOT_FIELDS
+            )
+
+        def step(knot: Motion, ctrl: Array, limit: Array, listed: Motion) -> Any:
+            state = at(self.start, knot)
+            low, high = self.physics.limits(self.sys, state)
+            ctrl = jnp.where(limit < 0, low, jnp.where(limit > 0, high, ctrl))
+            reached = self.physics.advance(self.sys, state, self.knots, ctrl) | {"ctrl": ctrl}
+            return reached, _deviation(self.sys, self.knots, at(state, reached), at(state, listed))
+
+        listed = later(trajectory)
+        after = jax.vmap(moved)(listed, changes[1:, :n])
+        after["time"] += self.start.time - jax.lax.stop_gradient(self.start.time)
+        controls = trajectory.controls + changes[:-1, n : n + s.nu]
+        knots, _, final = from_start(self.start, after["ctrl"], after)
+        reached, gaps = jax.vmap(step)(knots, controls, limits, listed)
+        score = self.score(Trajectory(knots, reached["ctrl"], final))
+        return from_start(self.start, reached["ctrl"], reached), score, gaps
+
+
+@kernel
+def _deviation(sys: System, knots: Knots, state: State, reference: State) -> Array:
+    return knots.deviation(sys.structure, state, reference)
+
+
+@kernel
+def _moved(sys: System, knots: Knots, state: State, change: Array) -> State:
+    return knots.moved(sys.structure, state, change)

@@ -2,27 +2,15 @@
 
 import jax
 import jax.numpy as jnp
-import mujoco
 import numpy as np
 import pytest
-from oracle import centred_jacobians
+from linear_problems import START, flat, linear_model
 from scipy.optimize import lsq_linear
 
 import kinegrad as kg
 from kinegrad import costs, mpc
 from kinegrad.compiler import kernel
 from kinegrad.control.box_qp import box_qp
-
-
-def linear_model(inputs, limits=""):
-    """Two masses on slides and springs, whose step is exactly linear."""
-    motors = "".join(f'<motor joint="{joint}" gear="3" {limits}/>' for joint in "ab"[:inputs])
-    m = mujoco.MjModel.from_xml_string(f"""<mujoco><option timestep=".05" gravity="0 0 0"/>
-        <worldbody><body><joint name="a" type="slide" axis="1 0 0" stiffness="4" damping=".3"/>
-        <geom size=".1" mass="1"/><body><joint name="b" type="slide" axis="1 1 0" stiffness="9"/>
-        <geom size=".1" mass=".4"/></body></body></worldbody>
-        <actuator>{motors}</actuator></mujoco>""")
-    return kg.load(m), *centred_jacobians(m, mujoco.MjData(m), size=0.1)
 
 
 def riccati(a, b, weights, final, horizon, x):
@@ -36,13 +24,6 @@ def riccati(a, b, weights, final, horizon, x):
         controls.append(gain @ x)
         x = a @ x + b @ controls[-1]
     return controls, gains, cost
-
-
-def flat(state, *rest):
-    return jnp.concatenate([state.qpos, state.qvel, *rest])
-
-
-START = {"qpos": [1.0, -0.5], "qvel": [0.3, 2.0]}
 
 
 @pytest.mark.parametrize(

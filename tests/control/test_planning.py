@@ -199,12 +199,6 @@ def test_a_cost_with_no_finite_slope_gives_safe_controls():
     assert np.isfinite(plan.gains).all()
 
 
-def test_differentiating_a_plan_raises():
-    sys = kg.load("pendulum")
-    with pytest.raises(kg.UnsupportedError, match="not differentiable"):
-        jax.grad(lambda q: mpc.plan(sys, sys.state(qpos=q)).cost)(np.ones(1))
-
-
 SYS = kg.load("cartpole")
 BAD_CALLS = {
     "horizon must be a whole number of at least 1, not 0": {"horizon": 0},

@@ -1,0 +1,78 @@
+"""One interface to optax's optimisers and jaxopt's bounded L-BFGS. Only this file imports them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kinegrad.dynamics.arrays import clamp
+from kinegrad.errors import ArgumentError
+
+Objective = Callable[[Array], Array]
+
+
+class Descent(NamedTuple):
+    """Both take the objective, which may change between a restart and the next."""
+
+    restart: Callable[[Objective, Array], Any]  # the optimiser's state at x
+    step: Callable[[Objective, Array, Any], tuple[Array, Any]]  # the next x and state
+    searches: bool  # whether each step is meant to lower the objective
+
+
+def check_optimizer(name: str, value: Any) -> Any:
+    is_optax = isinstance(value, tuple) and hasattr(value, "init") and hasattr(value, "update")
+    if value is not None and not is_optax:
+        raise ArgumentError(
+            f"{name} must be one from optax, such as optax.adam(0.05), or None for jaxopt's "
+            f"bounded L-BFGS, not {value!r:.60}."
+        )
+    return value
+
+
+def descent(optimizer: Any, low: Array, high: Array) -> Descent:
+    """Its steps stay within the bounds."""
+    return _bounded_lbfgs(low, high) if optimizer is None else _projected(optimizer, low, high)
+
+
+def _projected(optimizer: Any, low: Array, high: Array) -> Descent:
+    import optax
+
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def step(objective: Objective, x: Array, state: Any) -> tuple[Array, Any]:
+        value, slope = jax.value_and_grad(objective)(x)
+        # A slope that presses on a bound would mislead momentum and line searches.
+        pressed = ((x <= low) & (slope > 0)) | ((x >= high) & (slope < 0))
+        slope = jnp.where(pressed, 0.0, slope)
+        extras = {
+            "value": value,
+            "grad": slope,
+            "value_fn": lambda y: objective(clamp(y, low, high)),
+        }
+        change, state = optimizer.update(slope, state, x, **extras)
+        return clamp(x + change, low, high), state
+
+    return Descent(lambda _, x: optimizer.init(x), step, searches=False)
+
+
+def _bounded_lbfgs(low: Array, high: Array) -> Descent:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # it says that it is unmaintained
+        import jaxopt
+
+    def solver(objective: Objective) -> Any:
+        return jaxopt.LBFGSB(objective, maxls=40, implicit_diff=False)
+
+    def restart(objective: Objective, x: Array) -> Any:
+        return solver(objective).init_state(x, (low, high))
+
+    def step(objective: Objective, x: Array, state: Any) -> tuple[Array, Any]:
+        x, state = solver(objective).update(x, state, (low, high))
+        return clamp(x, low, high), state
+
+    return Descent(restart, step, searches=True)

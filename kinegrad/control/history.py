@@ -1,0 +1,85 @@
+"""A solver's iterations: a log of fixed size inside `jit`, and a table and a plot outside it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.compiler.jax_internals import is_tracer
+from kinegrad.errors import ArgumentError
+
+_KEPT = 256  # iterations. A size that followed `max_iterations` would cause recompiles.
+_COLUMNS = ("cost", "violation", "step", "gap")
+
+
+def blank() -> Array:
+    return jnp.zeros((_KEPT, len(_COLUMNS)))
+
+
+def record(log: Array, done: Array, cost: Any, violation: Any, step: Any, gap: Any = 0.0) -> Array:
+    """The log with the row of the iteration that follows `done` others."""
+    return log.at[done % _KEPT].set(jnp.array([cost, violation, step, gap], log.dtype))
+
+
+def amend(log: Array, done: Array, cost: Array, violation: Array) -> Array:
+    """The log with a new cost and violation in that row."""
+    return log.at[done % _KEPT, :2].set(jnp.stack([cost, violation]))
+
+
+def joined(first: Array, first_count: Array, second: Array, second_count: Array) -> Array:
+    """The log of two runs, one after the other."""
+    place = (jnp.arange(_KEPT) - first_count) % _KEPT
+    return jnp.where((place < second_count)[:, None], second[place], first)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class History:
+    """NumPy arrays with one entry for each iteration, up to the last 256. It prints as a table.
+
+    iteration: its number, from 1. cost, violation: those of the plan after it.
+    step: for `ILQR`, the fraction of the full step that was taken. For the other solvers, the root
+        mean square of the change in the controls.
+    gap: the largest jump between a state and the next, while multiple shooting keeps any open.
+    """
+
+    iteration: np.ndarray
+    cost: np.ndarray
+    violation: np.ndarray
+    step: np.ndarray
+    gap: np.ndarray
+
+    @staticmethod
+    def read(log: Array, iterations: Array) -> History:
+        if is_tracer(log) or is_tracer(iterations):
+            raise ArgumentError("plan.history needs values. Return the plan, and read it outside.")
+        if np.ndim(iterations):
+            raise ArgumentError(
+                "plan.history is for one plan. Pick it with jax.tree.map(lambda x: x[k], plans)."
+            )
+        done = np.arange(int(iterations))[-_KEPT:]
+        return History(done + 1, *np.asarray(log)[done % _KEPT].T)
+
+    def __len__(self) -> int:
+        return len(self.iteration)
+
+    def _shown(self) -> dict[str, np.ndarray]:
+        columns = {name: getattr(self, name) for name in _COLUMNS}
+        return {name: x for name, x in columns.items() if name in ("cost", "step") or x.any()}
+
+    def __repr__(self) -> str:
+        columns = self._shown()
+        lines = ["iteration" + "".join(f"{name:>14}" for name in columns)]
+        for number, cost, *rest in zip(self.iteration, *columns.values(), strict=True):
+            lines.append(f"{number:9d}{cost:14.7g}" + "".join(f"{x:14.3g}" for x in rest))
+        return "\n".join(lines)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib `Figure` of the table's columns, which is saved to `path` if given."""
+        from kinegrad.view.iterations import plot_iterations
+
+        return plot_iterations(self.iteration, self._shown(), path)

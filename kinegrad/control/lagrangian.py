@@ -1,0 +1,108 @@
+"""The augmented Lagrangian of Powell, Hestenes and Rockafellar, with a test for infeasibility.
+
+A solver minimises `merit` for fixed duals, and calls `updated` when little is left to gain.
+"""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.control.problem import Duals, Score, Status
+from kinegrad.control.trees import select
+
+PATIENCE = 5  # fruitless updates in a row, after which the constraints are taken to be impossible
+_GROWTH = 10.0
+# From one call to the next the start moves, so a violation that stays says less about the penalty.
+_GROWTH_BETWEEN_CALLS = 2.0
+_ENOUGH, _FRUITLESS = 0.25, 0.9  # of the violation at the last update
+_SMALLEST_COST = 1e-3  # a first guess may cost nothing, which says nothing of the cost's scale
+
+
+def excess(values: Array, equalities: np.ndarray) -> Array:
+    """By how much each constraint is violated."""
+    return jnp.where(equalities, jnp.abs(values), jnp.maximum(values, 0.0))
+
+
+def violation(values: Array, equalities: np.ndarray) -> Array:
+    return excess(values, equalities).max((-2, -1), initial=0.0)
+
+
+def _errors(values: Array, duals: Duals, equalities: np.ndarray) -> Array:
+    """The values, but no further inside an inequality than makes its multiplier zero."""
+    return jnp.where(equalities, values, jnp.maximum(values, -duals.multipliers / duals.penalty))
+
+
+def merit(score: Score, duals: Duals, equalities: np.ndarray) -> Array:
+    """The augmented Lagrangian of one trajectory or a batch, or infinity if it has diverged."""
+    errors = _errors(score.values, duals, equalities)
+    total = score.cost + jnp.sum(
+        errors * (duals.multipliers + duals.penalty * errors / 2), (-2, -1)
+    )
+    return jnp.where(jnp.isfinite(total), total, jnp.inf)
+
+
+def multipliers_at(values: Array, duals: Duals, equalities: np.ndarray) -> Array:
+    """Those for which the plain Lagrangian has the slope of the augmented one."""
+    raised = duals.multipliers + duals.penalty * values
+    return jnp.where(equalities, raised, jnp.maximum(raised, 0.0))
+
+
+def residual(values: Array, duals: Duals, equalities: np.ndarray) -> Array:
+    """The worst violation, or the widest slack of an inequality that still pushes."""
+    return jnp.abs(_errors(values, duals, equalities)).max(initial=0.0)
+
+
+def update_gain(values: Array, duals: Duals, equalities: np.ndarray) -> Array:
+    """About how far an update would move the merit. Minimising more finely than that is wasted."""
+    return duals.penalty * jnp.sum(_errors(values, duals, equalities) ** 2) / 2
+
+
+def _scale(score: Score) -> Array:
+    return jnp.maximum(jnp.abs(score.cost), _SMALLEST_COST)
+
+
+def started(duals: Duals, score: Score, equalities: np.ndarray, tolerance: float) -> Duals:
+    """The duals to begin with, from those of an earlier plan and the score of the guess."""
+    natural = _scale(score) / jnp.maximum(jnp.sum(excess(score.values, equalities) ** 2), 1.0)
+    natural = jnp.where(jnp.isfinite(natural) & (natural > 0), natural, 1.0)
+    # A stiff penalty shortens steps, so it relaxes again while the constraints are met.
+    relaxed = jnp.maximum(
+        duals.penalty / _GROWTH_BETWEEN_CALLS, jnp.minimum(natural, duals.penalty)
+    )
+    penalty = jnp.where(duals.violation <= tolerance, relaxed, duals.penalty)
+    # The multipliers of impossible constraints only grow, and estimate nothing.
+    usable = jnp.isfinite(duals.multipliers) & (duals.stuck < PATIENCE)
+    return duals._replace(
+        multipliers=jnp.where(usable, duals.multipliers, 0.0),
+        penalty=jnp.where(penalty > 0, penalty, natural),
+    )
+
+
+def updated(
+    duals: Duals, score: Score, equalities: np.ndarray, tolerance: float, first: Array
+) -> Duals:
+    """The next duals, at a near minimum of the merit. `first`: the first update of this call."""
+    multipliers = multipliers_at(score.values, duals, equalities)
+    now = residual(score.values, duals, equalities)
+    slow = (now > tolerance) & (now > _ENOUGH * duals.violation) & (duals.stuck < PATIENCE)
+    raised = duals.penalty * jnp.where(first, _GROWTH_BETWEEN_CALLS, _GROWTH)
+    stiffest = _scale(score) * np.finfo(now.dtype).eps ** -0.8  # beyond it, rounding hides the cost
+    penalty = jnp.where(slow & (raised < stiffest), raised, duals.penalty)
+
+    # A violation that stays proves nothing until the penalty outweighs the cost, nor while the
+    # cost still rises with the penalty.
+    pressure = jnp.sum(jnp.abs(multipliers) * excess(score.values, equalities))
+    fruitless = (violation(score.values, equalities) > tolerance) & (pressure > _scale(score))
+    fruitless &= (now > _FRUITLESS * duals.violation) & (_scale(score) < 1.5 * duals.cost)
+    after = Duals(
+        multipliers, penalty, now, _scale(score), jnp.where(fruitless, duals.stuck + 1, 0)
+    )
+    return select(jnp.isfinite(now + score.cost), after, duals)
+
+
+def verdict(status: Array, duals: Duals, violated: Array) -> Array:
+    """The status to report. Updates may have been fruitless over many short calls."""
+    hopeless = (status == Status.MAX_ITERATIONS) & violated & (duals.stuck >= PATIENCE)
+    return jnp.where(hopeless, Status.INFEASIBLE, status).astype(jnp.int32)

@@ -1,0 +1,179 @@
+"""Planning through the user's own dynamics. XLA runs them, since it is good at networks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kinegrad import checks
+from kinegrad.compiler import reads
+from kinegrad.control.knots import Knots, at, follow_policy
+from kinegrad.control.options import above_zero
+from kinegrad.control.problem import Move, Policy
+from kinegrad.control.terms import accepts, as_pytree, name_of
+from kinegrad.dynamics.actuators import control_bounds
+from kinegrad.dynamics.loading import load
+from kinegrad.dynamics.state import Flag, State, checked
+from kinegrad.dynamics.stepping import Motion, motion_of
+from kinegrad.dynamics.system import System
+from kinegrad.errors import ArgumentError
+
+_HELD = ("mocap_pos", "mocap_quat", "qfrc_applied", "xfrc_applied")
+
+
+@jax.tree_util.register_pytree_node_class
+class Dynamics:
+    """Your own `fn(sys, state, ctrl, params)`, which returns the `State` one `sys.timestep` later.
+
+    It sets `qpos`, `qvel` and `act`; the planner advances `time` and `ctrl`.
+    params: any pytree of arrays, such as a network's weights. It is traced, so new values cause
+        no recompile, and a plan can be differentiated by them.
+    """
+
+    def __init__(self, fn: Callable[..., State], params: Any = None) -> None:
+        if not callable(fn) or not (accepts(fn, 4) or (params is None and accepts(fn, 3))):
+            raise ArgumentError(
+                f"dynamics must be a function of (sys, state, ctrl), or mpc.Dynamics(fn, params) "
+                f"with fn(sys, state, ctrl, params), but {name_of(fn)} is not."
+            )
+        self.fn, self.takes_params = as_pytree(fn), params is not None or not accepts(fn, 3)
+        self.params = jax.tree.map(lambda x: checks.as_array("params", x), params)
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], bool]:
+        return (self.fn, self.params), self.takes_params
+
+    @classmethod
+    def tree_unflatten(cls, takes_params: bool, leaves: Any) -> Dynamics:
+        dynamics = object.__new__(cls)
+        (dynamics.fn, dynamics.params), dynamics.takes_params = leaves, takes_params
+        return dynamics
+
+    def __call__(self, sys: System, state: State, ctrl: ArrayLike) -> State:
+        """One step, as the planner takes it."""
+        ctrl = checks.as_floats("ctrl", ctrl, (sys.nu,))
+        found = self.fn(sys, state, ctrl, *[self.params] * self.takes_params)
+        if not isinstance(found, State):
+            raise ArgumentError(
+                f"dynamics must return a State, not {type(found).__name__}. "
+                "Use state.replace(qpos=..., qvel=...)."
+            )
+        found = checked(sys.structure, found, "the next state")
+        sound = jnp.isfinite(found.qpos.sum() + found.qvel.sum() + found.act.sum())
+        flags = jnp.where(sound, found.flags, found.flags | Flag.DIVERGED.value)
+        time = state.time + sys.timestep
+        return dataclasses.replace(found, time=time, ctrl=ctrl, flags=flags | state.flags)
+
+
+def as_dynamics(dynamics: Any) -> Dynamics | None:
+    return dynamics if dynamics is None or isinstance(dynamics, Dynamics) else Dynamics(dynamics)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class UserPhysics:
+    """`Dynamics`, with the methods of `knots.Physics`."""
+
+    step: Dynamics
+
+    def reads_last_control(self, sys: System, state: State) -> bool:
+        """Raises if the dynamics change a field that plans hold fixed."""
+
+        def inputs(*names: str) -> set[str]:
+            def fields(*args: Any) -> Any:
+                return motion_of(args[0](*args[1:]), names)
+
+            step, system, read, ctrl = reads(fields, self.step, sys, state, state.ctrl)
+            others = ctrl or any(jax.tree.leaves((step, system)))
+            return {name for name, flag in {**vars(read), "other": others}.items() if flag}
+
+        if not inputs(*_HELD) <= {*_HELD}:
+            raise ArgumentError(
+                f"A plan holds {', '.join(_HELD)} fixed, but dynamics changes one of them. "
+                "Return state.replace(qpos=..., qvel=..., act=...)."
+            )
+        return "ctrl" in inputs("qpos", "qvel", "act")
+
+    def limits(self, sys: System, state: State) -> tuple[Array, Array]:
+        return control_bounds(sys)
+
+    def room(self, sys: System, state: State, knots: Knots) -> tuple[Array, Array, Any]:
+        return *control_bounds(sys), None
+
+    def advance(self, sys: System, state: State, knots: Knots, ctrl: Array) -> Motion:
+        def substep(motion: Motion, _: None) -> Any:
+            return motion_of(self.step(sys, at(state, motion), ctrl), (*motion,)), None
+
+        first = motion_of(state) | {"ctrl": state.ctrl}
+        return motion_of(at(state, jax.lax.scan(substep, first, length=knots.substeps)[0]))
+
+    def rollout(self, sys: System, start: State, knots: Knots, controls: Array) -> Motion:
+        def one_knot(knot: Motion, ctrl: Array) -> Any:
+            reached = self.advance(sys, at(start, knot), knots, ctrl)
+            return reached | {"ctrl": ctrl}, reached
+
+        after: Motion = jax.lax.scan(one_knot, motion_of(start) | {"ctrl": start.ctrl}, controls)[1]
+        return after
+
+    def follow(self, sys: System, start: State, knots: Knots, policy: Policy, move: Move) -> Any:
+        return follow_policy(
+            sys.structure,
+            start,
+            knots,
+            policy,
+            move,
+            lambda state, ctrl: self.advance(sys, state, knots, ctrl),
+            lambda state: control_bounds(sys),
+        )
+
+    def linearize(
+        self, sys: System, state: State, knots: Knots, ctrl: Array, listed: Motion, rough: Array
+    ) -> tuple[Array, Array]:
+        s, n = sys.structure, knots.width(sys.structure)
+
+        def reached(change: Array) -> State:
+            moved, pushed = knots.moved(s, state, change[:n]), ctrl + change[n:]
+            return at(state, self.advance(sys, moved, knots, pushed), ctrl=pushed)
+
+        end, push = jax.linearize(reached, jnp.zeros(n + s.nu))
+        measure = jax.linearize(lambda x: knots.deviation(s, x, end), end)[1]
+        columns = jax.vmap(lambda change: measure(push(change)))(jnp.eye(n + s.nu))
+        return columns, knots.deviation(s, end, at(state, listed))
+
+
+def blank_system(
+    size: int, controls: int, timestep: float, ctrl_range: ArrayLike | None = None
+) -> System:
+    """A system to go with `dynamics=`, where there is no model of a robot.
+
+    Its states have a `qpos` and a `qvel` of `size` numbers each, which mean what you make of them.
+    ctrl_range: the lowest and the highest control, (2,) or (controls, 2). By default unlimited.
+    """
+    import mujoco
+
+    size = checks.positive_integer("size", size)
+    controls = checks.positive_integer("controls", controls)
+    ranges = checks.as_array("ctrl_range", [-np.inf, np.inf] if ctrl_range is None else ctrl_range)
+    if ranges.shape != (2,):
+        checks.check_shape("ctrl_range", ranges, (controls, 2), "this many controls")
+    ranges = np.broadcast_to(ranges, (controls, 2))
+    if not np.all(ranges[:, 0] < ranges[:, 1]):
+        raise ArgumentError("ctrl_range has a row that is no range. Give the lower end first.")
+
+    spec = mujoco.MjSpec()
+    spec.option.timestep, spec.option.gravity = above_zero("timestep", timestep), np.zeros(3)
+    for k in range(size):
+        body = spec.worldbody.add_body(mass=1, inertia=np.ones(3), explicitinertial=True)
+        body.add_joint(name=f"x{k}", type=mujoco.mjtJoint.mjJNT_SLIDE)
+    for k, bounds in enumerate(ranges):
+        motor = spec.add_actuator(
+            name=f"u{k}", target=f"x{k % size}", trntype=mujoco.mjtTrn.mjTRN_JOINT
+        )
+        motor.ctrlrange = bounds if np.isfinite(bounds).any() else np.zeros(2)
+    return load(spec)
