@@ -66,18 +66,20 @@ class Pace:
 
     per_iteration: float = math.inf
 
-    def spend(self, run: Callable[[int], tuple[int, bool]], most: int, deadline: float) -> int:
-        """Call `run(iterations)`, which returns how many it used and whether more would help.
+    def spend(
+        self, run: Callable[[int, int], tuple[int, bool]], most: int, deadline: float
+    ) -> None:
+        """Call `run(iterations, done)`, which returns how many it used and if more would help.
 
-        At least one iteration runs. Returns their number.
+        At least one iteration runs.
         """
         done, now = 0, wall.perf_counter()
         while True:
             affordable = int(_SHARE * (deadline - now) / self.per_iteration)
-            used, unfinished = run(max(1, min(affordable, most - done)))
+            used, unfinished = run(max(1, min(affordable, most - done)), done)
             before, now = now, wall.perf_counter()
             done += used
             if used:
                 self.per_iteration = (now - before) / used
             if not (used and unfinished and done < most and now + self.per_iteration < deadline):
-                return done
+                return

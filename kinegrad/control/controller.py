@@ -10,12 +10,15 @@ from jax import Array
 from kinegrad import checks
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.control import clocks, receding, replanning, settings
+from kinegrad.control.background import Worker
+from kinegrad.control.bundles import Bundle
 from kinegrad.control.clocks import Pace, Reading
+from kinegrad.control.options import Solver
 from kinegrad.control.plans import Plan
 from kinegrad.control.prediction import Sent
 from kinegrad.control.problem import Status
 from kinegrad.control.receding import Memory, Task
-from kinegrad.control.replanning import Held, Job, Result, Worker
+from kinegrad.control.replanning import Held, Job, Loaded, Result
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
@@ -25,9 +28,10 @@ class Controller:
     """Call it with each measured state. It shifts its last plan, replans, and returns a control.
 
     `horizon`, `substeps`, `solver` and all `options` (`goal`, `cost`, `final_cost`,
-    `constraints`) are those of `mpc.plan`.
+    `constraints`, `dynamics`) are those of `mpc.plan`.
 
-    max_iterations: the solver's budget in each call. By default 2, or what `solver` was given.
+    max_iterations: the solver's budget in each call. By default what `solver` was given, or
+        else 2 (10 for `Shooting`).
     time_budget: the budget in seconds on the wall. At least one iteration runs.
     first_iterations: a budget of its own for the first plan of an episode.
     latency: the delay [s] from a measurement until the control returned for it acts. The
@@ -39,7 +43,7 @@ class Controller:
     """
 
     _held: Held | None  # the last good plan, or a stand-in for it until `_planned`
-    _sent: Sent | None
+    _sent: Bundle[Sent] | None
     _clock: Reading | None
     _status: Status | None
     _planned: bool
@@ -52,7 +56,7 @@ class Controller:
         horizon: int = 50,
         *,
         substeps: int | None = None,
-        solver: Any = None,
+        solver: Solver | None = None,
         max_iterations: int | None = None,
         time_budget: float | None = None,
         first_iterations: int | None = None,
@@ -61,6 +65,7 @@ class Controller:
         **options: Any,
     ) -> None:
         self._task = settings.task(sys, horizon, substeps, solver, latency, options)
+        self._loaded: Loaded | None = None  # made on first use, as `sys` may be traced for `step`
         self._budget = settings.budget(solver, max_iterations, first_iterations, time_budget)
         self._background, self._pace = bool(background), Pace()
         self._worker: Worker | None = None
@@ -70,7 +75,7 @@ class Controller:
     @property
     def plan(self) -> Plan | None:
         """The last good plan, or None before there is one."""
-        return self._held.plan if self._held and self._planned else None
+        return self._held.plan.contents if self._held and self._planned else None
 
     @property
     def status(self) -> Status | None:
@@ -97,8 +102,8 @@ class Controller:
         """The control (nu,) for this measurement. It is finite and within the limits.
 
         time: the plant's clock [s], by default `state.time`. It must advance between calls.
-        changes: a new `goal`, `cost`, `final_cost`, `constraints` or `sys`, kept for later calls.
-            New numbers cause no recompile; new kinds of term do.
+        changes: a new `sys`, or new options such as `goal` or `cost`, kept for later calls. New
+            numbers cause no recompile; new kinds of term do.
         """
         clock = self._read(state, time, may_stand=False)
         task = settings.changed(self._task, changes)
@@ -120,14 +125,13 @@ class Controller:
         """
         if self._held is None:
             raise ArgumentError("There is no plan to follow yet. Call controller(state) first.")
-        return self._follow(self._task, state, self._read(state, time, may_stand=True))
+        return self._follow(self._job(self._task, state, self._read(state, time, may_stand=True)))
 
     def warmup(self) -> Self:
         """Compile all that calls will need. The plan and the clock are left as they are."""
-        state = self._task.sys.state()
-        plan, sent = receding.begin(self._task, state)
-        held, clock = Held(plan, 0.0, 0.0), clocks.read(None, 0.0, None)
-        job = Job(self._task, held, sent, state, clock, 1, None, None)
+        loaded = self._loaded = replanning.load(self._task, self._loaded)
+        state, clock = self._task.sys.state(), clocks.read(None, 0.0, None)
+        job = Job(loaded, *replanning.begin(loaded, state, clock), state, clock, 1)
         replanning.solve(job, self._pace)
         self._compile(job)
         return self
@@ -180,16 +184,16 @@ class Controller:
         return clocks.read(self._clock, state.time, time, may_stand)
 
     def _job(self, task: Task, state: State, clock: Reading) -> Job:
+        loaded = self._loaded = replanning.load(task, self._loaded)
         held, sent, budget = self._held, self._sent, self._budget
         if held is None or sent is None:
-            plan, sent = receding.begin(task, state)
-            held = Held(plan, clock.now, clock.now)
+            held, sent = replanning.begin(loaded, state, clock)
         if budget.first and not self._planned:
-            return Job(task, held, sent, state, clock, budget.first, None, None)
-        return Job(task, held, sent, state, clock, budget.most, budget.seconds, None)
+            return Job(loaded, held, sent, state, clock, budget.first)
+        return Job(loaded, held, sent, state, clock, budget.most, budget.seconds)
 
     def _compile(self, job: Job) -> None:
-        replanning.follow(job.task, job.held, job.sent, job.state, job.clock)
+        replanning.follow(job)
         if self._background:
             replanning.solve(job._replace(iterations=1, time_budget=None, lead=0.0), self._pace)
 
@@ -198,10 +202,9 @@ class Controller:
         self._planned |= result.status != Status.NON_FINITE
         self._overruns += late or (time_budget is not None and result.seconds > time_budget)
 
-    def _follow(self, task: Task, state: State, clock: Reading) -> Array:
-        assert self._held is not None and self._sent is not None
-        ctrl, self._sent, sound = replanning.follow(task, self._held, self._sent, state, clock)
-        self._clock, self._lost = clock, not sound
+    def _follow(self, job: Job) -> Array:
+        ctrl, self._sent, sound = replanning.follow(job)
+        self._clock, self._lost = job.clock, not sound
         return ctrl
 
     def _in_background(self, task: Task, state: State, clock: Reading) -> Array:
@@ -214,9 +217,9 @@ class Controller:
         if arrived:
             job, result, late = arrived
             self._adopt(result, job.time_budget, late)
-            self._proven = job.task
+            self._proven = job.loaded.task
         job = self._job(task, state, clock)
-        ctrl, self._task = self._follow(task, state, clock), task
+        ctrl, self._task = self._follow(job), task
         if worker.is_idle and not self._lost:
             worker.submit(job, self._pace)
         return ctrl

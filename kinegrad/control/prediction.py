@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.compiler.jax_internals import while_loop
+from kinegrad.control.user_dynamics import Dynamics
 from kinegrad.dynamics import manifold, stepping
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
@@ -42,7 +43,9 @@ def record(sent: Sent, ctrl: Array, elapsed: Array, latency: float) -> Sent:
     )
 
 
-def after_latency(sys: System, state: State, sent: Sent, elapsed: Array, latency: float) -> State:
+def after_latency(
+    sys: System, dynamics: Dynamics | None, state: State, sent: Sent, elapsed: Array, latency: float
+) -> State:
     """The state once every control sent so far has arrived. Its `ctrl` is the last of them."""
     if latency:
         arrivals = (latency - sent.ages - elapsed).at[0].set(-math.inf)
@@ -53,20 +56,28 @@ def after_latency(sys: System, state: State, sent: Sent, elapsed: Array, latency
             shares = jnp.clip(ends, start, end) - jnp.clip(arrivals, start, end)
             return shares @ sent.ctrls / shares.sum()
 
-        state = under_feedback(sys, state, mean_control, jnp.asarray(latency, float))
+        state = under_feedback(sys, dynamics, state, mean_control, jnp.asarray(latency, float))
     return dataclasses.replace(state, ctrl=sent.ctrls[-1])
 
 
 def under_feedback(
-    sys: System, state: State, control: Callable[[State, Array], Array], duration: Array
+    sys: System,
+    dynamics: Dynamics | None,
+    state: State,
+    control: Callable[[State, Array], Array],
+    duration: Array,
 ) -> State:
     """The state after `duration` [s] under `control(state, seconds since the start)`."""
     s, steps = sys.structure, duration / sys.timestep
 
     def advance(carry: tuple[Array, State]) -> tuple[Array, State]:
         done, before = carry
-        before = dataclasses.replace(before, ctrl=control(before, done * sys.timestep))
-        after = dataclasses.replace(before, **stepping.step_kernel(sys, before)[0])
+        ctrl = control(before, done * sys.timestep)
+        if dynamics is None:
+            after = dataclasses.replace(before, ctrl=ctrl)
+            after = dataclasses.replace(after, **stepping.step_kernel(sys, after)[0])
+        else:
+            after = dynamics(sys, before, ctrl)
         beyond = jnp.maximum(done + 1 - steps, 0.0)  # the last step may be part of one
         return done + 1, manifold.move(s, after, beyond * manifold.difference(s, before, after))
 

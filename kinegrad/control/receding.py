@@ -14,9 +14,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.control import defaults, planning, prediction
+from kinegrad.control.options import Solver
 from kinegrad.control.plans import Plan
 from kinegrad.control.prediction import Sent
 from kinegrad.control.problem import Status
+from kinegrad.control.trees import select
 from kinegrad.dynamics.state import State, checked
 from kinegrad.dynamics.statics import hold_and_response
 from kinegrad.dynamics.system import System
@@ -32,13 +34,19 @@ class Task:
 
     sys: System
     options: dict[str, Any]
-    solver: Any
+    solver: Solver
     horizon: int = field(metadata={"static": True})
     substeps: int | None = field(metadata={"static": True})
     latency: float = field(metadata={"static": True})
 
+    @property
+    def dt(self) -> float:
+        """The time between knots [s]."""
+        return (self.substeps or defaults.default_substeps(self.sys)) * self.sys.structure.timestep
+
     def solve(self, state: State, warm_start: Plan | None, iterations: Any) -> Plan:
-        solver = dataclasses.replace(self.solver, max_iterations=iterations)
+        solver: Any = self.solver
+        solver = dataclasses.replace(solver, max_iterations=iterations)
         spacing: dict[str, Any] = {"horizon": self.horizon, "substeps": self.substeps}
         return planning.plan(
             self.sys, state, **spacing, **self.options, solver=solver, warm_start=warm_start
@@ -68,10 +76,6 @@ def _aged(plan: Plan, age: Array, **changes: Any) -> Plan:
     return _Aged(**(vars(plan) | changes), age=age)
 
 
-def select(condition: Array | bool, yes: Any, no: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-
-
 def is_sound(state: State) -> Array:
     """Whether a measurement can be believed."""
     finite = [jnp.isfinite(getattr(state, name)).all() for name in _MEASURED]
@@ -97,23 +101,22 @@ def begin(task: Task, state: State) -> tuple[Plan, Sent]:
     return plan, prediction.nothing_sent(jnp.nan_to_num(state.ctrl), task.latency)
 
 
-def _on_arrival(
-    sys: System, latency: float, sent: Sent, state: State, moment: Moment
-) -> tuple[State, Array]:
+def _on_arrival(task: Task, sent: Sent, state: State, moment: Moment) -> tuple[State, Array]:
     """The state that the next control will meet, which is NaN if the measurement is unsound."""
-    state = checked(sys.structure, state)
+    state, dynamics = checked(task.sys.structure, state), task.options.get("dynamics")
     sound = is_sound(state)
     state = dataclasses.replace(state, qvel=jnp.where(sound, state.qvel, jnp.nan), time=moment.time)
-    return prediction.after_latency(sys, state, sent, moment.elapsed, latency), sound
+    state = prediction.after_latency(task.sys, dynamics, state, sent, moment.elapsed, task.latency)
+    return state, sound
 
 
 def follow(
-    sys: System, latency: float, plan: Plan, sent: Sent, state: State, moment: Moment
+    task: Task, plan: Plan, sent: Sent, state: State, moment: Moment
 ) -> tuple[Array, Sent, Array]:
     """The plan's feedback law, the record with that control in it, and if `state` was sound."""
-    state, sound = _on_arrival(sys, latency, sent, state, moment)
-    ctrl = _aged(plan, moment.age + latency).control(state)
-    return ctrl, prediction.record(sent, ctrl, moment.elapsed, latency), sound
+    state, sound = _on_arrival(task, sent, state, moment)
+    ctrl = _aged(plan, moment.age + task.latency).control(state)
+    return ctrl, prediction.record(sent, ctrl, moment.elapsed, task.latency), sound
 
 
 def replan(
@@ -131,13 +134,16 @@ def replan(
     The plan starts `task.latency` after the measurement, and a further `lead` [s] later if the
     old one stays in force for that long. If `again`, `plan` came from this same measurement.
     """
-    state, sound = _on_arrival(task.sys, task.latency, sent, state, moment)
+    state, sound = _on_arrival(task, sent, state, moment)
     age = moment.age + task.latency
     safe = _aged(plan, age).control(state)
     if lead is not None:
-        state = prediction.under_feedback(
-            task.sys, state, lambda at, later: _aged(plan, age + later).control(at), lead
-        )
+
+        def control(at: State, later: Array) -> Array:
+            return _aged(plan, age + later).control(at)
+
+        dynamics = task.options.get("dynamics")
+        state = prediction.under_feedback(task.sys, dynamics, state, control, lead)
         state, age = select(again, plan.states[0], state), age + lead
 
     # `plan` starts afresh from a warm start that has failed.

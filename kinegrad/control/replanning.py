@@ -1,12 +1,9 @@
-"""Replanning from the host: within a budget, and either at once or in a thread."""
+"""Replanning from the host, within a budget, with as little as possible passing through `jit`."""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import math
 import time as wall
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.control import receding
+from kinegrad.control import history, receding
+from kinegrad.control.bundles import Bundle, bundle
 from kinegrad.control.clocks import Pace, Reading
 from kinegrad.control.plans import Plan
 from kinegrad.control.prediction import Sent
@@ -23,133 +21,116 @@ from kinegrad.control.receding import Moment, Task
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 
-_REMEMBERED = 9  # durations of solves, whose upper quartile predicts the next
-_LONGEST_LEAD = 0.5  # of a plan's duration
+
+class Loaded(NamedTuple):
+    """A task, and the same bundled. The system has a bundle of its own, as it changes less."""
+
+    task: Task
+    sys: Bundle[System]
+    rest: Bundle[Task]
+
+
+def load(task: Task, last: Loaded | None = None) -> Loaded:
+    if last and task is last.task:
+        return last
+    sys = last.sys if last and task.sys is last.task.sys else bundle(task.sys)
+    nothing: Any = None
+    return Loaded(task, sys, bundle(dataclasses.replace(task, sys=nothing)))
 
 
 class Held(NamedTuple):
     """A plan, and the plant's clock [s] at its measurement and at its first knot."""
 
-    plan: Plan
+    plan: Bundle[Plan]
     measured: float
     start: float
 
 
 class Job(NamedTuple):
-    task: Task
+    loaded: Loaded
     held: Held
-    sent: Sent
+    sent: Bundle[Sent]
     state: State
     clock: Reading
     iterations: int
-    time_budget: float | None
-    lead: float | None  # [s] for which `held` stays in force, if the job runs in the background
+    time_budget: float | None = None
+    lead: float | None = None  # [s] for which `held` stays in force, in the background
 
 
 class Result(NamedTuple):
     ctrl: Array
-    sent: Sent
+    sent: Bundle[Sent]
     held: Held
     status: Status
-    seconds: float  # on the wall
+    seconds: float = 0.0  # on the wall
+
+
+def _opened(sys: Bundle[System], rest: Bundle[Task]) -> Task:
+    return dataclasses.replace(rest.open(), sys=sys.open())
 
 
 @jax.jit
-def _replan(task: Task, plan: Plan, sent: Sent, state: State, numbers: Array) -> Any:
-    """The numbers travel together, since each argument costs time."""
-    moment, (iterations, again, *lead) = Moment(*numbers[:3]), numbers[3:]
-    return receding.replan(
-        task, plan, sent, state, moment, iterations.astype(jnp.int32), again > 0, *lead
+def _begin(sys: Bundle[System], rest: Bundle[Task], state: State) -> Any:
+    return (*map(bundle, receding.begin(_opened(sys, rest), state)),)
+
+
+@jax.jit
+def _replan(sys: Any, rest: Any, plan: Any, sent: Any, state: State, numbers: Array) -> Any:
+    """`done` iterations on this same measurement have led to `plan`."""
+    task, plan, moment = _opened(sys, rest), plan.open(), Moment(*numbers[:3])
+    iterations, done = numbers[3:5].astype(jnp.int32)
+    ctrl, sent, found = receding.replan(
+        task, plan, sent.open(), state, moment, iterations, done > 0, *numbers[5:]
     )
+    log = history.joined(plan.log, done, found.log, found.iterations)
+    whole = dataclasses.replace(found, iterations=done + found.iterations, log=log)
+    return ctrl, bundle(sent), bundle(whole), jnp.stack([found.status, found.iterations])
 
 
-@jax.jit(static_argnums=1)
-def _follow(sys: System, latency: float, plan: Plan, sent: Sent, state: State, times: Array) -> Any:
-    return receding.follow(sys, latency, plan, sent, state, Moment(*times))
+@jax.jit
+def _follow(sys: Any, rest: Any, plan: Any, sent: Any, state: State, times: Array) -> Any:
+    task = _opened(sys, rest)
+    ctrl, sent, sound = receding.follow(task, plan.open(), sent.open(), state, Moment(*times))
+    return ctrl, bundle(sent), sound
+
+
+def begin(loaded: Loaded, state: State, clock: Reading) -> tuple[Held, Bundle[Sent]]:
+    """What an episode starts from."""
+    plan, sent = _begin(loaded.sys, loaded.rest, state)
+    _ = plan.contents  # so that reading a later plan compiles nothing
+    return Held(plan, clock.now, clock.now), sent
 
 
 def _moment(held: Held, clock: Reading) -> list[float]:
     return [clock.seen, clock.elapsed, clock.now - held.start]
 
 
-def follow(
-    task: Task, held: Held, sent: Sent, state: State, clock: Reading
-) -> tuple[Array, Sent, bool]:
-    """The feedback law of a plan, the new record, and whether the measurement was sound."""
-    times = np.array(_moment(held, clock))
-    ctrl, sent, sound = _follow(task.sys, task.latency, held.plan, sent, state, times)
+def follow(job: Job) -> tuple[Array, Bundle[Sent], bool]:
+    """The feedback law of the held plan, the new record, and whether the measurement was sound."""
+    (_, sys, rest), times = job.loaded, np.array(_moment(job.held, job.clock))
+    ctrl, sent, sound = _follow(sys, rest, job.held.plan, job.sent, job.state, times)
     return ctrl, sent, bool(sound)
 
 
 def solve(job: Job, pace: Pace) -> Result:
     """Replan. If that fails, the result holds the old plan and the control that it gives."""
     began, lead = wall.perf_counter(), [] if job.lead is None else [job.lead]
-    start = job.clock.now + job.task.latency + sum(lead)
-    results: list[Result] = []
+    (task, sys, rest), results = job.loaded, list[Result]()
+    start = job.clock.now + task.latency + sum(lead)
 
-    def run(iterations: int) -> tuple[int, bool]:
+    def run(iterations: int, done: int) -> tuple[int, bool]:
         held = results[-1].held if results else job.held
-        numbers = np.array([*_moment(held, job.clock), iterations, bool(results), *lead])
-        ctrl, sent, plan = _replan(job.task, held.plan, job.sent, job.state, numbers)
-        status = Status(int(plan.status))
+        numbers = np.array([*_moment(held, job.clock), iterations, done, *lead])
+        ctrl, sent, plan, report = _replan(sys, rest, held.plan, job.sent, job.state, numbers)
+        status, used = np.asarray(report).tolist()
         if status != Status.NON_FINITE:
-            results.append(Result(ctrl, sent, Held(plan, job.clock.now, start), status, 0.0))
+            results.append(Result(ctrl, sent, Held(plan, job.clock.now, start), Status(status)))
         elif not results:
-            results.append(Result(ctrl, sent, held, status, 0.0))
-        return int(plan.iterations), status == Status.MAX_ITERATIONS
+            results.append(Result(ctrl, sent, held, Status.NON_FINITE))
+        return used, status == Status.MAX_ITERATIONS
 
     if job.time_budget is None:
-        run(job.iterations)
-        result = results[-1]
+        run(job.iterations, 0)
     else:
-        done = pace.spend(run, job.iterations, began + job.time_budget)
-        result = results[-1]
-        if result.status != Status.NON_FINITE:
-            count = jax.device_put(np.asarray(done, result.held.plan.iterations.dtype))
-            plan = dataclasses.replace(result.held.plan, iterations=count)
-            result = result._replace(held=result.held._replace(plan=plan))
-    return result._replace(seconds=wall.perf_counter() - began)
-
-
-class Worker:
-    """Runs one job at a time in a thread, and learns how long they take on the plant's clock."""
-
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(1, thread_name_prefix="kinegrad-controller")
-        self._durations: collections.deque[float] = collections.deque(maxlen=_REMEMBERED)
-        self._running: tuple[Job, Future[Result]] | None = None
-        self._arrived = math.nan
-
-    @property
-    def is_idle(self) -> bool:
-        return self._running is None
-
-    def submit(self, job: Job, pace: Pace) -> None:
-        ranked, plan = sorted(self._durations) or [0.0], job.held.plan
-        lead = min(ranked[3 * len(ranked) // 4], _LONGEST_LEAD * len(plan.controls) * plan.dt)
-        job, x64 = job._replace(lead=lead), jax.config.read("jax_enable_x64")
-
-        def work() -> Result:
-            with jax.enable_x64(x64):  # the caller may have set it for its own thread only
-                return solve(job, pace)
-
-        self._running, self._arrived = (job, self._pool.submit(work)), math.nan
-
-    def collect(self, now: float) -> tuple[Job, Result, bool] | None:
-        """The job and its result once that is ready and due, and if it is over a knot late."""
-        if self._running is None or not self._running[1].done():
-            return None
-        job, future = self._running
-        due, dt = job.clock.now + (job.lead or 0.0), job.held.plan.dt
-        first = not self._durations
-        if math.isnan(self._arrived):
-            self._arrived = now
-            self._durations.append(now - job.clock.now)
-        if now < due - dt / 100 and future.exception() is None:
-            return None
-        self._running = None
-        return job, future.result(), self._arrived > due + dt and not first
-
-    def close(self) -> None:
-        """Wait for the job that is running, and end the thread."""
-        self._pool.shutdown()
+        pace.spend(run, job.iterations, began + job.time_budget)
+    return results[-1]._replace(seconds=wall.perf_counter() - began)

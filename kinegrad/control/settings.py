@@ -10,15 +10,20 @@ from typing import Any, NamedTuple
 from kinegrad import checks
 from kinegrad.control import defaults, planning
 from kinegrad.control.clocks import seconds
+from kinegrad.control.constraint_terms import as_constraints
 from kinegrad.control.ilqr import ILQR
+from kinegrad.control.options import Solver
 from kinegrad.control.receding import Task
+from kinegrad.control.shooting import Shooting
 from kinegrad.control.terms import as_cost
+from kinegrad.control.user_dynamics import as_dynamics
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 
-_DEFAULT_ITERATIONS = 2
+_ITERATIONS = 2
+_GRADIENT_ITERATIONS = 10  # each costs less than one of another solver, and gains less
 _UNLIMITED = 2**20  # iterations, when only time is limited; exact in float32
 _OWN = ("sys", "state", "horizon", "substeps", "solver", "warm_start")
 _OPTIONS = tuple(name for name in inspect.signature(planning.plan).parameters if name not in _OWN)
@@ -40,8 +45,8 @@ def budget(solver: Any, max_iterations: Any, first_iterations: Any, time_budget:
     if max_iterations is None:
         # A solver's default suits one plan from scratch, and is far too long for each call.
         chosen = solver is not None and solver.max_iterations != type(solver).max_iterations
-        usual = _DEFAULT_ITERATIONS if time_budget is None else _UNLIMITED
-        max_iterations = solver.max_iterations if chosen else usual
+        usual = _GRADIENT_ITERATIONS if isinstance(solver, Shooting) else _ITERATIONS
+        max_iterations = solver.max_iterations if chosen else _UNLIMITED if time_budget else usual
     if first_iterations is not None:
         first_iterations = checks.positive_integer("first_iterations", first_iterations)
     most = checks.positive_integer("max_iterations", max_iterations)
@@ -55,8 +60,7 @@ def task(
     if not sys.nu:
         raise ArgumentError("This model has no actuators to control. Add some to its file.")
     solver = ILQR() if solver is None else solver
-    if isinstance(solver, type) or not hasattr(solver, "max_iterations"):
-        raise ArgumentError(f"solver must be one such as mpc.ILQR(), not {solver!r:.60}.")
+    checks.check_type("solver", solver, Solver, "mpc.ILQR(), Shooting(), MPPI() or CEM()")
     latency = seconds("latency", latency)
     if not 0 <= latency < math.inf:
         raise ArgumentError(f"latency must be at least 0 seconds, not {latency}.")
@@ -93,6 +97,8 @@ def changed(task: Task, changes: dict[str, Any]) -> Task:
         options.pop("goal", None)
     for name in changes.keys() & {"cost", "final_cost"}:
         changes[name] = as_cost(name, changes[name], final=name == "final_cost")
-    if isinstance(changes.get("constraints"), list):
-        changes["constraints"] = tuple(changes["constraints"])
+    if "constraints" in changes:
+        changes["constraints"] = as_constraints(changes["constraints"])
+    if "dynamics" in changes:
+        changes["dynamics"] = as_dynamics(changes["dynamics"])
     return dataclasses.replace(task, sys=sys, options=options | changes)
