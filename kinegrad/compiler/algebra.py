@@ -49,6 +49,7 @@ class Algebra(Graph):
         super().__init__()
         self.false, self.true = self.const(False, BOOL), self.const(True, BOOL)
         self.enabled = self.true  # which lanes reach the code being built
+        self.calls: dict[Any, Any] = {}  # results of kernels, by their arguments
 
     def like(self, i: int, x: Any) -> int:
         return self.const(x, self.dtype[i])

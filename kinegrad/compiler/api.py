@@ -1,4 +1,4 @@
-"""`kernel`, and two helpers for writing derivative rules."""
+"""`kernel`, and helpers for writing kernels and their derivative rules."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from kinegrad.compiler import cache, jax_internals, lowering, primitive
 from kinegrad.compiler.jax_internals import Spec
+from kinegrad.compiler.program import UNREAD
 from kinegrad.compiler.rows import Row, flat_jvp
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,6 +61,14 @@ def reads(fn: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
     sources = [own >> len(captured) for own in jax_internals.to_program(jaxpr).sources]
     flags = [any(own >> k & 1 for own in sources) for k in range(len(flat))]
     return tuple(tree.unflatten(flags))
+
+
+def unread(like: Any) -> Any:
+    """Arrays like these, for the side of a `cond` whose result will never be used.
+
+    They are zeros on XLA. In a kernel they hold anything, and take no time to write.
+    """
+    return jax.tree.map(lambda x: checkpoint_name(jax.numpy.zeros(x.shape, x.dtype), UNREAD), like)
 
 
 def _flatten(tree: Any) -> tuple[list[Any], Any]:

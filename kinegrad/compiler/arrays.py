@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from kinegrad.compiler.algebra import Algebra
-from kinegrad.compiler.graph import INDEX, code_of
+from kinegrad.compiler.graph import BOOL, INDEX, code_of
 from kinegrad.compiler.program import NotCompilableError
 
 LONG = 1024  # lazy arrays with more elements than this are handled by loops
@@ -84,7 +84,7 @@ def as_index(g: Algebra, ids: Ids) -> Index:
         return each(lambda i: max(min(g.value[i], 1 << 30), -(1 << 30)), ids)
 
     def narrow(i: int) -> int:
-        if g.op[i] != "index" and int(g.dtype[i][1]) >= 4:
+        if g.op[i] != "index" and int(g.dtype[i][1]) >= 4 and not _surely_within(g, i, 1 << 30):
             i = g.minimum(i, g.like(i, 1 << 30))
             i = g.maximum(i, g.like(i, -(1 << 30))) if g.dtype[i][0] == "i" else i
         return g.convert(i, INDEX)
@@ -98,7 +98,19 @@ def clip(g: Algebra, index: Index, highest: int) -> Index:
     if highest == 0:
         return np.zeros(np.broadcast_shapes(index.ids.shape, index.offset.shape), int)
     low, high = g.const(0, INDEX), g.const(highest, INDEX)
-    return Dynamic(g, each(lambda i: g.minimum(g.maximum(i, low), high), index_nodes(g, index)))
+
+    def clipped(i: int) -> int:
+        return i if _surely_within(g, i, highest) else g.minimum(g.maximum(i, low), high)
+
+    return Dynamic(g, each(clipped, index_nodes(g, index)))
+
+
+def _surely_within(g: Algebra, i: int, highest: int) -> bool:
+    """Whether an index comes from a table of constants that are all in range."""
+    if g.op[i] != "load" or g.op[g.args[i][0]] != "table":
+        return False
+    values = np.frombuffer(g.attr[g.args[i][0]], g.dtype[i])
+    return bool(values.min() >= 0 and values.max() <= highest)
 
 
 def within(g: Algebra, index: Index, highest: int) -> Ids:
@@ -154,7 +166,7 @@ def constant(g: Algebra, values: Any) -> Array:
     if values.dtype == np.dtype([("float0", "V")]):  # the tangent of an integer
         return np.full(values.shape, g.false)
     dtype = code_of(values.dtype)
-    if values.size > MAX_UNROLLED:
+    if values.size > (LONG if values.ndim == 1 and dtype != BOOL else MAX_UNROLLED):
         return in_memory(g, g.table(values, dtype), values.shape)
     if values.ndim == 0:
         return np.array(g.const(values.item(), dtype))

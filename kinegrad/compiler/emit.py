@@ -13,8 +13,9 @@ from kinegrad.compiler.graph import BOOL, INDEX, Graph
 from kinegrad.compiler.instructions import Writer, integers, literal, mangled, type_of
 from kinegrad.compiler.machine import Target
 from kinegrad.compiler.matmul import matmul_function
-from kinegrad.compiler.schedule import Repeat, Segment, Statement, Step, When, cost, schedule
+from kinegrad.compiler.schedule import cost, schedule
 from kinegrad.compiler.scratch import allocate, stored_dtype
+from kinegrad.compiler.steps import Repeat, Segment, Statement, Step, When
 
 _PARAMETERS = "ptr noalias align 64 %scratch, ptr noalias %io, i64 %first, i64 %rows"
 _ARGUMENTS = "ptr %scratch, ptr %io, i64 %first, i64 %rows"
@@ -40,6 +41,7 @@ class _Module:
         self.scratch = allocate(g, self.schedule, lanes)
         self.declarations: dict[str, None] = {}
         self.functions: list[str] = []
+        self.running: list[int] = []  # the tests of the while loops that are being written
         self._segments = 0
 
     def lanes_of(self, i: int) -> int:
@@ -89,7 +91,9 @@ class _Module:
         w.do(f"br label %{test}")
         w.start(test)
         done = self._enter_if(w, s.control, True)
+        self.running.append(s.control)
         self._statements(w, s.body)
+        self.running.pop()
         w.do(f"br label %{test}")
         w.start(done)
 
@@ -113,6 +117,8 @@ class _Steps:
                 self.assign(target, self.value(sources[0], lanes))
             elif kind == "blend":
                 self.assign(target, self._select(sources[1], target, sources[0], lanes))
+            elif kind == "update":
+                self._update(target, sources[0], sources[1:], detail)
             elif kind == "compute" and target in self.g.size:
                 self._fill(target)
             elif kind == "compute":
@@ -160,9 +166,20 @@ class _Steps:
 
     def _select(self, condition: int, yes: int, no: int, lanes: int) -> str:
         kind, width = type_of(self.g.dtype[yes], lanes), self.module.lanes_of(condition)
+        if width == 1 and condition in self.module.running:
+            return self.value(yes, lanes)
         test = f"{type_of(BOOL, width)} {self.value(condition, width)}"
         a, b = self.value(yes, lanes), self.value(no, lanes)
         return self.w.let(f"select {test}, {kind} {a}, {kind} {b}")
+
+    def _update(self, i: int, new: int, conditions: Sequence[int], wanted: Sequence[bool]) -> None:
+        lanes = self.module.lanes_of(i)
+        kind, value = type_of(self.g.dtype[i], lanes), self.value(new, lanes)
+        for condition, flag in zip(conditions, wanted, strict=True):
+            yes, no = (value, self.value(i, lanes))[:: 1 if flag else -1]
+            test = f"{type_of(BOOL, lanes)} {self.value(condition, lanes)}"
+            value = self.w.let(f"select {test}, {kind} {yes}, {kind} {no}")
+        self.assign(i, value)
 
     def _compute(self, i: int, lanes: int) -> str:
         g, w, op = self.g, self.w, self.g.op[i]

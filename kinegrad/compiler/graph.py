@@ -98,6 +98,12 @@ class Graph:
             self._shared[dtype, x] = i
         return i
 
+    def unread(self, dtype: str) -> int:
+        """A zero that nothing will look at, so that a branch need not write it."""
+        i = self.node("const", dtype, (), "unread")
+        self.value[i] = self.value[self.const(0, dtype)]
+        return i
+
     def buffer(self, op: str, dtype: str, args: tuple[int, ...], attr: Any, size: int) -> int:
         if size > MAX_BUFFER:
             raise NotCompilableError(f"one of its arrays has more than {MAX_BUFFER:,} elements")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -90,6 +90,7 @@ class Placement:
         self.bodies: dict[int, list[Region]] = {}
         self.members: dict[int, list[int]] = defaultdict(list)
         self.live = set(live)
+        self.readers = Counter(source for i in live for source in _reads(g, i))
         self._uses: dict[int, dict[Region, None]] = defaultdict(dict)
         self._use(roots, self.per_block)
         for i in reversed(live):

@@ -13,6 +13,8 @@ import numpy as np
 
 from kinegrad.compiler.memo import memo
 
+UNREAD = "kinegrad.unread"  # the checkpoint name that marks a value that nothing will look at
+
 
 class NotCompilableError(Exception):
     """The function has no native form. The message says why; XLA runs it instead."""

@@ -3,57 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kinegrad.compiler.graph import Graph
+from kinegrad.compiler.in_place import write_in_place
 from kinegrad.compiler.placement import MEMBERS, Placement, Region
+from kinegrad.compiler.steps import Repeat, Segment, Statement, Step, When
 
 SEGMENT_STEPS = 400  # short functions keep LLVM's time linear in the size of the graph
-
-
-class Step(NamedTuple):
-    """One of:
-
-    compute    `target` is its own node's operation
-    reserve    `target` is a buffer that later steps fill
-    move       `target = sources[0]`
-    blend      `target = sources[0]`, in the lanes where `sources[1]` is false
-    store      `sources[0]`, a value or a buffer, goes to `target` at the offset `detail[0]`,
-               plus `detail[1]` times `sources[1]` if there is one
-    export     the buffer `sources[0]` is result number `detail`
-    """
-
-    kind: str
-    target: int | None
-    sources: tuple[int, ...] = ()
-    detail: Any = None
-
-
-@dataclass(eq=False)
-class Segment:
-    steps: list[Step]
-
-
-@dataclass(eq=False)
-class Repeat:
-    """`count` times with `control` as the counter, or else while `control` holds in any lane."""
-
-    control: int
-    count: int | None
-    body: list[Statement]
-
-
-@dataclass(eq=False)
-class When:
-    """Runs if `control == wanted` in any lane."""
-
-    control: int
-    wanted: bool
-    body: list[Statement]
-
-
-Statement = Segment | Repeat | When
 
 
 class Schedule(NamedTuple):
@@ -155,6 +112,7 @@ class _Orderer:
         yield from (Step("move", c, (loop.initial[c],)) for c in carries)
         moves = [Step("move", c, (loop.following[c],)) for c in carries if loop.following[c] != c]
         body = self.region(self.placement.bodies[unit][0], stores + moves, late=len(moves))
+        body = write_in_place(g, self.placement, unit, body)
         yield Repeat(loop.going if loop.count is None else loop.index, loop.count, body)
 
     def _branch(self, unit: int) -> Iterator[Step | Statement]:
@@ -162,9 +120,11 @@ class _Orderer:
         (condition,), (yes, no) = g.args[unit], self.placement.bodies[unit]
         kind = "blend" if condition in self.placement.varying else "move"
         taken = [Step("move", i, (g.args[i][1],)) for i in members]
-        skipped = [Step(kind, i, (g.args[i][2], condition)) for i in members]
+        read = [i for i in members if g.args[i][2] != g.unread(g.dtype[i])]
+        skipped = [Step(kind, i, (g.args[i][2], condition)) for i in read]
         yield When(condition, True, self.region(yes, taken))
-        yield When(condition, False, self.region(no, skipped))
+        if skipped:
+            yield When(condition, False, self.region(no, skipped))
 
 
 def _cut(items: Sequence[Step | Statement]) -> list[Statement]:

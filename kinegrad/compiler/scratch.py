@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kinegrad.compiler.graph import Graph
-from kinegrad.compiler.schedule import Repeat, Schedule, Segment, Statement
+from kinegrad.compiler.schedule import Schedule
+from kinegrad.compiler.steps import Repeat, Segment, Statement
 
 ALIGNMENT = 64
 

@@ -14,7 +14,7 @@ from kinegrad.compiler.algebra import Algebra
 from kinegrad.compiler.arrays import Array, Dynamic, Ids, Index
 from kinegrad.compiler.graph import BOOL, Loop, code_of
 from kinegrad.compiler.grid import Axes, Grid
-from kinegrad.compiler.program import Equation, NotCompilableError, Program
+from kinegrad.compiler.program import UNREAD, Equation, NotCompilableError, Program
 from kinegrad.compiler.rules.elementwise import mapped
 from kinegrad.compiler.rules.shapes import reshape
 from kinegrad.compiler.scalarize import lowers, run
@@ -95,7 +95,20 @@ def run_on_grid(g: Algebra, row: Any, grid: Grid, axes: Axes, args: Sequence[Arr
 
 @lowers("kernel")
 def _kernel(g: Algebra, eqn: Equation, *args: Array) -> list[Array]:
-    return run_on_grid(g, eqn.params["row"], eqn.params["grid"], eqn.params["axes"], args)
+    """Loops are never shared as nodes are, so equal calls share their whole result."""
+    row, grid, axes = eqn.params["row"], eqn.params["grid"], eqn.params["axes"]
+    given = (x.buffer or x if isinstance(x, arrays.Lazy) else x.tobytes() for x in args)
+    key = (row.key or row, grid, axes, g.enabled, *given)
+    if key not in g.calls:
+        g.calls[key] = run_on_grid(g, row, grid, axes, args)
+    return list(g.calls[key])
+
+
+@lowers("name")
+def _name(g: Algebra, eqn: Equation, x: Array) -> Array:
+    if eqn.params["name"] != UNREAD or eqn.out_types[0].dtype.kind not in "fi":
+        return x
+    return np.full(x.shape, g.unread(code_of(eqn.out_types[0].dtype)))
 
 
 @lowers("scan")

@@ -177,7 +177,7 @@ def _bitcast(g: Algebra, eqn: Equation, x: Array) -> Array:
     return _result(g, eqn, lambda i: g.node("bitcast", dtype, (i,)), x)
 
 
-@lowers("stop_gradient", "copy", "copy_p", "name", "optimization_barrier", "pvary", "reshard")
+@lowers("stop_gradient", "copy", "copy_p", "optimization_barrier", "pvary", "reshard")
 def _identity(g: Algebra, eqn: Equation, *args: Array) -> list[Array]:
     return list(args)
 

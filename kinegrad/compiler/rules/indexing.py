@@ -15,6 +15,7 @@ from kinegrad.compiler.program import Equation, NotCompilableError
 from kinegrad.compiler.rules.shapes import overlay, window
 from kinegrad.compiler.scalarize import lowers
 
+_BRANCHED_WINDOW = 12  # elements from which skipping a write is cheaper than masking it
 _COMBINE: dict[str, Callable[[Algebra, int, int], int]] = {
     "scatter": lambda g, old, new: new,
     "scatter-add": Algebra.add,
@@ -93,7 +94,7 @@ def _gather(g: Algebra, eqn: Equation, x: Array, indices: Array) -> Array:
 
 @lowers(*_COMBINE)
 def _scatter(g: Algebra, eqn: Equation, x: Array, indices: Array, updates: Array) -> Array:
-    """A run-time index becomes one select per place that it could name."""
+    """A run-time index becomes one select, or one branch, per place that it could name."""
     if eqn.name == "scatter" and eqn.params["update_jaxpr"] is not None:
         raise NotCompilableError("there is no rule for `.at[...].apply`")
     if updates.size == 0:
@@ -123,6 +124,11 @@ def _scatter(g: Algebra, eqn: Equation, x: Array, indices: Array, updates: Array
             start + index[sliced[k]] if k in sliced else start for k, start in enumerate(place)
         ]
         columns = np.broadcast_arrays(arrays.ravel(place, x.shape), hit, values)
+        if np.size(hit) == 1 and values.size >= _BRANCHED_WINDOW and not batch and moving:
+            places, before = columns[0].ravel(), result.flat[columns[0].ravel()].tolist()
+            after = [combine(g, *x) for x in zip(before, values.ravel().tolist(), strict=True)]
+            result.flat[places] = g.branch(hit.item(), after, before)
+            continue
         for at, valid, new in zip(*(c.ravel().tolist() for c in columns), strict=True):
             old = int(result.flat[at])
             result.flat[at] = g.select(valid, combine(g, old, new), old)
