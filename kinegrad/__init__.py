@@ -2,6 +2,7 @@
 
 from kinegrad import compiler, constraints, costs, mpc, view
 from kinegrad.dynamics.contact.reading import Contacts, contacts
+from kinegrad.dynamics.contact.softening import Softening
 from kinegrad.dynamics.loading import builtin_models, load
 from kinegrad.dynamics.queries import (
     body_angular_velocity,
@@ -35,6 +36,7 @@ __all__ = [
     "KinegradError",
     "KinegradWarning",
     "ModelError",
+    "Softening",
     "State",
     "System",
     "UnsupportedError",

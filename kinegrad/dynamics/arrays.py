@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -96,6 +97,18 @@ def outer(a: Array, b: Array) -> Array:
 def symmetric(a: Array) -> Array:
     """Reads only the lower triangle, so that the upper one is never computed."""
     return jnp.where(np.tri(a.shape[-1], dtype=bool), a, a.mT)
+
+
+def pack_lower(a: Array) -> Array:
+    """The lower triangle of a matrix, row by row."""
+    return rows(a.ravel(), np.flatnonzero(np.tri(len(a))))
+
+
+def unpack_lower(x: Array) -> Array:
+    """The symmetric matrices whose lower triangles lie along the last axis."""
+    size = math.isqrt(2 * x.shape[-1])
+    places = np.cumsum(np.tri(size, dtype=int)).reshape(size, size) - 1
+    return rows(x.T, np.where(np.tri(size), places, places.T)).T
 
 
 def clamp(x: Array, low: Any, high: Any) -> Array:

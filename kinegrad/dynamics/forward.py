@@ -10,6 +10,7 @@ The derivative differentiates these equations at their solution, never the solve
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,7 @@ from kinegrad.dynamics import fluid, passive, rigid_body, solver
 from kinegrad.dynamics.actuators import actuation
 from kinegrad.dynamics.arrays import assemble, jit, rows, tree_solve
 from kinegrad.dynamics.constraints import constraint_rows
-from kinegrad.dynamics.contact import detection, slots
+from kinegrad.dynamics.contact import detection, response, slots
 from kinegrad.dynamics.kinematics import Configuration
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rigid_body import Bodies
@@ -119,11 +120,10 @@ def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
         keys, overflow = detection.detect(model, bodies.kin)
 
     def constrained() -> tuple[Array, Array]:
-        contacts = slots.gather(model, bodies.kin, state.qvel, keys) if len(keys) else None
+        contacts = response.gather(model, bodies.kin, state.qvel, keys) if len(keys) else None
         warm = jnp.isfinite(state.qacc_warmstart) & s.enabled(Disable.WARMSTART)
-        qacc = solver.solve(
-            s, mass, force, constraints, contacts, jnp.where(warm, state.qacc_warmstart, 0.0)
-        )
+        guess = jnp.where(warm, state.qacc_warmstart, 0.0)
+        qacc = solver.solve(s, bodies.kin, mass, force, constraints, contacts, guess)
         return qacc, mass @ qacc
 
     qacc, total = jax.lax.cond(
@@ -151,25 +151,26 @@ def _implicit_tangent(
     mass = rigid_body.mass_matrix(model, bodies)
     constraints = constraint_rows(model, configuration_of(state), state.qvel)
 
-    def smooth() -> Any:
-        """The tangent of f - M qacc, with qacc held fixed."""
-        if _is_explicit(s):
-            return d_surplus
+    smooth = d_surplus  # the tangent of f - M qacc, with qacc held fixed
+    if not _is_explicit(s):
         rest = (model, bodies, qacc - stepped)
-        return d_surplus - partial_jvp(rigid_body.mass_times, rest, (d_model, d_bodies, None))
+        smooth -= partial_jvp(rigid_body.mass_times, rest, (d_model, d_bodies, None))
 
-    def constraint_tangent() -> Array:
+    def constrained() -> tuple[Array, Array]:
+        """The tangents of qacc and of the constraint force."""
         d_direct: Array = partial_jvp(
             lambda *args: constraint_rows(*args).joint_force(qacc),
             (model, configuration_of(state), state.qvel),
             (d_model, configuration_of(d_state), d_state.qvel),
         )
-        hessian = constraints.hessian(qacc)
+        hessian = mass + constraints.hessian(qacc)
         if len(keys):
             inputs, moved = (model, bodies.kin, state.qvel), (d_model, d_bodies.kin, d_state.qvel)
             d_direct += partial_jvp(slots.joint_force, (*inputs, qacc, keys), (*moved, None, None))
-            hessian += slots.gather(*inputs, keys).linearize(s, qacc, differentiable=True)[1]
-        return d_direct - hessian @ tree_solve(mass + hessian, smooth() + d_direct)
+            d_qacc = response.stiffness(*inputs, qacc, keys).solve(hessian, smooth + d_direct)
+        else:
+            d_qacc = tree_solve(hessian, smooth + d_direct)
+        return d_qacc, mass @ d_qacc - smooth
 
     # Dry friction has a slope even where there is none yet.
     rubs = [d_model.dof_frictionloss, *[d_model.tendon_frictionloss] * (s.ntendon > 0)]
@@ -178,8 +179,9 @@ def _implicit_tangent(
         | jnp.any(keys[:1] >= 0)
         | any(tangent is not None for tangent in rubs)
     )
-    d_constraint = jax.lax.cond(engaged, constraint_tangent, lambda: jnp.zeros_like(qacc))
-    d_qacc = tree_solve(mass, smooth() + d_constraint)
+    d_qacc, d_constraint = jax.lax.cond(
+        engaged, constrained, lambda: (tree_solve(mass, smooth), jnp.zeros_like(qacc))
+    )
     if _is_explicit(s):
         return d_qacc, d_qacc, None
     return (
@@ -189,5 +191,25 @@ def _implicit_tangent(
     )
 
 
+@library_kernel
+def solution_at(model: Model, state: State) -> Accelerations:
+    return accelerations(model, state)[0]
+
+
+def _tangent(args: Any, solution: Accelerations, tangents: Any) -> Any:
+    (model, state, _), s = args, args[0].structure
+    if not (s.softening and s.softening.derivatives_only and len(s.contact_pairs)):
+        return _implicit_tangent(args, solution, tangents)
+    softening = dataclasses.replace(s.softening, derivatives_only=False)
+    soft = dataclasses.replace(s, softening=softening)
+
+    def softened(model: Model, state: State) -> tuple[Array, ...]:
+        model = dataclasses.replace(model, structure=soft)
+        warm = dataclasses.replace(state, qacc_warmstart=solution[0])
+        return attach(model, state, solution_at(*jax.lax.stop_gradient((model, warm))))[:2]
+
+    return *partial_jvp(softened, (model, state), tangents[:2]), None
+
+
 # The identity on a solution of `accelerations`, with the derivative that such a solution has.
-attach = library_kernel(_given, jvp=_implicit_tangent)
+attach = library_kernel(_given, jvp=_tangent)

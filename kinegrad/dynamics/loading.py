@@ -12,6 +12,8 @@ import numpy as np
 
 from kinegrad import checks
 from kinegrad.dynamics import looks
+from kinegrad.dynamics.contact import keys
+from kinegrad.dynamics.contact.hulls import hull_tables
 from kinegrad.dynamics.contact.pairs import COLLISIONS, default_max_contacts, pair_table
 from kinegrad.dynamics.parameters import FIELDS, OPTIONS, find_pins
 from kinegrad.dynamics.structure import SIZES, TABLES, Structure
@@ -91,13 +93,19 @@ def load(
         disableflags=int(m.opt.disableflags),
         disableactuator=int(m.opt.disableactuator),
         contact_pairs=pairs,
+        hulls=hull_tables(m, np.unique(pairs[:, :2])),
         max_contacts=default_max_contacts(m),
+        softening=None,
         elliptic=bool(m.opt.cone),
         fricmix=int(m.opt.fricmix),
         solmix=int(m.opt.solmix),
         noslip=bool(m.opt.noslip_iterations),
         looks=looks.of_model(m, visuals, leaves),
     )
+    if not keys.all_fit(structure):
+        raise UnsupportedError(
+            f"{len(pairs):,} pairs of geoms are too many for meshes this fine. Set maxhullvert."
+        )
     return System(structure, **leaves)
 
 

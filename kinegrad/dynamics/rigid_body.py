@@ -19,6 +19,7 @@ from kinegrad.dynamics.kinematics import (
 )
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rotations import cross, skew
+from kinegrad.dynamics.structure import Structure
 
 
 class Bodies(NamedTuple):
@@ -87,12 +88,12 @@ def mass_matrix(model: Model, bodies: Bodies) -> Array:
         matvec(inertia, angular) + cross(moment, linear),
         mass[:, None] * linear + cross(angular, moment),
     )
-    return _from_momenta(model, bodies.kin, momentum) + tendons.armature(model)
+    return _from_momenta(model.structure, bodies.kin, momentum) + tendons.armature(model)
 
 
-def _from_momenta(model: Model, kin: Kinematics, momentum: Array) -> Array:
+def _from_momenta(s: Structure, kin: Kinematics, momentum: Array) -> Array:
     """A symmetric matrix (nv, nv), from what each dof's motion does to all that it carries."""
-    lower = jnp.where(model.structure.topology.supports, dot(momentum[:, None], kin.axes), 0)
+    lower = jnp.where(s.topology.supports, dot(momentum[:, None], kin.axes), 0)
     return symmetric(lower)
 
 
@@ -101,8 +102,13 @@ def joint_matrix(model: Model, kin: Kinematics, turning: Array, moving: Array) -
     arm = skew(kin.com)
     coupling = matmul(arm, moving)
     spatial = jnp.block([[turning + matmul(coupling, arm.mT), coupling], [coupling.mT, moving]])
-    composite = jnp.tensordot(model.structure.topology.moves.T, symmetric(spatial), 1)
-    return _from_momenta(model, kin, matvec(composite, kin.axes))
+    return from_spatial(model.structure, kin, symmetric(spatial))
+
+
+def from_spatial(s: Structure, kin: Kinematics, spatial: Array) -> Array:
+    """(nv, nv) from each body's symmetric (6, 6) resistance to a twist about its origin."""
+    composite = jnp.tensordot(s.topology.moves.T, spatial, 1)
+    return _from_momenta(s, kin, matvec(composite, kin.axes))
 
 
 def gyroscopic_slope(model: Model, bodies: Bodies, qvel: Array) -> Array:

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.arrays import matvec, tree_solve
+from kinegrad.dynamics.arrays import tree_solve
 from kinegrad.dynamics.constraints import Rows
-from kinegrad.dynamics.contact import cones
-from kinegrad.dynamics.contact.slots import Slots
+from kinegrad.dynamics.contact import cones, response
+from kinegrad.dynamics.contact.response import Slots
+from kinegrad.dynamics.kinematics import Kinematics
 from kinegrad.dynamics.structure import Structure
 
 # Both limits are guards against rounding. Solves end long before them.
@@ -30,25 +31,35 @@ _Probe = Callable[[Array], tuple[Array, Array, Array]]
 
 
 def solve(
-    s: Structure, mass: Array, force: Array, rows: Rows, contacts: Slots | None, guess: Array
+    s: Structure,
+    kin: Kinematics,
+    mass: Array,
+    force: Array,
+    rows: Rows,
+    contacts: Slots | None,
+    guess: Array,
 ) -> Array:
     eps = np.finfo(guess.dtype).eps
 
     def iterate(carry: Any) -> Any:
         qacc, _, count = carry
-        momentum, pushed, hessian = mass @ qacc, rows.joint_force(qacc), mass + rows.hessian(qacc)
-        if contacts is not None:
-            of_contacts = contacts.linearize(s, qacc)
-            pushed, hessian = pushed + of_contacts[0], hessian + of_contacts[1]
-        gradient = momentum - force - pushed
-        direction = -tree_solve(hessian, gradient)
+        momentum, hessian = mass @ qacc, mass + rows.hessian(qacc)
+        gradient, line = momentum - force - rows.joint_force(qacc), None
+        if contacts is None:
+            direction = -tree_solve(hessian, gradient)
+        else:
+            before = response.motions(s, kin, contacts, qacc)
+            pushed, stiffness = response.linearize(s, kin, contacts, before)
+            gradient -= pushed
+            direction = -stiffness.solve(hessian, gradient)
+            line = contacts, before, response.motions(s, kin, contacts, direction)
 
         slope, scale = direction @ gradient, qacc @ momentum + jnp.abs(qacc @ force)
         smooth = direction @ (momentum - force), direction @ mass @ direction
         # A step this small changes the cost by less than rounding, and leaves its square as error.
         worthwhile = -slope > eps * 1e-3 * scale
         length, bent = _line_search(
-            _probe(s, rows, contacts, qacc, direction, *smooth), slope, worthwhile
+            _probe(s, rows, line, qacc, direction, *smooth), slope, worthwhile
         )
         return qacc + length * direction, bent, count + 1
 
@@ -62,7 +73,7 @@ def solve(
 def _probe(
     s: Structure,
     rows: Rows,
-    contacts: Slots | None,
+    line: tuple[Slots, Array, Array] | None,  # the contacts, their motion and its change
     qacc: Array,
     direction: Array,
     slope: Array,
@@ -71,9 +82,8 @@ def _probe(
     pull, rate = rows.pull(qacc), rows.jacobian @ direction
 
     def probe(length: Array) -> tuple[Array, Array, Array]:
-        def add(total: Any, jacobian: Array, cone: cones.Cone) -> Any:
-            before, change = matvec(jacobian, qacc), matvec(jacobian, direction)
-            after = before + length * change
+        def add(total: Any, slot: Slots, before: Array, change: Array) -> Any:
+            cone, after = slot.cone, before + length * change
             force, growth = jax.jvp(lambda x: cones.force(s, cone, x), (after,), (change,))
             bent = cones.bends(s, cone, before, after)
             return total[0] - change @ force, total[1] - change @ growth, total[2] | bent
@@ -87,7 +97,7 @@ def _probe(
             inertia + rate @ (rows.stiffness(moved) * rate),
             jnp.any(crossed & (rows.low < rows.high)),
         )
-        return total if contacts is None else contacts.fold(add, total)
+        return total if line is None else response.fold(line[0], add, total, *line[1:])
 
     return probe
 

@@ -9,9 +9,11 @@ from enum import IntEnum, IntFlag
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from kinegrad.checks import unknown_name
+from kinegrad.dynamics.contact.softening import Softening
 from kinegrad.dynamics.looks import Looks
 from kinegrad.dynamics.topology import Topology
 
@@ -40,7 +42,7 @@ TABLES = (
     *("key_time", "key_qpos", "key_qvel", "key_act", "key_ctrl", "key_mpos", "key_mquat"),
     *("body_simple", "dof_simplenum", "tendon_type", "tendon_num", "wrap_objid", "tendon_limited"),
     *("tendon_actfrclimited", "eq_type", "eq_objtype", "eq_obj1id", "eq_obj2id", "eq_active0"),
-    *("geom_type", "geom_bodyid", "geom_priority"),
+    *("geom_type", "geom_bodyid", "geom_priority", "body_rootid"),
 )
 
 
@@ -84,6 +86,7 @@ class Activation(IntEnum):
     FILTEREXACT = 3
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True, eq=False, repr=False)
 class Structure:
     """MjModel's sizes and tables are attributes, under their own names."""
@@ -97,7 +100,9 @@ class Structure:
     disableflags: int
     disableactuator: int
     contact_pairs: np.ndarray  # from `pair_table`
+    hulls: Mapping[str, np.ndarray]  # from `hull_tables`
     max_contacts: int
+    softening: Softening | None
     elliptic: bool
     fricmix: int
     solmix: int
@@ -112,10 +117,11 @@ class Structure:
     @cached_property
     def _digest(self) -> str:
         options = (self.timestep, self.integrator, self.disableflags, self.disableactuator)
-        contact = (self.max_contacts, self.elliptic, self.fricmix, self.solmix, self.noslip)
+        mixing = (self.fricmix, self.solmix)
+        contact = (self.max_contacts, self.softening, self.elliptic, mixing, self.noslip)
         digest = hashlib.sha256(repr((self.sizes, self.names, options, contact)).encode())
         digest.update(self.contact_pairs.tobytes())
-        for name, array in sorted({**self.tables, **self.pins}.items()):
+        for name, array in sorted({**self.tables, **self.pins, **self.hulls}.items()):
             digest.update(name.encode() + array.tobytes())
         return digest.hexdigest()[:32]
 

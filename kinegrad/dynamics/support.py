@@ -8,7 +8,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from kinegrad.dynamics.contact.colliders import COLLIDERS
+from kinegrad.dynamics.contact.colliders import Geom
 from kinegrad.dynamics.contact.pairs import pair_table
 from kinegrad.dynamics.structure import INTEGRATORS, Activation, Disable, Equality, Transmission
 
@@ -68,17 +68,15 @@ def _options(m: Any) -> Iterator[str]:
 
 def _contacts(m: Any, collisions: str) -> Iterator[str]:
     pairs = pair_table(m, collisions)[:, :2]
-    pair = next((p for p in pairs if tuple(m.geom_type[p]) not in COLLIDERS), None)
-    if pair is not None:
-        first, second = (element(m, "geom", geom) for geom in pair)
-        kinds = " and ".join(enum_word(mujoco.mjtGeom, kind).lower() for kind in m.geom_type[pair])
-        narrower = (
-            "" if m.body_dofnum[m.body_weldid[m.geom_bodyid[pair]]].min() == 0 else '"world" or '
-        )
-        yield (
-            f"Contact between {kinds} is not supported, and {first} can collide with {second}. "
-            f'Load with collisions={narrower}"none".'
-        )
+    for geom in np.unique(pairs):
+        kind, name = m.geom_type[geom], element(m, "geom", geom)
+        if kind not in list(Geom) or kind == Geom.HFIELD:
+            yield (
+                f"Contact with the {enum_word(mujoco.mjtGeom, kind).lower()} {name} is not "
+                'supported. Use a plane or convex shapes, or load with collisions="none".'
+            )
+        elif kind == Geom.MESH and m.mesh_graphadr[m.geom_dataid[geom]] < 0:
+            yield f"The mesh {name} has no hull. Set its contype before the model is compiled."
     if not len(pairs):
         return
     flags = mujoco.mjtEnableBit

@@ -14,12 +14,13 @@ import numpy as np
 from kinegrad import checks
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.dynamics import constants
+from kinegrad.dynamics.contact.softening import Softening
 from kinegrad.dynamics.parameters import FIELDS, Parameters, keeps_pins
 from kinegrad.dynamics.state import State, build_state
 from kinegrad.dynamics.structure import INTEGRATORS, SIZES, TABLES, Structure
 from kinegrad.errors import ArgumentError
 
-_OPTIONS = ("timestep", "integrator", "max_contacts")
+_OPTIONS = ("timestep", "integrator", "max_contacts", "softening")
 _FIXED = (*SIZES, *TABLES, "disableflags", "disableactuator")
 _COMPUTED = tuple(name for name in constants.DERIVED if name not in constants.SOURCES)
 _REPLACEABLE = tuple(name for name in FIELDS if name not in _COMPUTED)
@@ -89,8 +90,9 @@ class System(Parameters):
             or (not is_tracer(examined[name]) and keeps_pins(name, examined[name], entries))
         }
         structure = self.structure
-        if options or len(pins) < len(structure.pins):
-            tables = self._tables_after(values)
+        tables = self._tables_after(values)
+        simple = tables["body_simple"].sum() == structure.body_simple.sum()
+        if options or len(pins) < len(structure.pins) or not simple:
             structure = _with_options(
                 dataclasses.replace(structure, pins=pins, tables=tables), options
             )
@@ -153,6 +155,9 @@ def _with_options(structure: Structure, options: dict[str, Any]) -> Structure:
                 raise checks.unknown_name("integrator", value, INTEGRATORS)
         elif name == "max_contacts":
             options[name] = checks.positive_integer(name, value)
+        elif name == "softening":
+            if value is not None:
+                checks.check_type(name, value, Softening, "kinegrad.Softening(...) or None")
         else:
             value = checks.as_array(name, value)
             if value.ndim or not 0 < value < math.inf:

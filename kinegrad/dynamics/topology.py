@@ -53,6 +53,8 @@ class Topology:
 
         parents = np.concatenate([[-1], m["body_parentid"][1:]])
         self.moves = _ancestors(parents)[:, m["dof_bodyid"]]  # [body, dof]
+        # The nearest body with a joint, at or above each body. It is 0 for one that cannot move.
+        self.carrier = (self.moves * m["dof_bodyid"]).max(1, initial=0).astype(np.int32)
         self.supports = _ancestors(m["dof_parentid"])  # [i, j]: dof j is i or above it
         self.related = self.supports + self.supports.T > 0  # one of two dofs carries the other
         self.carries = np.tril(self.supports, -1)  # dof j moves the axis of i

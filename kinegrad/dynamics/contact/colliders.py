@@ -29,12 +29,14 @@ class Geom(IntEnum):
     ELLIPSOID = 4
     CYLINDER = 5
     BOX = 6
+    MESH = 7
 
 
 class Shape(NamedTuple):
     pos: Array
     rot: Array
     size: Array
+    geom: Array
 
     @property
     def axis(self) -> Array:
@@ -55,13 +57,20 @@ def direction(v: Array, otherwise: Any) -> Array:
     return jnp.where(usable, v * jax.lax.rsqrt(jnp.where(usable, size_sq, 1.0)), otherwise)
 
 
-def _on_plane(plane: Shape, lowest: Array) -> Points:
+def tangents_of(normal: Array) -> Array:
+    """(2, 3): the rest of MuJoCo's default frame for a unit normal."""
+    axis = jnp.where(jnp.abs(normal[1]) < 0.5, np.array([0.0, 1, 0]), np.array([0.0, 0, 1]))
+    first = direction(axis - normal * dot(normal, axis), 0.0)
+    return jnp.stack([first, cross(normal, first)])
+
+
+def on_plane(plane: Shape, lowest: Array) -> Points:
     distance, normal = dot(lowest - plane.pos, plane.axis), jnp.tile(plane.axis, (len(lowest), 1))
     return Points(distance, lowest - normal * distance[:, None] / 2, normal, jnp.zeros(3))
 
 
 def _plane_sphere(plane: Shape, sphere: Shape) -> Points:
-    return _on_plane(plane, (sphere.pos - sphere.size[0] * plane.axis)[None])
+    return on_plane(plane, (sphere.pos - sphere.size[0] * plane.axis)[None])
 
 
 def _ends(capsule: Shape) -> Array:
@@ -70,20 +79,20 @@ def _ends(capsule: Shape) -> Array:
 
 def _plane_capsule(plane: Shape, capsule: Shape) -> Points:
     lowest = _ends(capsule) - capsule.size[0] * plane.axis
-    return _on_plane(plane, lowest)._replace(tangent=capsule.axis)
+    return on_plane(plane, lowest)._replace(tangent=capsule.axis)
 
 
 def _plane_ellipsoid(plane: Shape, ellipsoid: Shape) -> Points:
     stretched = ellipsoid.size * matvec(ellipsoid.rot.T, plane.axis)
     reach = matvec(ellipsoid.rot, ellipsoid.size * stretched / length(stretched))
-    return _on_plane(plane, (ellipsoid.pos - reach)[None])
+    return on_plane(plane, (ellipsoid.pos - reach)[None])
 
 
 def _plane_box(plane: Shape, box: Shape) -> Points:
     """The lower corner of each of the four diagonals."""
     corners = matvec(box.rot, np.array([[1, 1, 1], [-1, 1, 1], [1, -1, 1], [-1, -1, 1]]) * box.size)
     upper = dot(corners, plane.axis)[:, None] >= 0
-    return _on_plane(plane, box.pos + jnp.where(upper, -corners, corners))
+    return on_plane(plane, box.pos + jnp.where(upper, -corners, corners))
 
 
 def _plane_cylinder(plane: Shape, cylinder: Shape) -> Points:
@@ -99,7 +108,7 @@ def _plane_cylinder(plane: Shape, cylinder: Shape) -> Points:
         cap - outward / 2 + sideways,
         cap - outward / 2 - sideways,
     ]
-    return _on_plane(plane, cylinder.pos + jnp.stack(offsets))
+    return on_plane(plane, cylinder.pos + jnp.stack(offsets))
 
 
 def _from_sphere(centre: Array, radius: Array, gap: Array, normal: Array) -> Points:

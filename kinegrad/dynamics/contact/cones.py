@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.arrays import cat, dot, length, symmetric
+from kinegrad.dynamics.arrays import cat, dot, outer, symmetric
 from kinegrad.dynamics.constraints import Tuning, soften
 from kinegrad.dynamics.contact.mixing import Material
 from kinegrad.dynamics.parameters import Model
@@ -24,7 +23,8 @@ class Cone(NamedTuple):
     reference: Array  # acceleration
     weight: Array  # of the normal, or of each edge of a pyramid
     friction: Array  # one fewer than `reference`
-    slope: Array  # the first coefficient of friction, over the square root of `impratio`
+    grip: Array  # `impratio`, over the square of the first coefficient of friction
+    sliding_weight: Array  # of an elliptic cone
 
 
 def dimension(s: Structure) -> int:
@@ -37,21 +37,19 @@ def build(
     """`error` is the distance less the margin, and `invweight` the sum of the two bodies'."""
     s, sliding = model.structure, material.friction[0]
     used = np.arange(1, len(velocity)) < condim
-    friction, slope = (
-        jnp.where(used, material.friction[: len(used)], 0.0),
-        sliding * jax.lax.rsqrt(model.impratio),
-    )
+    friction = jnp.where(used, material.friction[: len(used)], 0.0)
+    slope_sq = sliding**2 * (1 / model.impratio)
     solref = jnp.tile(material.solref, (len(velocity), 1))
     if s.elliptic:
         own = (material.solreffriction != 0).any() & (np.arange(len(velocity)) > 0)
         solref = jnp.where(own[:, None], material.solreffriction, solref)
     else:  # without friction, the first two edges coincide and share the normal's weight
-        invweight *= 2 * jnp.where(condim > 1, slope**2 * (1 + sliding**2), 1.0)
+        invweight *= 2 * jnp.where(condim > 1, slope_sq * (1 + sliding**2), 1.0)
     errors = jnp.pad(error[None], (0, len(used)))
     reference, weight = soften(
         s, Tuning(solref, material.solimp, invweight), errors, error, velocity
     )
-    return Cone(reference, weight, friction, slope)
+    return Cone(reference, weight, friction, 1 / slope_sq, weight / (1 + slope_sq))
 
 
 def _edge_pulls(cone: Cone, acceleration: Array) -> Array:
@@ -61,12 +59,20 @@ def _edge_pulls(cone: Cone, acceleration: Array) -> Array:
 
 
 def _elliptic_zones(cone: Cone, acceleration: Array) -> tuple[Array, Array, Array, Array]:
-    """Whether the contact sticks or slides, its scaled tangential lag, and its slide's excess."""
+    """Whether the contact sticks or slides, and its normal and its scaled tangential lag."""
     lag = cone.reference - acceleration
-    normal, tangential = cone.slope * lag[0], cone.friction * lag[1:]
-    sticks = (normal > 0) & (length(tangential) <= cone.slope * normal)
-    excess = normal + cone.slope * length(tangential)
-    return sticks, ~sticks & (excess > 0), tangential, excess
+    normal, tangential = lag[0], cone.friction * lag[1:]
+    size_sq = dot(tangential, tangential)
+    sticks = (normal > 0) & (size_sq * cone.grip**2 <= normal**2)
+    return sticks, ~sticks & ((normal > 0) | (size_sq > normal**2)), normal, tangential
+
+
+def _slide(cone: Cone, slides: Array, normal: Array, tangential: Array) -> tuple[Array, ...]:
+    """How far the lag is past lifting off, that over its tangential size, and the force's axis."""
+    size = jnp.sqrt(jnp.where(slides, dot(tangential, tangential), 1.0))
+    inverse = 1 / size
+    axis = cat(jnp.ones(1), cone.friction * tangential * inverse)
+    return normal + size, (normal + size) * inverse, axis
 
 
 def force(s: Structure, cone: Cone, acceleration: Array) -> Array:
@@ -74,18 +80,26 @@ def force(s: Structure, cone: Cone, acceleration: Array) -> Array:
         pulls = _edge_pulls(cone, acceleration)
         edges = cone.weight * jnp.where(pulls > 0, pulls, 0.0)
         return cat(edges.sum()[None], cone.friction * (edges[0] - edges[1]))
-    sticks, slides, tangential, excess = _elliptic_zones(cone, acceleration)
-    stuck = cat(cone.reference[:1] - acceleration[:1], cone.friction * tangential / cone.slope**2)
-    heading = tangential * jax.lax.rsqrt(jnp.where(slides, dot(tangential, tangential), 1.0))
-    sliding = (
-        excess / (cone.slope * (1 + cone.slope**2)) * cat(jnp.ones(1), cone.friction * heading)
-    )
-    return cone.weight * jnp.where(sticks, stuck, jnp.where(slides, sliding, 0.0))
+    sticks, slides, normal, tangential = _elliptic_zones(cone, acceleration)
+    excess, _, axis = _slide(cone, slides, normal, tangential)
+    stuck = cone.weight * cat(normal[None], cone.grip * cone.friction * tangential)
+    return jnp.where(sticks, stuck, jnp.where(slides, cone.sliding_weight * excess * axis, 0.0))
 
 
 def stiffness(s: Structure, cone: Cone, acceleration: Array) -> Array:
     """Minus the derivative of `force`."""
-    return symmetric(-jax.jacfwd(force, 2)(s, cone, acceleration))
+    squares = cone.friction**2
+    if not s.elliptic:
+        edges = jnp.where(_edge_pulls(cone, acceleration) > 0, cone.weight, 0.0)
+        first = cat(edges.sum()[None], cone.friction * (edges[0] - edges[1]))
+        rest = jnp.diag(cat(jnp.zeros(1), squares * edges.sum(0)))
+        return symmetric(jnp.where(np.arange(len(first)) == 0, first[:, None], rest))
+    sticks, slides, normal, tangential = _elliptic_zones(cone, acceleration)
+    _, ratio, axis = _slide(cone, slides, normal, tangential)
+    weight, stuck = jnp.where(slides, cone.sliding_weight, 0.0), jnp.where(sticks, cone.weight, 0.0)
+    along = jnp.where(np.arange(len(axis)) == 0, weight, weight * (1 - ratio)) * axis
+    diagonal = cat(stuck[None], (weight * ratio + stuck * cone.grip) * squares)
+    return symmetric(outer(axis, along) + jnp.diag(diagonal))
 
 
 def bends(s: Structure, cone: Cone, before: Array, after: Array) -> Array:

@@ -1,14 +1,12 @@
-"""Find the points that touch, and pack them into a fixed number of slots.
+"""Find the points that touch, and pack their keys into a fixed number of slots.
 
-Every candidate point of every enabled pair has a number, its *key*. A slot holds a key, or -1.
-Filled slots come first. Detection is never differentiated: derivatives rebuild each point from
-its key.
+Each pair passes a test of bounding spheres, then one of bounding boxes, then its collider.
+Detection is never differentiated: derivatives rebuild each point from its key.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,167 +15,113 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.arrays import dot, length, matmul, matvec, rows, take
-from kinegrad.dynamics.contact.colliders import COLLIDERS, FAR, Collider, Geom, Shape
+from kinegrad.dynamics.contact import keys, narrow, solids
+from kinegrad.dynamics.contact.colliders import Geom, Shape
+from kinegrad.dynamics.contact.mixing import margin_of
 from kinegrad.dynamics.kinematics import Kinematics
 from kinegrad.dynamics.parameters import Model
-from kinegrad.dynamics.structure import Structure
-
-_BISECTIONS = 60
 
 
-class Group(NamedTuple):
-    """Consecutive pairs that share a collider."""
+class _Bounds(NamedTuple):
+    """A box in each geom's own axes, and a sphere with the same centre."""
 
-    pairs: np.ndarray
-    collider: Collider
-    points: int
-    on_plane: bool
-
-
-def groups(s: Structure) -> list[Group]:
-    types = list(map(tuple, s.geom_type[s.contact_pairs[:, :2]]))
-    return [
-        Group(np.array(list(pairs)), *COLLIDERS[kinds], kinds[0] == Geom.PLANE)
-        for kinds, pairs in itertools.groupby(range(len(types)), types.__getitem__)
-    ]
+    centre: Array  # in the world
+    half: Array
+    radius: Array
 
 
-def candidates(s: Structure) -> np.ndarray:
-    """(keys, 3): the group, the pair and the point within that pair of each key."""
-    found = [
-        (g, *key)
-        for g, group in enumerate(groups(s))
-        for key in itertools.product(group.pairs, range(group.points))
-    ]
-    return np.array(found, np.int32).reshape(-1, 3)
+class _Found(NamedTuple):
+    total: Array
+    keys: Array
+    clearances: Array
 
 
-def slot_count(s: Structure) -> int:
-    return min(len(candidates(s)), s.max_contacts)
+def _placed(model: Model, kin: Kinematics) -> tuple[Shape, _Bounds]:
+    """The geoms that can collide, in order."""
+    s = model.structure
+    geoms = np.unique(s.contact_pairs[:, :2])
+    bodies, size = s.geom_bodyid[geoms], rows(model.geom_size, geoms)
+    above = rows(kin.rot, bodies)
+    pos = rows(kin.origin + kin.pos, bodies) + matvec(above, rows(model.geom_pos, geoms))
+    rot = matmul(above, rows(model.geom_rot, geoms))
+
+    _, straight, curved, radius = solids.solid(s, jnp.asarray(geoms, np.int32), size)
+    middle, half = np.split(s.hulls["box"][geoms], 2, 1)
+    straight += half
+    is_round = s.geom_type[geoms] == Geom.ELLIPSOID
+    reach = jnp.where(is_round, curved.max(1), length(straight + curved * np.array([1, 0, 0])))
+    bounds = _Bounds(pos + matvec(rot, middle), straight + curved + radius[:, None], reach + radius)
+    return Shape(pos, rot, size, jnp.asarray(geoms, np.int32)), bounds
 
 
-def shape_of(model: Model, kin: Kinematics, geom: Array) -> Shape:
-    body = take(model.structure.geom_bodyid, geom)
-    rot = take(kin.rot, body)
-    pos = take(kin.origin + kin.pos, body) + matvec(rot, take(model.geom_pos, geom))
-    return Shape(pos, matmul(rot, take(model.geom_rot, geom)), take(model.geom_size, geom))
+def _boxes_meet(a: Shape, b: Shape, first: _Bounds, second: _Bounds, margin: Array) -> Array:
+    """Whether no face of either box separates them."""
+    spread, apart = jnp.abs(matmul(a.rot.T, b.rot)), second.centre - first.centre
+    past_first = jnp.abs(apart @ a.rot) - first.half - matvec(spread, second.half)
+    past_second = jnp.abs(apart @ b.rot) - second.half - matvec(spread.T, first.half)
+    return jnp.all(past_first < margin) & jnp.all(past_second < margin)
 
 
-def margin_of(model: Model, first: Array, second: Array, explicit: Array) -> Array:
-    margin = take(model.geom_margin, first) + take(model.geom_margin, second)
-    if not len(model.pair_margin):
-        return margin
-    return jnp.where(explicit < 0, margin, take(model.pair_margin, explicit))
+def _only_if(condition: Array, change: Any, found: _Found) -> _Found:
+    changed: _Found = jax.lax.cond(condition, change, lambda same: same, found)
+    return changed
 
 
-def _bounding_spheres(model: Model, kin: Kinematics) -> tuple[Array, Array]:
-    s, size = model.structure, model.geom_size
-    kind, used = s.geom_type, np.isin(np.arange(s.ngeom), s.contact_pairs[:, :2])
-    radii = {
-        Geom.SPHERE: size[:, 0],
-        Geom.CAPSULE: size[:, 0] + size[:, 1],
-        Geom.ELLIPSOID: size.max(1),
-        Geom.CYLINDER: length(size[:, :2]),
-        Geom.BOX: length(size),
-    }
-    radius = sum((jnp.where(used & (kind == k), r, 0.0) for k, r in radii.items()), jnp.zeros(()))
-    centre = rows(kin.origin + kin.pos, s.geom_bodyid) + matvec(
-        rows(kin.rot, s.geom_bodyid), model.geom_pos
-    )
-    return jnp.where(used[:, None], centre, 0.0), radius
+def _insert(found: _Found, key: Array, clearance: Array) -> _Found:
+    """Into the next slot or, once all are full, in place of a shallower point."""
+    count, held, clearances = found
 
+    def shallowest() -> Array:
+        place = clearances.argmax().astype(jnp.int32)
+        return jnp.where(clearance < take(clearances, place), place, -1)
 
-def _clearances(model: Model, kin: Kinematics, spheres: Any, group: Group) -> tuple[Array, Array]:
-    """How many points of a group touch, and each one's distance less its margin."""
-
-    def visit(count: Array, pair: Array) -> tuple[Array, Array]:
-        first, second, _, explicit = pair
-        margin = margin_of(model, first, second, explicit)
-        (centre_a, radius_a), (centre_b, radius_b) = (
-            [take(x, g) for x in spheres] for g in (first, second)
-        )
-        apart, reach = centre_b - centre_a, radius_a + radius_b + margin
-        if group.on_plane:
-            near = dot(apart, shape_of(model, kin, first).axis) < reach
-        else:
-            near = dot(apart, apart) < reach * reach
-
-        def narrow() -> tuple[Array, Array]:
-            shapes = shape_of(model, kin, first), shape_of(model, kin, second)
-            clearance = group.collider(*shapes).distance - margin
-            return count + jnp.sum(clearance < 0, dtype=jnp.int32), clearance
-
-        found: tuple[Array, Array] = jax.lax.cond(
-            near, narrow, lambda: (count, jnp.full(group.points, FAR, float))
-        )
-        return found
-
-    count, clearances = jax.lax.scan(
-        visit, jnp.int32(0), model.structure.contact_pairs[group.pairs]
-    )
-    return count, clearances
-
-
-def _cutoff(clearances: list[Array], slots: int) -> Array:
-    """The lowest clearance below which there are enough points to fill the slots."""
-
-    def count_below(level: Array) -> Any:
-        def add(total: Array, row: Array) -> tuple[Array, None]:
-            return total + jnp.sum(row < level, dtype=jnp.int32), None
-
-        return functools.reduce(
-            lambda total, x: jax.lax.scan(add, total, x)[0], clearances, jnp.int32(0)
-        )
-
-    def halve(_: Any, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bracket
-        middle = -jnp.sqrt(low * high)  # depths span many orders of magnitude
-        enough = count_below(middle) >= slots
-        return jnp.where(enough, low, middle), jnp.where(enough, middle, high)
-
-    level: Array = jax.lax.fori_loop(
-        0, _BISECTIONS, halve, (jnp.full((), -1e6, float), jnp.full((), -1e-18, float))
-    )[1]
-    return level
+    place = jax.lax.cond(count < len(held), lambda: count, shallowest)
+    here = np.arange(len(held), dtype=np.int32) == place
+    return _Found(count + 1, jnp.where(here, key, held), jnp.where(here, clearance, clearances))
 
 
 def detect(model: Model, kin: Kinematics) -> tuple[Array, Array]:
     """The keys (slots,) of the points that touch, and whether shallower ones had to be dropped."""
-    s, spheres = model.structure, _bounding_spheres(model, kin)
-    slots, everything = slot_count(s), groups(s)
-    counts, clearances = zip(
-        *(_clearances(model, kin, spheres, g) for g in everything), strict=True
-    )
-    overflow = jnp.stack(counts).sum() > slots
-    level = jnp.zeros(())
-    if slots < len(candidates(s)):
-        level = jax.lax.cond(overflow, lambda: _cutoff(list(clearances), slots), lambda: level)
+    s, (shapes, bounds) = model.structure, _placed(model, kin)
+    kinds, kind_of_pair = keys.kinds(s)
+    slots, (first, second, _, explicit) = keys.slot_count(s), s.contact_pairs.T
+    places = [np.searchsorted(np.unique([first, second]), x).astype("i4") for x in (first, second)]
 
-    def rank(total: Array, row: Array) -> tuple[Array, Array]:
-        running = total + jnp.cumsum(row < level, dtype=jnp.int32)
-        return running[-1], running
+    def spacing(pair: Any) -> tuple[Array, Array]:
+        margin = margin_of(model, *pair[:3])
+        return margin, margin + take(bounds.radius, pair[3]) + take(bounds.radius, pair[4])
 
-    totals, ranks = [jnp.int32(0)], []
-    for clearance in clearances:
-        total, running = jax.lax.scan(rank, totals[-1], clearance)
-        totals.append(total)
-        ranks.append(running.ravel())
-
-    def key_of(_: None, slot: Array) -> tuple[None, Array]:
-        def search() -> Array:
-            return sum((_count_at_most(running, slot) for running in ranks), jnp.int32(0))
-
-        return None, jax.lax.cond(slot < totals[-1], search, lambda: jnp.int32(-1))
-
-    return jax.lax.scan(key_of, None, jnp.arange(slots, dtype=np.int32))[1], overflow
-
-
-def _count_at_most(ascending: Array, value: Array) -> Array:
-    """By bisection."""
-    count = jnp.zeros((), jnp.int32)
-    for bit in reversed(range(len(ascending).bit_length())):
-        more = count + (1 << bit)
-        count = jnp.where(
-            (more <= len(ascending)) & (take(ascending, more - 1) <= value), more, count
+    def visit(found: _Found, inputs: Any) -> tuple[_Found, None]:
+        pair, kind, flat, (margin, reach), *ends = inputs
+        (a, box_a), (b, box_b) = (
+            jax.tree.map(functools.partial(take, index=end), (shapes, bounds)) for end in ends
         )
-    return count
+        apart = box_b.centre - box_a.centre
+
+        def collide(found: _Found) -> _Found:
+            colliders = [functools.partial(narrow.distances, s, kind) for kind in kinds]
+            distances, features = jax.lax.switch(kind, colliders, a, b, margin)
+
+            def add(found: _Found, point: tuple[Array, Array]) -> tuple[_Found, None]:
+                key, clearance = keys.key_of(s, pair, point[1]), point[0] - margin
+                return _only_if(clearance < 0, lambda f: _insert(f, key, clearance), found), None
+
+            def add_all(found: _Found) -> _Found:
+                return jax.lax.scan(add, found, (distances, features))[0]
+
+            return _only_if(jnp.any(distances < margin), add_all, found)
+
+        def look_closer(found: _Found) -> _Found:
+            meet = jax.lax.cond(flat, lambda: True, lambda: _boxes_meet(a, b, box_a, box_b, margin))
+            return _only_if(meet, collide, found)
+
+        near = jax.lax.cond(
+            flat, lambda: dot(apart, a.axis) < reach, lambda: dot(apart, apart) < reach * reach
+        )
+        return _only_if(near, look_closer, found), None
+
+    spacings = jax.lax.map(spacing, (first, second, explicit, *places))
+    pairs = (np.arange(len(first), dtype=np.int32), kind_of_pair, s.geom_type[first] == Geom.PLANE)
+    empty = _Found(jnp.int32(0), jnp.full(slots, -1, jnp.int32), jnp.zeros(slots))
+    found = jax.lax.scan(visit, empty, (*pairs, spacings, *places))[0]
+    return found.keys, found.total > slots

@@ -10,7 +10,9 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.arrays import clamp, rows, take
+from kinegrad.dynamics.contact.softening import Softening
 from kinegrad.dynamics.parameters import Model
+from kinegrad.dynamics.structure import Structure
 
 _LEAST_FRICTION = 1e-5  # mjMINMU
 _GEOMETRIC, _MINIMUM = 1, 2  # mjtFricMix
@@ -74,6 +76,29 @@ def _choose(condition: Array, yes: Material, no: Material) -> Material:
     return chosen
 
 
+def _softened(s: Structure, first: Array, second: Array) -> Array:
+    roots = (take(s.body_rootid[s.geom_bodyid], geom) for geom in (first, second))
+    return jnp.not_equal(*roots)
+
+
+def margin_of(model: Model, first: Array, second: Array, explicit: Array) -> Array:
+    s, margin = model.structure, take(model.geom_margin, first) + take(model.geom_margin, second)
+    if len(model.pair_margin):
+        margin = jnp.where(explicit < 0, margin, take(model.pair_margin, explicit))
+    if s.softening and not s.softening.derivatives_only:
+        margin += jnp.where(_softened(s, first, second), s.softening.margin, 0.0)
+    return margin
+
+
+def _soft(softening: Softening, hard: Material) -> Material:
+    solref, solimp = hard.solref, hard.solimp
+    if softening.time is not None:
+        solref = jnp.array([softening.time, 1.0], solref.dtype)
+    for k, value in ((0, softening.impedance), (2, softening.width)):
+        solimp = solimp if value is None else solimp.at[k].set(value)
+    return hard._replace(solref=solref, solimp=solimp)
+
+
 def material(model: Model, first: Array, second: Array, explicit: Array) -> Material:
     def of_geom(geom: Array) -> Material:
         friction = rows(take(model.geom_friction, geom), np.array([0, 0, 1, 2, 2]))
@@ -92,4 +117,6 @@ def material(model: Model, first: Array, second: Array, explicit: Array) -> Mate
             model.pair_solreffriction,
         )
         found = _choose(explicit < 0, found, Material(*(take(x, explicit) for x in given)))
+    if (softening := model.structure.softening) and not softening.derivatives_only:
+        found = _choose(_softened(model.structure, first, second), _soft(softening, found), found)
     return found._replace(friction=clamp(found.friction, _LEAST_FRICTION, jnp.inf))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -38,9 +39,12 @@ class Contacts(NamedTuple):
 def contacts(sys: System, state: State, ctrl: ArrayLike | None = None) -> Contacts:
     """The contacts at `state`, and their forces under `ctrl` (nu,), as after `mj_forward`.
 
-    By default the control is `state.ctrl`. Differentiable, like `step`.
+    By default the control is `state.ctrl`. Differentiable like `step`, but never with the
+    derivatives of a `Softening` that is for derivatives only.
     """
     check_system(sys, state)
+    if sys.softening and sys.softening.derivatives_only:
+        sys = sys.replace(softening=None)
     if ctrl is not None:
         state = dataclasses.replace(state, ctrl=checks.as_floats("ctrl", ctrl, (sys.nu,)))
     return _contacts(sys, state)
@@ -57,7 +61,7 @@ def _contacts(sys: System, state: State) -> Contacts:
 
 @library_kernel
 def _solve(sys: System, state: State) -> forward.Accelerations:
-    return forward.accelerations(resolve(sys), state)[0]
+    return forward.solution_at(resolve(sys), state)
 
 
 @library_kernel
@@ -67,9 +71,13 @@ def _describe(sys: System, state: State, solution: forward.Accelerations) -> tup
     kin = kinematics(model, forward.configuration_of(state))
     twists = tuple(body_twists(sys.structure, kin, rates) for rates in (state.qvel, qacc))
 
-    def one(key: Array) -> Any:
-        contact, local = slots.force_in_frame(model, kin, twists, key)
+    def one(key: Array, touch: Any) -> Any:
+        contact, local = slots.force_in_frame(model, kin, twists, key, touch)
         wrench = (matvec(contact.frame.T, part) for part in halves(local))
         return *contact[:4], contact.frame[0], *wrench
 
-    return keys >= 0, *jax.lax.map(lambda key: slots.if_filled(key, lambda: one(key)), keys)
+    def row(slot: tuple[Array, Any]) -> Any:
+        zeros = functools.partial(jax.tree.map, jnp.zeros_like)
+        return slots.only_if(slot[0] >= 0, one, *slot, otherwise=zeros)
+
+    return keys >= 0, *jax.lax.map(row, (keys, slots.touches(model, kin, keys)))

@@ -1,0 +1,195 @@
+"""The contacts as the solver sees them: their force and its slope, at any acceleration.
+
+A contact with the world acts on one body. Its stiffness joins that body's like an inertia, so it
+costs O(1) and the Hessian keeps the tree's sparsity. A contact between two moving bodies is
+*coupled*: it has a Jacobian, and makes the Hessian dense.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.compiler.api import library_kernel
+from kinegrad.dynamics import rigid_body
+from kinegrad.dynamics.arrays import (
+    assemble,
+    cat,
+    dot,
+    matmul,
+    matvec,
+    pack_lower,
+    rows,
+    take,
+    tree_solve,
+    unpack_lower,
+)
+from kinegrad.dynamics.contact import cones, slots
+from kinegrad.dynamics.contact.cones import Cone
+from kinegrad.dynamics.kinematics import Kinematics, at_point, body_twists
+from kinegrad.dynamics.parameters import Model
+from kinegrad.dynamics.rotations import cross
+from kinegrad.dynamics.structure import Structure
+
+T = TypeVar("T")
+_COUPLED, _EMPTY = -1, -2
+
+
+class Slots(NamedTuple):
+    """Each field has a leading axis of slots."""
+
+    owner: Array  # the place in `_anchored_bodies` of the body that moves, or a mark
+    frame: Array  # (3, 3), reversed if that body is the first
+    moments: Array  # (3, 3): of the frame's axes, about that body's origin
+    jacobian: Array  # (rows, nv), of a coupled contact
+    cone: Cone
+
+    def basis(self) -> Array:
+        """For one slot, (dimension, 6): from its body's twist to the motion in its frame."""
+        linear, angular = cat(self.moments, self.frame), cat(self.frame, jnp.zeros((3, 3)))
+        return jnp.concatenate([linear, angular])[: len(self.cone.reference)]
+
+
+class Stiffness(NamedTuple):
+    """Minus the derivative of the contacts' joint force."""
+
+    anchored: Array  # (nv, nv), as sparse as the mass matrix
+    coupled: Array  # (nv, nv)
+    any_coupled: Array
+
+    def solve(self, matrix: Array, b: Array) -> Array:
+        """Solve with this plus `matrix`."""
+        sparse = matrix + self.anchored
+        x: Array = jax.lax.cond(
+            self.any_coupled,
+            lambda: tree_solve(sparse + self.coupled, b),
+            lambda: tree_solve(sparse, b),
+        )
+        return x
+
+
+def _moving_pairs(s: Structure) -> tuple[np.ndarray, np.ndarray]:
+    """(pairs, 2): the carrier of each geom. And whether both move."""
+    bodies = s.topology.carrier[s.geom_bodyid[s.contact_pairs[:, :2]]]
+    return bodies, bodies.all(1)
+
+
+def _anchored_bodies(s: Structure) -> np.ndarray:
+    bodies, coupled = _moving_pairs(s)
+    return np.unique(bodies[~coupled].max(1))
+
+
+def _coupled_rows(s: Structure) -> int:
+    return int(s.contact_pairs[_moving_pairs(s)[1], 2].max(initial=0))
+
+
+def _is_anchored(s: Structure, slot: Slots) -> Any:
+    return slot.owner >= 0 if len(_anchored_bodies(s)) else False
+
+
+def _is_coupled(s: Structure, slot: Slots) -> Any:
+    return slot.owner == _COUPLED if _coupled_rows(s) else False
+
+
+def gather(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> Slots:
+    s, velocities = model.structure, body_twists(model.structure, kin, qvel)
+    owners = np.full(s.nbody, _COUPLED, np.int32)
+    owners[_anchored_bodies(s)] = np.arange(len(_anchored_bodies(s)))
+
+    def jacobian(contact: slots.Contact) -> Array:
+        sign = take(s.topology.moves, contact.bodies[1]) - take(s.topology.moves, contact.bodies[0])
+        angular, linear = at_point(kin.axes, contact.pos - rows(kin.origin, s.dof_bodyid))
+        motion = cat(matvec(contact.frame, linear), matvec(contact.frame, angular))
+        return motion.T[: _coupled_rows(s)] * sign
+
+    def describe(key: Array, touch: Any) -> Any:
+        contact, cone = slots.rebuild(model, kin, velocities, key, touch)
+        first, second = (take(s.topology.carrier, body) for body in contact.bodies)
+        coupled, body = (first > 0) & (second > 0), jnp.maximum(first, second)
+        frame = jnp.where(first > second, -contact.frame, contact.frame)
+        moments = cross(contact.pos - take(kin.origin, body), frame)
+        owner = jnp.where(coupled, _COUPLED, take(owners, body))
+        return owner, frame, moments, slots.only_if(coupled, jacobian, contact), cone
+
+    def one(slot: tuple[Array, Any]) -> Slots:
+        owner, *rest = slots.only_if(slot[0] >= 0, describe, *slot)
+        return Slots(jnp.where(slot[0] >= 0, owner, _EMPTY), *rest)
+
+    found: Slots = jax.lax.map(one, (keys, slots.touches(model, kin, keys)))
+    return found
+
+
+def motions(s: Structure, kin: Kinematics, contacts: Slots, rates: Array) -> Array:
+    """(slots, dimension): each contact's share of these joint accelerations, in its frame."""
+    twists = rows(body_twists(s, kin, rates), _anchored_bodies(s))
+
+    def coupled(slot: Slots) -> Array:
+        return jnp.pad(matvec(slot.jacobian, rates), (0, cones.dimension(s) - _coupled_rows(s)))
+
+    def anchored(slot: Slots) -> Array:
+        return matvec(slot.basis(), take(twists, slot.owner))
+
+    def filled(slot: Slots) -> Any:
+        if not len(twists):
+            return coupled(slot)
+        return jax.lax.cond(_is_coupled(s, slot), coupled, anchored, slot)
+
+    found: Array = jax.lax.map(lambda x: slots.only_if(x.owner != _EMPTY, filled, x), contacts)
+    return found
+
+
+def fold(contacts: Slots, add: Callable[..., T], start: T, *values: Array, where: Any = None) -> T:
+    """Apply `add(total, slot, *values)` for each filled slot, or for those `where(slot)`."""
+
+    def visit(total: T, inputs: Any) -> tuple[T, None]:
+        wanted = where(inputs[0]) if where else inputs[0].owner != _EMPTY
+        if wanted is False:
+            return total, None
+        return jax.lax.cond(wanted, lambda: add(total, *inputs), lambda: total), None
+
+    return jax.lax.scan(visit, start, (contacts, *values))[0]
+
+
+def linearize(s: Structure, kin: Kinematics, contacts: Slots, at: Array) -> tuple[Array, Stiffness]:
+    """The joint force and the stiffness, where the contacts accelerate by `at`, from `motions`."""
+    bodies, used = _anchored_bodies(s), _coupled_rows(s)
+
+    def add_anchored(totals: Array, slot: Slots, acceleration: Array) -> Array:
+        basis = slot.basis()
+        spatial = matmul(basis.T, matmul(cones.stiffness(s, slot.cone, acceleration), basis))
+        values = cat(cones.force(s, slot.cone, acceleration) @ basis, pack_lower(spatial))
+        return totals.at[slot.owner].add(values, mode="drop", wrap_negative_indices=False)
+
+    def add_force(total: Any, slot: Slots, acceleration: Array) -> Any:
+        return total[0] + cones.force(s, slot.cone, acceleration)[:used] @ slot.jacobian, True
+
+    def add_stiffness(total: Array, slot: Slots, acceleration: Array) -> Array:
+        weighted = matmul(cones.stiffness(s, slot.cone, acceleration)[:used, :used], slot.jacobian)
+        first, second = np.tril_indices(s.nv)
+        return total + dot(rows(slot.jacobian.T, first), rows(weighted.T, second))
+
+    def over(kind: Any, add: Any, start: Any) -> Any:
+        return fold(contacts, add, start, at, where=lambda slot: kind(s, slot))
+
+    totals = over(_is_anchored, add_anchored, jnp.zeros((len(bodies), 27)))
+    wrenches, spatial = jnp.split(assemble(s.nbody, np.zeros(27), (bodies, totals)), [6], 1)
+    force, any_coupled = over(_is_coupled, add_force, (jnp.zeros(s.nv), jnp.array(False)))
+    coupled = over(_is_coupled, add_stiffness, jnp.zeros(s.nv * (s.nv + 1) // 2))
+    anchored = rigid_body.from_spatial(s, kin, unpack_lower(spatial))
+    force += dot(kin.axes, s.topology.moves.T @ wrenches)
+    return force, Stiffness(anchored, unpack_lower(coupled), any_coupled)
+
+
+@library_kernel  # so that all the columns of a Jacobian share one result
+def _stiffness(model: Model, kin: Kinematics, qvel: Array, qacc: Array, keys: Array) -> Any:
+    s, contacts = model.structure, gather(model, kin, qvel, keys)
+    return tuple(linearize(s, kin, contacts, motions(s, kin, contacts, qacc))[1])
+
+
+def stiffness(model: Model, kin: Kinematics, qvel: Array, qacc: Array, keys: Array) -> Stiffness:
+    return Stiffness(*_stiffness(model, kin, qvel, qacc, keys))

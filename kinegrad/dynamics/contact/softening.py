@@ -1,0 +1,43 @@
+"""The option that makes contact start gently, and at a distance."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kinegrad import checks
+from kinegrad.compiler.jax_internals import is_tracer
+from kinegrad.errors import ArgumentError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Softening:
+    """For `sys.replace(softening=...)`. It changes every contact but those within one robot.
+
+    margin [m]: added to the contact's margin, so that force starts this much earlier.
+    width [m]: the depth over which the impedance rises, `solimp[2]`.
+    impedance: its value where the force starts, `solimp[0]`.
+    time [s]: the time constant `solref[0]`, at critical damping.
+    derivatives_only: keep the motion exact, and take only its derivatives from the softened model.
+
+    None keeps the model's own `width`, `impedance` or `time`.
+    """
+
+    margin: float = 0.01
+    width: float | None = 0.04
+    impedance: float | None = 0.001
+    time: float | None = None
+    derivatives_only: bool = False
+
+    def __post_init__(self) -> None:
+        limits = {"margin": "at least 0", "width": "above 0", "time": "above 0"}
+        for name, needed in (limits | {"impedance": "between 0 and 1"}).items():
+            if (value := getattr(self, name)) is None and name != "margin":
+                continue
+            if is_tracer(value):
+                raise ArgumentError(f"A Softening is static, so its {name} cannot be traced.")
+            checks.check_shape(name, checks.as_array(name, value), (), "a Softening")
+            value = vars(self)[name] = float(value)
+            low = value >= 0 if name == "margin" else value > 0
+            if not (low and value < (1 if name == "impedance" else float("inf"))):
+                raise ArgumentError(f"The {name} of a Softening must be {needed}, not {value}.")
+        vars(self)["derivatives_only"] = bool(self.derivatives_only)
