@@ -20,7 +20,8 @@ FILES = {
         f"gym_{path.stem}": path
         for path in Path(gymnasium.__file__).parent.glob("envs/mujoco/assets/*.xml")
     },
-    **{name: SHARED / path for name, path in {**ARMS, "go2": "unitree_go2/scene.xml"}.items()},
+    **{name: SHARED / path for name, path in ARMS.items()},
+    **{name: SHARED / f"unitree_{name}/scene.xml" for name in ("go2", "h1")},
     **kg.builtin_models(),
 }
 

@@ -168,6 +168,11 @@ def _check(args: argparse.Namespace, console: Console) -> bool:
         f"  gradient   off by {report.gradient_error:.1e} "
         f"(allowed: {comparison.GRADIENT_TOLERANCE:.0e}, relative)"
     )
+    if report.general:
+        console.print(
+            f"  {report.general} more have contacts between general convex shapes, where the "
+            "points differ from MuJoCo's. Only gradients are checked there."
+        )
     if report.overflowed:
         console.print(f"  {report.overflowed} more had too many contacts. Raise max_contacts.")
     console.print("Passed." if report.passed else "Failed.")

@@ -11,6 +11,7 @@ import jax
 import mujoco
 import numpy as np
 
+from kinegrad.dynamics.contact.keys import CONVEX, kind_of
 from kinegrad.dynamics.contact.pairs import enabled_pairs
 from kinegrad.dynamics.loading import load
 from kinegrad.dynamics.simulation import step
@@ -20,11 +21,14 @@ from kinegrad.dynamics.system import System
 STEP_TOLERANCE, GRADIENT_TOLERANCE = 1e-6, 1e-4
 _STEPS_BETWEEN_STATES = 5
 _GRADIENT_STATES = 5
+# A large difference may straddle a kink, and a small one drowns in rounding.
+_NUDGES = np.outer([1, -1], [1e-6, 1e-7, 1e-8])
 
 
 class Report(NamedTuple):
     states: int
     in_contact: int
+    general: int  # more states, at which shapes touch whose points are not MuJoCo's
     overflowed: int  # states left out, because they had more contacts than slots
     step_error: float  # the largest, in any position, velocity or activation
     gradient_error: float  # the largest, relative to the derivative
@@ -32,7 +36,7 @@ class Report(NamedTuple):
     @property
     def passed(self) -> bool:
         close = self.step_error <= STEP_TOLERANCE and self.gradient_error <= GRADIENT_TOLERANCE
-        return close and self.states > 0
+        return close and self.states + self.general > 0
 
 
 @contextlib.contextmanager
@@ -73,11 +77,20 @@ class _State:
         names = [name for name in State.__dataclass_fields__ if name != "flags"]
         vars(self).update({name: copy.copy(getattr(d, name)) for name in names})
 
-    def stepped(self, m: Any, d: Any, **changes: Any) -> Any:
+    def stepped(self, m: Any, d: Any, run: Any = mujoco.mj_step, **changes: Any) -> Any:
         for name, value in (vars(self) | changes).items():
             setattr(d, name, value)
-        mujoco.mj_step(m, d)
+        run(m, d)
         return np.concatenate([d.qpos, d.qvel, d.act])
+
+
+def _touches_generally(m: Any, d: Any, known: _State) -> bool:
+    """Whether the general convex routine has a pair, at the first or the last stage of a step."""
+    found = []
+    for run in (mujoco.mj_forward, mujoco.mj_step):
+        known.stepped(m, d, run)
+        found += np.sort(m.geom_type[d.contact.geom[d.contact.exclude == 0]]).tolist()
+    return any(kind_of(*types) == CONVEX for types in found)
 
 
 def _flat(state: State) -> Any:
@@ -85,7 +98,10 @@ def _flat(state: State) -> Any:
 
 
 def _gradient_error(sys: System, m: Any, states: list[Any], rng: np.random.Generator) -> float:
-    """Reverse mode against centred differences of MuJoCo, along random directions."""
+    """Reverse mode against centred differences, along random directions.
+
+    They are MuJoCo's, except where its contact points are not ours.
+    """
     d, names, errors = mujoco.MjData(m), ("qpos", "qvel", "act", "ctrl"), [0.0]
 
     @jax.jit
@@ -100,30 +116,41 @@ def _gradient_error(sys: System, m: Any, states: list[Any], rng: np.random.Gener
         found = gradient(inputs, State.from_mujoco(sys, known), weights)
         slope = sum(float(found[name] @ direction[name]) for name in names)
 
-        def difference(size: float, known: Any = known, direction: Any = direction) -> Any:
-            moves = (
-                {n: getattr(known, n) + h * direction[n] for n in names} for h in (size, -size)
-            )
-            return np.subtract(*(known.stepped(m, d, **moved) for moved in moves)) / (2 * size)
-
-        # A large difference may straddle a kink, and a small one drowns in rounding.
-        misses = [abs(weights @ difference(size) - slope) for size in (1e-6, 1e-7, 1e-8)]
+        moves = [{n: inputs[n] + h * direction[n] for n in names} for h in _NUDGES.ravel()]
+        if _touches_generally(m, d, known):
+            ends = [_flat(step(sys, State.from_mujoco(sys, known).replace(**x))) for x in moves]
+        else:
+            ends = [known.stepped(m, d, **moved) for moved in moves]
+        ahead, behind = (np.array(ends) @ weights).reshape(_NUDGES.shape)
+        misses = np.abs((ahead - behind) / (2 * _NUDGES[0]) - slope)
         errors.append(np.min(misses) / max(abs(slope), 1.0))
     return float(np.max(errors))
 
 
+def compare_steps(m: Any, collisions: str, count: int) -> tuple[list[float], int, list[_State]]:
+    """The error of each step that can be compared, and how many of those are in contact.
+
+    Also gives all the states at which the contacts fit their slots.
+    """
+    sys = load(m, collisions=collisions)
+    with _oracle(m, collisions) as m:
+        d, errors, usable, in_contact = mujoco.MjData(m), [], [], 0
+        for known in _visit(m, count, np.random.default_rng(0)):
+            found = step(sys, State.from_mujoco(sys, known))
+            if found.flags & Flag.CONTACT_OVERFLOW.value:
+                continue
+            usable.append(known)
+            if not _touches_generally(m, d, known):
+                errors.append(np.abs(_flat(found) - known.stepped(m, d)).max(initial=0))
+                in_contact += d.ncon > 0
+    return errors, in_contact, usable
+
+
 def compare(m: Any, collisions: str, count: int) -> Report:
     """Raises `UnsupportedError` for a model that does not load."""
-    sys, rng = load(m, collisions=collisions), np.random.default_rng(0)
+    errors, in_contact, usable = compare_steps(m, collisions, count)
+    sys, some = load(m, collisions=collisions), usable[:: max(1, count // _GRADIENT_STATES)]
     with _oracle(m, collisions) as m:
-        d, errors, usable, in_contact = mujoco.MjData(m), [0.0], [], 0
-        for known in _visit(m, count, rng):
-            found = step(sys, State.from_mujoco(sys, known))
-            if not found.flags & Flag.CONTACT_OVERFLOW.value:
-                errors.append(np.abs(_flat(found) - known.stepped(m, d)).max(initial=0))
-                usable.append(known)
-                in_contact += d.ncon > 0
-        gradient_error = _gradient_error(sys, m, usable[:: max(1, count // _GRADIENT_STATES)], rng)
-    return Report(
-        len(usable), in_contact, count - len(usable), float(np.max(errors)), gradient_error
-    )
+        gradient_error = _gradient_error(sys, m, some, np.random.default_rng(1))
+    left_out = len(usable) - len(errors), count - len(usable)
+    return Report(len(errors), in_contact, *left_out, np.max(errors, initial=0), gradient_error)

@@ -110,12 +110,15 @@ def _jacobians(model: Model, kin: Kinematics, keys: Array) -> Array:
     """(slots, 3, nv): each contact's motion, normal first, times the root of the mass there."""
     s = model.structure
 
-    def describe(key: Array) -> Array:
-        contact = slots.rebuild(model, kin, jnp.zeros((s.nbody, 6)), key)[0]
+    def describe(key: Array, touch: Any) -> Array:
+        contact = slots.rebuild(model, kin, jnp.zeros((s.nbody, 6)), key, touch)[0]
         first, second = (take(s.topology.moves, body) for body in contact.bodies)
         motion = at_point(kin.axes, contact.pos - rows(kin.origin, s.dof_bodyid))[1]
         mobility = sum(take(model.body_invweight0[:, 0], body) for body in contact.bodies)
         return contact.frame @ motion.T * (second - first) / jnp.sqrt(mobility + 1e-12)
 
-    found: Array = jax.lax.map(lambda key: slots.if_filled(key, lambda: describe(key)), keys)
+    def one(slot: tuple[Array, Any]) -> Array:
+        return slots.only_if(slot[0] >= 0, describe, *slot, otherwise=jnp.zeros_like)
+
+    found: Array = jax.lax.map(one, (keys, slots.touches(model, kin, keys)))
     return found

@@ -54,9 +54,9 @@ class System(Parameters):
         return f"System({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     def names(self, kind: str) -> tuple[str, ...]:
-        """The name of each "body", "joint", "site", "tendon", "equality", "actuator" or "keyframe".
+        """The name of each element of a kind, or "" where it has none.
 
-        An element with no name has "".
+        kind: "body", "joint", "geom", "site", "tendon", "equality", "actuator" or "keyframe".
         """
         if kind not in self.structure.names:
             raise checks.unknown_name("kind of element", kind, self.structure.names)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from oracle import LEGGED, assert_state_equals, centred_jacobians, exact, named_model, stepped
+from oracle import FILES, LEGGED, assert_state_equals, centred_jacobians, exact, named_model, stepped
 from random_models import Generator, random_data, tag
 
 import kinegrad as kg
+from kinegrad.cli.comparison import compare_steps
 from kinegrad.dynamics.contact.colliders import COLLIDERS, Geom
 
 PAIRS = [(Geom(a).name.lower(), Geom(b).name.lower()) for a, b in COLLIDERS]
@@ -70,18 +71,13 @@ def test_random_pairs_of_shapes(seed):
     assert sum(assert_step_matches(sys, m, posed(m, k)) for k in range(30)) >= 10
 
 
-@pytest.mark.parametrize("name", ["gym_hopper", "gym_ant", "gym_humanoid", "go2"])
+@pytest.mark.parametrize("name", [name for name in FILES if name not in kg.builtin_models()])
 def test_robots_under_random_controls(name):
-    m, rng = exact(named_model(name, contact=True)), np.random.default_rng(0)
-    if name == "go2":  # its boxes and cylinders may touch only the floor
-        m.geom_conaffinity[:], m.body_conaffinity[:] = m.geom_bodyid == 0, np.arange(m.nbody) == 0
-    sys, d, contacts = kg.load(m), mujoco.MjData(m), 0
-    for _ in range(150):
-        d.ctrl = 0.5 * rng.uniform(*m.actuator_ctrlrange.T)
-        mujoco.mj_step(m, d, 5)
-        assert_step_matches(sys, m, d)
-        contacts += d.ncon
-    assert contacts > 50
+    m = named_model(name, contact=True)
+    errors, in_contact = compare_steps(m, "all", 150)[:2]
+    assert len(errors) > 40
+    assert max(errors) < 1e-8
+    assert in_contact > 20 or not any(legged in name for legged in ("go2", "h1", "ant", "hopper"))
 
 
 @pytest.mark.parametrize("name", LEGGED)

@@ -57,9 +57,9 @@ REFUSED = {
     "actuator 0 has a delay": spec(
         '<actuator><motor joint="a" delay=".01" nsample="9"/></actuator>'
     ),
-    "box and box .* geom 0 of body 'world' can collide with .*collisions=\"none\"": spec(
-        '<worldbody><geom type="box" size="1 1 1" contype="2" conaffinity="0"/><body><joint/>'
-        '<geom type="box" size="1 1 1" contype="0" conaffinity="2"/></body></worldbody>'
+    "the hfield geom 'hill' is not supported.*collisions=\"none\"": spec(
+        '<asset><hfield name="h" nrow="2" ncol="2" size="1 1 1 1"/></asset>'
+        '<worldbody><geom name="hill" type="hfield" hfield="h"/></worldbody>'
     ),
     "Contact with noslip_iterations": spec(
         '<option noslip_iterations="2"/><worldbody><geom type="plane" size="1 1 1"/></worldbody>'
@@ -114,9 +114,8 @@ def test_collisions_world_leaves_out_pairs_within_a_robot():
     folded = spec(itself)
     for geom, name in zip(folded.geoms, "pq", strict=True):
         geom.name, geom.type, geom.size = name, mujoco.mjtGeom.mjGEOM_BOX, [0.1] * 3
-    assert kg.load(folded, collisions="world").nv == 2
-    with pytest.raises(kg.UnsupportedError, match="'p' can collide with geom 'q'"):
-        kg.load(folded)
+    counts = [len(kg.load(folded, collisions=c).structure.contact_pairs) for c in ("world", "all")]
+    assert counts == [0, 1]
 
 
 BAD_FILES = {

@@ -98,7 +98,7 @@ def test_a_faulty_file_of_the_package_is_refused_with_its_fault(name):
 def test_every_other_file_loads_as_the_robot_that_pinocchio_reads(name):
     path = FILES[name]
     model = pin.buildModelFromUrdf(str(path))
-    assert kg.load(path, collisions="none").nv == model.nv
+    assert kg.load(path).nv == model.nv
     assert_mujoco_matches(path, floating=False)
     if not model.existFrame("world"):  # Pinocchio frees that link, and we free the one on it
         assert_mujoco_matches(path, floating=True)

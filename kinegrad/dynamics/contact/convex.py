@@ -49,7 +49,7 @@ def _gap_vector(s: Structure, couple: Couple, f: Features, normal: Array) -> tup
     """The anchored point of the first core, and the way from there to that of the second."""
     points = []
     for k, outward in enumerate([normal, -normal @ couple.rot]):
-        straight, curved = _scales(s, couple[k], f.on_cap[k])
+        straight, curved = _scales(s, couple[:2][k], f.on_cap[k])
         points.append(straight * f.anchors[k] + solids.bulge(curved, outward))
     return points[0], couple.pos + matvec(couple.rot, points[1]) - points[0]
 
@@ -85,7 +85,8 @@ def _lean(s: Structure, solid: Solid, outward: Array) -> tuple[Array, Array]:
     leans = jnp.where(solid.straight > 0, jnp.abs(outward), jnp.where(solid.curved > 0, rim, 1.0))
     if not solids.has_hulls(s):
         return jnp.eye(3), leans
-    corner, edges, found = hulls.furthest(s, solid.geom, outward), [], []
+    corner, found = hulls.furthest(s, solid.geom, outward), []
+    edges: list[Array] = []
     for _ in range(2):
 
         def look(best: tuple[Array, Array], edge: Array) -> tuple[Array, Array]:
@@ -165,7 +166,7 @@ def identify(s: Structure, couple: Couple) -> Features:
     )
 
     on_cap = leans[:, 0] < _square(normal)
-    straight = jnp.stack([_scales(s, couple[k], on_cap[k])[0] for k in range(2)])
+    straight = jnp.stack([_scales(s, couple[:2][k], on_cap[k])[0] for k in range(2)])
     anchors = points / jnp.where(straight > 0, straight, jnp.inf)
     rough = Features(normal, anchors, on_cap, edges, slides & (chosen & seconds).any(1), slides)
     return rough._replace(normal=_polished(s, couple, rough, gap))
@@ -175,7 +176,7 @@ def _polished(s: Structure, couple: Couple, f: Features, gap: Array) -> Array:
     """Newton's normal, unless it strays to one that separates the shapes less well."""
     rounding = np.sqrt(np.finfo(f.normal.dtype).eps)
 
-    def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def improve(carry: Any) -> Any:
         tilt, _, count = carry
         step = _correction(s, couple, f, tilt, _mismatch(s, couple, f, tilt))
         return tilt + step, (length(step) > rounding) & (count < _MOST_NEWTON_STEPS), count + 1

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.arrays import dot, length, matmul, matvec, rows, take
+from kinegrad.dynamics.arrays import dot, halves, length, matmul, matvec, rows, take
 from kinegrad.dynamics.contact import keys, narrow, solids
 from kinegrad.dynamics.contact.colliders import Geom, Shape
 from kinegrad.dynamics.contact.mixing import margin_of
@@ -46,7 +46,7 @@ def _placed(model: Model, kin: Kinematics) -> tuple[Shape, _Bounds]:
     rot = matmul(above, rows(model.geom_rot, geoms))
 
     _, straight, curved, radius = solids.solid(s, jnp.asarray(geoms, np.int32), size)
-    middle, half = np.split(s.hulls["box"][geoms], 2, 1)
+    middle, half = halves(jnp.asarray(s.hulls["box"][geoms]))
     straight += half
     is_round = s.geom_type[geoms] == Geom.ELLIPSOID
     reach = jnp.where(is_round, curved.max(1), length(straight + curved * np.array([1, 0, 0])))

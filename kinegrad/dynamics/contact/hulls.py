@@ -102,7 +102,8 @@ def _faces_at(m: Any, mesh: int, vertices: np.ndarray) -> tuple[np.ndarray, ...]
 def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """All of `range(start, start + count)`, one after the other."""
     found: np.ndarray = np.repeat(starts - np.cumsum(counts) + counts, counts)
-    return found + np.arange(len(found))
+    found += np.arange(len(found))
+    return found
 
 
 def _row(table: np.ndarray, index: Array, width: int = 3) -> Array:

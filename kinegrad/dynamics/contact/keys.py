@@ -19,10 +19,15 @@ MOST_POINTS = 4  # of one pair
 RESTING_HULL, CONVEX = (int(Geom.PLANE), int(Geom.MESH)), (-1, -1)
 
 
+def kind_of(first: int, second: int) -> tuple[int, int]:
+    """For two types of geom, in order."""
+    types = first, second
+    return types if types in COLLIDERS or types == RESTING_HULL else CONVEX
+
+
 def kinds(s: Structure) -> tuple[list[tuple[int, int]], np.ndarray]:
     """The kinds of collider that a model needs, and each pair's place in that list."""
-    types = map(tuple, s.geom_type[s.contact_pairs[:, :2]].tolist())
-    own = [t if t in COLLIDERS or t == RESTING_HULL else CONVEX for t in types]
+    own = [kind_of(*types) for types in s.geom_type[s.contact_pairs[:, :2]].tolist()]
     found = sorted(set(own))
     return found, np.array([found.index(kind) for kind in own], np.int32)
 

@@ -79,7 +79,7 @@ def _nearest_face(old: Array, new: Array, size: Array) -> tuple[Array, Array, Ar
 
 class _Climb(NamedTuple):
     going: Array
-    count: Array
+    steps: Array
     shift: Array  # by which the second core is drawn away
     base: Array  # no more than the gap along the shift
     corners: Array  # (3, 2, 3): three results of `facing`
@@ -101,7 +101,7 @@ def _climb(
 
     def iterate(c: _Climb) -> _Climb:
         new = jnp.stack(facing(s, couple, c.normal))
-        gap, corners = dot(c.normal, new[1]), jnp.where(c.count == 0, new, c.corners)
+        gap, corners = dot(c.normal, new[1]), jnp.where(c.steps == 0, new, c.corners)
         doubt = c.distance - gap - dot(c.normal, c.shift)
         gain = gap - c.base
         settled = doubt <= jnp.maximum(tolerance, 0.1 * gain)
@@ -112,13 +112,13 @@ def _climb(
         kept = _choose(face == 0, corners[:2], _choose(face == 1, corners[1:], corners[::-2]))
         distance = jnp.sqrt(dot(point, point))
         apart = ~encloses & (distance > near)
-        done = (settled & ~again) | (gap >= enough) | (c.count == _MOST_ITERATIONS)
+        done = (settled & ~again) | (gap >= enough) | (c.steps == _MOST_ITERATIONS)
         moves = ~done & (again | (distance < c.distance))
         nearest = jnp.where(doubt < near, jnp.tensordot(c.weights, corners, 1), new)
         found = Separation(c.normal, gap, *nearest)
         return _Climb(
             moves & apart,
-            c.count + 1,
+            c.steps + 1,
             shift,
             jnp.where(again, gap, c.base),
             jnp.concatenate([kept, new[None]]),
@@ -132,7 +132,9 @@ def _climb(
     normal = direction(jnp.where(base < far, shift, couple.pos), np.array([0.0, 0, 1]))
     nothing = Separation(normal, -far, *corners[0])
     start = (shift, base, corners, jnp.eye(3)[0], far, normal, nothing)
-    end = jax.lax.while_loop(lambda c: c.going, iterate, _Climb(True, jnp.int32(0), *start))
+    end = jax.lax.while_loop(
+        lambda c: c.going, iterate, _Climb(jnp.array(True), jnp.int32(0), *start)
+    )
     return end.best
 
 
@@ -170,7 +172,7 @@ def separate(
 
     # One loop holds every stage, so that there is one copy of the code: the plain algorithm, a
     # rough climb from the best axis and from each start, and a fine one from the best of those.
-    def run(carry: tuple[Array, Separation, Array]) -> tuple[Array, Separation, Array]:
+    def run(carry: Any) -> Any:
         stage, best, _ = carry
         best = jax.lax.cond(stage == 1, lambda: _best_axis(s, couple, best), lambda: best)
         start = direction(take(_STARTS, stage - 2).astype(float), 0.0)
@@ -189,4 +191,5 @@ def separate(
         Separation(jnp.zeros(3), jnp.zeros(()), jnp.zeros(3), jnp.zeros(3)),
         True,
     )
-    return jax.lax.while_loop(lambda carry: carry[2], run, start)[1]
+    best: Separation = jax.lax.while_loop(lambda carry: carry[2], run, start)[1]
+    return best

@@ -1,0 +1,163 @@
+"""General convex shapes and meshes: points against MuJoCo, and slopes against differences."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+import pytest
+from oracle import assert_state_equals, centred_jacobians, exact, stepped
+from random_models import tag
+from scipy.spatial.transform import Rotation
+from shape_racks import FLOOR, KINDS, distance, geoms_of, pebble, placed, prism, racks, touching
+
+import kinegrad as kg
+
+COUPLES = list(itertools.product(KINDS, repeat=2))
+TURNS = Rotation.create_group("O")
+CORNER_DOWN = Rotation.align_vectors([0, 0, -1], [1, 1, 1])[0]
+TILTS = [Rotation.identity()] * 3 + [Rotation.from_rotvec([np.pi / 4, 0, 0]), CORNER_DOWN]
+
+
+@functools.cache
+def system():
+    return kg.load(racks())
+
+
+@jax.jit
+def first_contacts(sys, qpos):
+    return jax.vmap(lambda q: kg.contacts(sys, sys.state(qpos=q)))(qpos)
+
+
+@pytest.mark.parametrize("x64", [True, False])
+def test_points_of_all_shapes_equal_mujocos(x64):
+    m, rng = racks(), np.random.default_rng(0)
+    cases = [geoms_of(*kinds) for kinds in COUPLES for _ in range(20)]
+    qpos = np.array([touching(m, geoms, rng, 10 ** rng.uniform(-3, -1.7)) for geoms in cases])
+    with jax.enable_x64(x64):
+        found = jax.device_get(first_contacts(kg.load(m), qpos))
+    assert np.all(found.active.sum(1) == 1)
+    errors = []
+    for k, geoms in enumerate(found.geoms[:, 0]):
+        ours = found.distance[k, 0], found.position[k, 0], found.normal[k, 0]
+        errors.append([np.abs(a - b).max() for a, b in zip(ours, distance(m, qpos[k], geoms))])
+    # The search for the least depth is local, so it may end on the neighbouring face of a mesh.
+    missed = np.any(np.array(errors) > ([1e-9, 1e-4, 1e-3] if x64 else [3e-5, 2e-3, 1e-2]), 1)
+    assert missed.mean() < (0.003 if x64 else 0.02)
+    assert np.max(errors, 0)[0] < 3e-4
+
+
+def outcome(inputs):
+    sys = system().replace(geom_size=inputs["size"])
+    after = kg.step(sys, sys.state(qpos=inputs["qpos"], qvel=inputs["qvel"]))
+    return jnp.sum(jnp.cos(np.arange(12)) * after.qvel)
+
+
+values_and_gradients = jax.jit(jax.vmap(jax.value_and_grad(outcome)))
+
+
+def slopes(qpos, qvel, rng, only=None):
+    """Along random directions: the gradient, and the differences forwards and backwards."""
+    inputs = {"qpos": qpos, "qvel": qvel, "size": np.tile(racks().geom_size, (len(qpos), 1, 1))}
+    moves = {name: rng.normal(size=x.shape) for name, x in inputs.items()}
+    moves["qpos"] *= np.tile([1, 1, 1, 0.01, 0.01, 0.01, 0.01], 2)  # the racks are long
+    if only is not None:
+        moves["qpos"], moves["size"] = moves["qpos"] * only, 0 * moves["size"]
+    value, gradient = values_and_gradients(inputs)
+    assert all(np.isfinite(x).all() for x in gradient.values())
+    slope = sum(np.sum((gradient[k] * moves[k]).reshape(len(qpos), -1), 1) for k in inputs)
+
+    def difference(h):
+        moved = values_and_gradients({k: inputs[k] + h * moves[k] for k in inputs})[0]
+        return (moved - value) / h
+
+    return np.array([slope, difference(3e-8), difference(-3e-8)])
+
+
+def test_gradients_of_all_shapes_equal_differences():
+    m, rng = racks(), np.random.default_rng(1)
+    qpos = np.array([touching(m, geoms_of(*kinds), rng, 0.004) for kinds in COUPLES * 20])
+    slope, ahead, behind = slopes(qpos, 0.002 * rng.normal(size=(len(qpos), 12)), rng)
+    assert np.median(np.abs(slope)) > 0.5
+    smooth = np.isclose(ahead, behind, rtol=1e-3, atol=1e-3)
+    assert smooth.mean() > 0.99
+    np.testing.assert_allclose(slope[smooth], (ahead + behind)[smooth] / 2, rtol=1e-4, atol=1e-4)
+
+
+def degenerate_poses(rng):
+    """Aligned axes, coincident centres, and hits on faces, edges and corners, also on the plane."""
+    m, found = racks(), []
+    for kinds in COUPLES * 20:
+        geoms, turns = geoms_of(*kinds), TURNS[rng.integers(24, size=2)]
+        turns = [turns[0], TILTS[rng.integers(len(TILTS))] * turns[1]]
+        quats = [turn.as_quat(scalar_first=True) for turn in turns]
+        above = np.array([*rng.choice([0, 0, 0, 0.03125, 0.125], 2), 1])
+        places = np.array([[0, 0, 0], above])
+        mode = rng.integers(8)
+        if mode == 0:
+            places[1] = 0
+        elif mode == 1:
+            places[0], places[1, 2] = [100, 0, 0], FLOOR + 0.03125
+        for _ in range(30 * (mode > 1)):  # lower it until it is 4 mm deep
+            places[1, 2] -= distance(m, placed(m, geoms, places, quats), geoms)[0] + 0.004
+            places[1, 2] = max(places[1, 2], 0)
+        found.append(placed(m, geoms, places, quats))
+    return np.array(found)
+
+
+def test_gradients_in_degenerate_geometry_are_finite_and_right_where_they_exist():
+    rng = np.random.default_rng(2)
+    qpos = degenerate_poses(rng)
+    qvel = 0.002 * rng.normal(size=(len(qpos), 12)) * rng.integers(2, size=(len(qpos), 1))
+    # Flat faces have no derivative as they tilt, but they have one as they are pressed together.
+    for only, least in ((None, 0.4), (np.arange(14) == 9, 0.8)):
+        slope, ahead, behind = slopes(qpos, qvel, rng, only)
+        exists = np.isclose(ahead, behind, rtol=1e-4, atol=1e-4)
+        assert exists.mean() > least
+        np.testing.assert_allclose(slope[exists], ahead[exists], rtol=1e-3, atol=1e-3)
+    with jax.enable_x64(False):
+        sys = kg.load(racks())
+        gradient = jax.grad(lambda q, v: kg.step(sys, sys.state(qpos=q, qvel=v)).qvel.sum(), (0, 1))
+        assert np.isfinite(np.hstack(jax.jit(jax.vmap(gradient))(qpos, qvel))).all()
+
+
+def one_body(geom, ground, assets=""):
+    bodies = ground + tag("body", tag("freejoint") + geom)
+    xml = tag("mujoco", tag("asset", assets) + tag("worldbody", bodies))
+    return exact(mujoco.MjModel.from_xml_string(xml))
+
+
+def test_second_derivatives_and_xla_follow_a_rolling_rim(use_xla):
+    m = one_body(
+        tag("geom", type="cylinder", size=[0.1, 0.2]), '<geom type="box" size=".3 .3 .3"/>'
+    )
+    sys, qpos = kg.load(m), np.array([0.36, 0.02, 0.48, 0.95, 0.1, 0.2, 0.1])
+    move = np.array([0.3, -0.2, 0.5, 0.1, 0.4, -0.3, 0.2])
+
+    def spin(x):
+        return kg.step(sys, sys.state(qpos=qpos + x * move)).qvel[4]
+
+    slope = jax.jit(jax.grad(spin))
+    first, expected = slope(0.0), (slope(1e-6) - slope(-1e-6)) / 2e-6
+    assert abs(expected) > 1
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(jax.grad(spin)))(0.0), expected, 1e-5)
+    use_xla()
+    np.testing.assert_allclose(slope(0.0), first, 1e-8)
+
+
+@pytest.mark.parametrize("vertices", [pebble(3000), prism(3), prism(23)], ids=len)
+def test_a_mesh_on_a_plane_equals_mujoco(vertices):
+    mesh = tag("mesh", name="m", vertex=np.ravel(vertices))
+    m = one_body(tag("geom", type="mesh", mesh="m"), '<geom type="plane" size="1 1 1"/>', mesh)
+    sys, d, rng, counts = kg.load(m), mujoco.MjData(m), np.random.default_rng(0), set()
+    for k in range(200):
+        d.qpos[2], d.qvel = rng.uniform(0.03, 0.07), rng.normal(size=6)
+        d.qpos[3:] = rng.normal(size=4) * (1 if k % 2 else [1, 0.03, 0.03, 1])
+        mujoco.mj_normalizeQuat(m, d.qpos)
+        assert_state_equals(kg.step(sys, kg.State.from_mujoco(sys, d)), after := stepped(m, d))
+        counts.add(after.ncon)
+    assert max(counts) == 4
+    found = kg.linearize(sys, kg.State.from_mujoco(sys, d))[0]
+    np.testing.assert_allclose(found, centred_jacobians(m, d)[0], rtol=1e-6, atol=1e-6)
