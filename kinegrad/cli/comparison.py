@@ -28,7 +28,7 @@ _NUDGES = np.outer([1, -1], [1e-6, 1e-7, 1e-8])
 class Report(NamedTuple):
     states: int
     in_contact: int
-    general: int  # more states, at which shapes touch whose points are not MuJoCo's
+    general: int  # more states, whose contact points need not be MuJoCo's
     overflowed: int  # states left out, because they had more contacts than slots
     step_error: float  # the largest, in any position, velocity or activation
     gradient_error: float  # the largest, relative to the derivative
@@ -45,6 +45,7 @@ def _oracle(m: Any, collisions: str) -> Iterator[Any]:
     m, pairs = copy.copy(m), set(map(frozenset, enabled_pairs(m, collisions)))
     m.opt.solver, m.opt.tolerance = mujoco.mjtSolver.mjSOL_NEWTON, 0
     m.opt.iterations = m.opt.ls_iterations = 200
+    m.geom_margin -= 1e-15  # else rounding decides whether shapes that just meet have a contact
     for k, geoms in enumerate(zip(m.pair_geom1, m.pair_geom2, strict=True)):
         if frozenset(geoms) not in pairs:  # explicit pairs never reach the filter
             m.pair_margin[k] = -1e9
@@ -84,12 +85,13 @@ class _State:
         return np.concatenate([d.qpos, d.qvel, d.act])
 
 
-def _touches_generally(m: Any, d: Any, known: _State) -> bool:
+def _has_other_points(m: Any, d: Any, known: _State) -> bool:
     """Whether the general convex routine has a pair, at the first or the last stage of a step."""
     found = []
     for run in (mujoco.mj_forward, mujoco.mj_step):
         known.stepped(m, d, run)
-        found += np.sort(m.geom_type[d.contact.geom[d.contact.exclude == 0]]).tolist()
+        acts = d.contact.exclude == 0
+        found += np.sort(m.geom_type[d.contact.geom[acts]]).tolist()
     return any(kind_of(*types) == CONVEX for types in found)
 
 
@@ -117,7 +119,7 @@ def _gradient_error(sys: System, m: Any, states: list[Any], rng: np.random.Gener
         slope = sum(float(found[name] @ direction[name]) for name in names)
 
         moves = [{n: inputs[n] + h * direction[n] for n in names} for h in _NUDGES.ravel()]
-        if _touches_generally(m, d, known):
+        if _has_other_points(m, d, known):
             ends = [_flat(step(sys, State.from_mujoco(sys, known).replace(**x))) for x in moves]
         else:
             ends = [known.stepped(m, d, **moved) for moved in moves]
@@ -140,7 +142,7 @@ def compare_steps(m: Any, collisions: str, count: int) -> tuple[list[float], int
             if found.flags & Flag.CONTACT_OVERFLOW.value:
                 continue
             usable.append(known)
-            if not _touches_generally(m, d, known):
+            if not _has_other_points(m, d, known):
                 errors.append(np.abs(_flat(found) - known.stepped(m, d)).max(initial=0))
                 in_contact += d.ncon > 0
     return errors, in_contact, usable

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kinegrad.compiler.api import unread
+
 N = 4
 
 
@@ -65,7 +67,34 @@ def _while(first, second):
     return run
 
 
-CONTROL = [_cond, _switch, _scan, lambda f, g: _scan(f, g, reverse=True), _while]
+def _skipping(first, second):
+    """Nested branches that may leave a loop's values alone, which are then written in place."""
+
+    def run(a, b):
+        def change(carry, x):
+            kept = jax.lax.cond(x[1] > 0, lambda: carry[0], lambda: jnp.sin(first(carry[1], x)))
+            return kept, jnp.sin(second(carry[1], carry[0]))
+
+        def body(carry, x):
+            row = jax.lax.cond(x[2] > 0, lambda: second(x, carry[0]), lambda: unread(x))
+            return jax.lax.cond(x[0] > -0.3, change, lambda c, _: c, carry, x), row
+
+        xs = jnp.stack([a, b, a - b, b - a])
+        (c, d), rows = jax.lax.scan(body, (a, b), xs)
+        return c + d + jnp.where(xs[:, 2:3] > 0, rows, 0).sum(0)
+
+    return run
+
+
+def _scatter_rows(a, b):
+    def add(total, x):
+        return total.at[place(x)].add(jnp.outer(a, b)[:3] + x, mode="drop"), None
+
+    return jax.lax.scan(add, jnp.ones((3, 3, N), a.dtype), b)[0].sum((0, 1)) / 9
+
+
+STRAIGHT.append(_scatter_rows)
+CONTROL = [_skipping, _cond, _switch, _scan, lambda f, g: _scan(f, g, reverse=True), _while]
 
 
 def random_program(rng, depth=2, length=4):

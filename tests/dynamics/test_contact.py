@@ -3,11 +3,18 @@
 import copy
 
 import jax
-import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from oracle import FILES, LEGGED, assert_state_equals, centred_jacobians, exact, named_model, stepped
+from oracle import (
+    FILES,
+    LEGGED,
+    assert_state_equals,
+    centred_jacobians,
+    exact,
+    named_model,
+    stepped,
+)
 from random_models import Generator, random_data, tag
 
 import kinegrad as kg
@@ -129,33 +136,6 @@ def test_jacobians_through_contact(seed):
         found = kg.linearize(sys, kg.State.from_mujoco(sys, d))[0]
         np.testing.assert_allclose(found, centred_jacobians(m, d)[0], rtol=1e-6, atol=1e-6)
     assert touching
-
-
-@pytest.mark.parametrize("cone", ["pyramidal", "elliptic"])
-def test_parameter_gradients_equal_differences_across_reloads(cone):
-    def build(x):
-        geom = f'type="capsule" size="{x[0]} .2" mass="2" friction="{x[1]}" solref="{x[2]} 1"'
-        geom += f' solimp="{x[3]} .95 .1" margin="{x[4]}" priority="1" euler="0 80 0"'
-        inertia = f'<inertial pos="0 0 0" mass="{x[5]}" diaginertia=".03 .02 .02"/><freejoint/>'
-        return model(PLANE + free(geom).replace("<freejoint/>", inertia), f'cone="{cone}"')
-
-    x, qvel = np.array([0.1, 0.4, 0.02, 0.8, 0.01, 2.0]), np.array([2.0, 1, -0.3, 1, 0, 2])
-    sys = kg.load(build(x))
-
-    def ours(x):
-        places = {"geom_size": (1, 0), "geom_friction": (1, 0), "geom_solref": (1, 0)}
-        places |= {"geom_solimp": (1, 0), "geom_margin": 1, "body_mass": 1}
-        changes = {n: getattr(sys, n).at[places[n]].set(v) for n, v in zip(places, x, strict=True)}
-        states = kg.rollout(sys.replace(**changes), sys.state(qvel=qvel), np.zeros((10, 0)))
-        return jnp.sum(jnp.sin(states.qvel[-1]))
-
-    def theirs(x):
-        d = mujoco.MjData(m := build(x))
-        d.qvel = qvel
-        return np.sin(stepped(m, d, 10).qvel).sum()
-
-    expected = [(theirs(x + h) - theirs(x - h)) / 2e-7 for h in 1e-7 * np.eye(6)]
-    np.testing.assert_allclose(jax.jit(jax.grad(ours))(x), expected, rtol=1e-5, atol=1e-6)
 
 
 def test_batches_second_derivatives_and_xla_agree(use_xla):

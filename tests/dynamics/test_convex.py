@@ -42,7 +42,8 @@ def test_points_of_all_shapes_equal_mujocos(x64):
     errors = []
     for k, geoms in enumerate(found.geoms[:, 0]):
         ours = found.distance[k, 0], found.position[k, 0], found.normal[k, 0]
-        errors.append([np.abs(a - b).max() for a, b in zip(ours, distance(m, qpos[k], geoms))])
+        theirs = distance(m, qpos[k], geoms)
+        errors.append([np.abs(a - b).max() for a, b in zip(ours, theirs, strict=True)])
     # The search for the least depth is local, so it may end on the neighbouring face of a mesh.
     missed = np.any(np.array(errors) > ([1e-9, 1e-4, 1e-3] if x64 else [3e-5, 2e-3, 1e-2]), 1)
     assert missed.mean() < (0.003 if x64 else 0.02)

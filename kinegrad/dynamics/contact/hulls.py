@@ -72,7 +72,10 @@ def _faces_at(m: Any, mesh: int, vertices: np.ndarray) -> tuple[np.ndarray, ...]
     )
     start, sides = m.mesh_polyvertadr[faces, None], m.mesh_polyvertnum[faces, None]
     listed = _ranges(start[:, 0], sides[:, 0])
-    own = listed[m.mesh_polyvert[listed] == np.repeat(np.repeat(vertices, counts), sides[:, 0])]
+    row = np.repeat(np.arange(len(faces)), sides[:, 0])
+    hits = np.flatnonzero(m.mesh_polyvert[listed] == np.repeat(vertices, counts)[row])
+    own, (found, first) = start[:, 0].copy(), np.unique(row[hits], return_index=True)
+    own[found] = listed[hits[first]]  # a face of a real mesh may list a vertex twice
     quads = own[:, None] - start + np.arange(4)
 
     def corners(rows: Any, quads: np.ndarray) -> Any:
