@@ -9,7 +9,7 @@ import crocoddyl
 import mujoco
 import numpy as np
 import pinocchio
-from harness import HORIZON, Result, duration, name_of, side_by_side
+from harness import HORIZON, Result, duration, is_legged, name_of, side_by_side
 
 import kinegrad as kg
 from kinegrad import costs, mpc
@@ -82,6 +82,8 @@ def crocoddyl_problem(m, x0, target):
 
 
 def run(path):
+    if is_legged(path):  # Crocoddyl needs a schedule of contacts
+        return
     m = torque_driven(path)
     sys, tool = kg.load(m), m.site(m.nsite - 1).name
     start = sys.state(qpos=m.key_qpos[0])

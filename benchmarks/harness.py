@@ -1,5 +1,6 @@
 """Models, timing and the table, shared by the benchmarks."""
 
+import copy
 import statistics
 import time
 from pathlib import Path
@@ -10,13 +11,14 @@ import mujoco
 import numpy as np
 
 HORIZON = 50
+LEGGED = ("go2", "h1", "ant", "humanoid")
 
 
 class Result(NamedTuple):
     case: str
     model: str
     ours: float  # s
-    theirs: float  # s
+    theirs: float | None  # s, or None if the peer cannot run the case
     target: float  # the least acceptable theirs / ours
     note: str = ""
 
@@ -24,25 +26,52 @@ class Result(NamedTuple):
     def ratio(self):
         return self.theirs / self.ours
 
+    @property
+    def missed(self):
+        return self.theirs is not None and self.ratio < self.target
+
+
+def is_legged(path):
+    return name_of(path) in LEGGED
+
 
 def read_model(path):
-    """The model at its own settings, with contacts off."""
+    """An arm at its own settings with contacts off, or a legged robot with all collisions on."""
     m = mujoco.MjModel.from_xml_path(str(path))
-    m.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
+    if is_legged(path):
+        m.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON  # the Humanoid names PGS, which is slower
+    else:
+        m.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
+    return m
+
+
+def converged(m):
+    """A copy that solves as far as kinegrad does, for checking that the answers are the same."""
+    m = copy.copy(m)
+    m.opt.tolerance, m.opt.iterations, m.opt.ls_iterations = 0, 200, 200
     return m
 
 
 def name_of(path):
-    return Path(path).stem
+    path = Path(path)
+    return path.parent.name.removeprefix("unitree_") if path.stem == "scene" else path.stem
 
 
 def start_and_controls(m, batch, steps=HORIZON):
-    """The first keyframe, and smooth random moves of the controls around it."""
-    d = mujoco.MjData(m)
+    """The first keyframe, and random controls.
+
+    An arm's setpoints wander smoothly. A legged robot is dropped until it touches the floor, and
+    every 10 steps gets new torques within a fifth of their range.
+    """
+    d, rng = mujoco.MjData(m), np.random.default_rng(0)
     if m.nkey:
         mujoco.mj_resetDataKeyframe(m, d, 0)
-    moves = np.random.default_rng(0).normal(size=(batch, steps, m.nu))
-    return d, d.ctrl + 0.002 * moves.cumsum(1)
+    if m.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CONTACT):
+        return d, d.ctrl + 0.002 * rng.normal(size=(batch, steps, m.nu)).cumsum(1)
+    while not d.ncon:
+        mujoco.mj_step(m, d)
+    torques = 0.2 * rng.uniform(*m.actuator_ctrlrange.T, (batch, -(-steps // 10), m.nu))
+    return d, torques.repeat(10, 1)[:, :steps]
 
 
 def side_by_side(ours, theirs, seconds=2.0):
@@ -64,7 +93,9 @@ def duration(seconds):
 
 
 def table_row(r):
-    verdict = f"{r.target:.3g}" + ("" if r.ratio >= r.target else ", **missed**")
+    if r.theirs is None:
+        return f"| {r.case} | {r.model} | {duration(r.ours)} | | | | {r.note} |"
+    verdict = f"{r.target:.3g}" + ", **missed**" * r.missed
     cells = (
         r.case,
         r.model,

@@ -10,8 +10,14 @@ import warnings
 from importlib import metadata
 from pathlib import Path
 
-SUITES = ("against_mujoco", "against_crocoddyl", "compile_time")
-MENAGERIE = ("universal_robots_ur5e/ur5e.xml", "kuka_iiwa_14/iiwa14.xml")
+SUITES = ("against_mujoco", "against_crocoddyl", "against_mjx")
+MENAGERIE = {
+    "ur5e": "universal_robots_ur5e/ur5e.xml",
+    "iiwa14": "kuka_iiwa_14/iiwa14.xml",
+    "go2": "unitree_go2/scene.xml",
+    "h1": "unitree_h1/scene.xml",
+}
+MODELS = (*MENAGERIE, "ant", "humanoid")
 
 
 def describe_machine():
@@ -26,8 +32,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("menagerie", type=Path, help="a folder laid out like MuJoCo Menagerie")
     parser.add_argument("--only", choices=SUITES, nargs="+", default=SUITES)
+    parser.add_argument("--models", choices=MODELS, nargs="+", default=MODELS)
     args = parser.parse_args()
-    paths = [args.menagerie / model for model in MENAGERIE]
+    assets = metadata.distribution("gymnasium").locate_file("gymnasium/envs/mujoco/assets")
+    paths = [
+        args.menagerie / MENAGERIE[name] if name in MENAGERIE else assets / f"{name}.xml"
+        for name in args.models
+    ]
     if missing := [str(path) for path in paths if not path.exists()]:
         parser.error(f"these models are missing: {', '.join(missing)}")
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # before any library starts threads
@@ -46,7 +57,7 @@ def main():
         for path in paths:
             for result in importlib.import_module(suite).run(path):
                 print(table_row(result), flush=True)
-                missed |= result.ratio < result.target
+                missed |= result.missed
     return int(missed)
 
 

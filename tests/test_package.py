@@ -31,4 +31,7 @@ print(*{"mujoco", "llvmlite", "matplotlib", "rich"} & sys.modules.keys(), end=""
 def test_the_code_in_the_manual_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert blocks
-    exec("\n".join(blocks), {"__name__": page.stem})
+    exec("\n".join(blocks), names := {"__name__": page.stem})
+    if page.stem == "bounce":
+        for row in names["table"]:
+            assert " | ".join(f"{x:.2f}" for x in row) in page.read_text()
