@@ -13,6 +13,8 @@ from jax import Array
 from kinegrad.dynamics.arrays import clamp
 from kinegrad.errors import ArgumentError
 
+_REMEMBERED = 10  # steps of L-BFGS
+
 Objective = Callable[[Array], Array]
 
 
@@ -66,13 +68,27 @@ def _bounded_lbfgs(low: Array, high: Array) -> Descent:
         import jaxopt
 
     def solver(objective: Objective) -> Any:
-        return jaxopt.LBFGSB(objective, maxls=40, implicit_diff=False)
+        # The curvature condition cannot be met at a bound or a kink, and wastes rollouts there.
+        search = jaxopt.BacktrackingLineSearch(
+            lambda x: (objective(x), None), has_aux=True, condition="armijo", decrease_factor=0.3
+        )
+        return jaxopt.LBFGSB(
+            objective, linesearch=search, linesearch_init="max", history_size=_REMEMBERED
+        )
 
     def restart(objective: Objective, x: Array) -> Any:
-        return solver(objective).init_state(x, (low, high))
+        state = solver(objective).init_state(x, (low, high))
+        steepest = jnp.abs(state.grad).max()  # the first step moves no point by more than a unit
+        return state._replace(theta=jnp.where(steepest > 0, steepest, 1.0))
 
     def step(objective: Objective, x: Array, state: Any) -> tuple[Array, Any]:
         x, state = solver(objective).update(x, state, (low, high))
-        return clamp(x, low, high), state
+        # jaxopt keeps its history in a ring, but its formula needs the oldest first.
+        turn = jnp.where(state.num_updates > _REMEMBERED, -1, 0)
+        return clamp(x, low, high), state._replace(
+            s_history=jnp.roll(state.s_history, turn, 0),
+            y_history=jnp.roll(state.y_history, turn, 0),
+            num_updates=jnp.minimum(state.num_updates, _REMEMBERED),
+        )
 
     return Descent(restart, step, searches=True)

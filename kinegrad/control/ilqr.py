@@ -45,7 +45,7 @@ class ILQR(Solver):
 
     def solve(self, problem: Problem, guess: Guess) -> Solution:
         start = _start(self, problem, guess)
-        rounding = 16 * np.finfo(guess.gains.dtype).eps
+        rounding = _rounding(guess.gains)
         first = jnp.abs(lagrangian.merit(start.score, start.memory.duals, problem.equalities))
         goal = _Tolerances(jnp.maximum(self.tolerance, rounding), rounding**2 * first)
 
@@ -118,6 +118,10 @@ def _rescued(problem: Problem, guess: Guess, solution: Solution, anyway: Array) 
     return solution._replace(trajectory=trajectory, score=score, status=status)
 
 
+def _rounding(like: Array) -> float:
+    return 16 * float(np.finfo(like.dtype).eps)
+
+
 def _more(damping: Array) -> Array:
     return jnp.maximum(10 * damping, _LEAST_DAMPING)
 
@@ -169,11 +173,14 @@ def _iterate(solver: ILQR, problem: Problem, guess: Guess, goal: _Tolerances, ru
 
     closing = has_gaps & ((guess.origin != Origin.STATES) | last | ~sound | (damping > 1))
     # At twice what closing the gaps is predicted to cost, the full step is the best for the model.
-    price = jnp.where(has_gaps, 2 * jnp.abs(drift - saving) + negligible, 0.0)
+    reward = jnp.where(has_gaps & ~closing, 2 * jnp.abs(drift - saving) + negligible, 0.0)
+    # Where rounding hides the saving, the model is the better judge, and it says the full step.
+    noise = _rounding(merit) * size
+    reward += jnp.where(saving < 100 * noise, 2 * noise, 0.0)
     present = Trial(before.trajectory, before.score, merit, jnp.zeros_like(merit))
     deep = sound & (has_gaps | ~minimal)
     trial = line_search.search(
-        problem, policy, duals, present, closing=closing, gap_price=price, deep=deep
+        problem, policy, duals, present, closing=closing, reward=reward, deep=deep
     )
     still_open = has_gaps & ~closing & (trial.step < 1)
     minimal &= ~has_gaps | (jnp.abs(drift) + jnp.abs(trial.merit - merit) <= 2 * negligible)

@@ -52,13 +52,13 @@ def search(
     present: Trial,
     *,
     closing: Array,
-    gap_price: Array,
+    reward: Array,
     deep: Array,
 ) -> Trial:
     """The best of eight steps. If none is better than `present` and `deep`, of eight shorter ones.
 
-    A step closes its own fraction of the gaps, which earns that fraction of `gap_price`.
-    If `closing`, every step closes them all, and `present` is no rival.
+    A step closes its own fraction of the gaps, and earns that fraction of `reward`. If `closing`,
+    every step closes them all, and `present` is no rival.
     """
 
     def attempt(carry: tuple[Trial, Array]) -> tuple[Trial, Array]:
@@ -67,7 +67,7 @@ def search(
         feedback = jnp.where(closing & (_LANE == 7), 0.0, 1.0)
         moves = Move(steps, feedback, jnp.where(closing, 0.0, 1 - steps), steps == 0)
         trials = _try(problem, policy, duals, moves)
-        priced = trials.merit - jnp.where(closing, 0.0, gap_price * steps)
+        priced = trials.merit - reward * steps
         better = closing | (priced.min() < best.merit)
         return select(better, member(trials, priced.argmin()), best), tried + 1
 

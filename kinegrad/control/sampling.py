@@ -25,6 +25,8 @@ from kinegrad.dynamics.arrays import clamp
 from kinegrad.errors import ArgumentError
 
 _FINEST = 1 / 30  # of the spread. Samples of all sizes between can both explore and refine.
+_RESIZE = 0.3  # how far the spread moves towards the size of the samples that did well
+_REFIT = 0.3  # how far CEM's variances move towards those of the elites
 _QUIET = 20  # iterations in a row without progress, after which a solver stops
 _RESERVED = 3  # samples without noise: the best controls so far, the mean, and the fallback
 _PROGRESS = 0.99  # a violation must fall below this fraction of itself
@@ -73,8 +75,8 @@ class _Sampler(Solver):
         """(samples,), in any scale, from costs in which infinity marks a useless sample."""
         raise NotImplementedError
 
-    def _next_spread(self, spread: Array, weights: Array, draws: Array) -> Array:
-        """draws (samples, points, m): the points of each sample, in units of `spread`."""
+    def _reshaped(self, spread: Array, weights: Array, draws: Array) -> Array:
+        """The next spread, but for its overall size. draws (samples, points, m): unit normal."""
         return spread
 
     def solve(self, problem: Problem, guess: Guess) -> Solution:
@@ -137,10 +139,10 @@ class _Sampler(Solver):
     ) -> _Run:
         before, memory = run.best, run.best.memory
         key = jax.random.fold_in(jax.random.key(self.seed), memory.draws)
-        sizes = np.geomspace(1, _FINEST, self.samples - _RESERVED)[:, None, None]
-        draws = jax.random.normal(key, (len(sizes), *run.spread.shape)) * sizes
+        sizes = np.geomspace(1, _FINEST, self.samples - _RESERVED)
+        draws = jax.random.normal(key, (len(sizes), *run.spread.shape))
         plain = jnp.stack([before.trajectory.controls, run.mean, guess.fallback])
-        noisy = run.mean + jnp.asarray(basis, float) @ (draws * run.spread * noise)
+        noisy = run.mean + jnp.asarray(basis, float) @ (draws * sizes[:, None, None] * run.spread * noise)
         controls = clamp(jnp.concatenate([plain, noisy]), *problem.bounds())
         trajectories: Trajectory = jax.vmap(problem.rollout)(controls)
         scores = jax.vmap(problem.score)(trajectories)
@@ -154,7 +156,9 @@ class _Sampler(Solver):
         trajectory, score = member((trajectories, scores), jnp.where(sound, ranking.argmin(), 2))
         mean = clamp(jnp.tensordot(weights, controls, 1), *problem.bounds())
         mean = jnp.where(usable & (ranking.argmin() != 2), mean, trajectory.controls)
-        spread = self._next_spread(run.spread, weights[_RESERVED:], draws)
+        spread = self._reshaped(run.spread, weights[_RESERVED:], draws)
+        growth = jnp.exp(_RESIZE * weights[_RESERVED:] @ np.log(sizes / sizes[len(sizes) * 2 // 3]))
+        spread = jnp.minimum(spread * growth, 1.0)
 
         old = member(scores, jnp.int32(0))
         violation, earlier = (
@@ -196,7 +200,7 @@ class MPPI(_Sampler):
     Changing `samples`, `points` or `degree` causes a recompile.
     """
 
-    temperature: float = option(0.1, above_zero)
+    temperature: float = option(0.03, above_zero)
 
     def _weights(self, ranking: Array) -> Array:
         finite, rise = jnp.isfinite(ranking), ranking - ranking.min()
@@ -212,15 +216,13 @@ class CEM(_Sampler):
     elites: the fraction of the samples that is averaged. For the other options, see `MPPI`.
     """
 
-    elites: float = option(0.05, _fraction)
+    elites: float = option(0.03, _fraction)
 
     def _weights(self, ranking: Array) -> Array:
         place = jnp.argsort(jnp.argsort(ranking))
         chosen = (place < jnp.maximum(self.elites * self.samples, 2)) & jnp.isfinite(ranking)
         return chosen.astype(ranking.dtype)
 
-    def _next_spread(self, spread: Array, weights: Array, draws: Array) -> Array:
-        fitted = jnp.tensordot(weights, draws**2, 1)
-        # Samples come in many sizes, so the elites are compared with one of the middle size.
-        ratio = jnp.where(fitted > 0, fitted / _FINEST, 1.0)
-        return jnp.minimum(spread * ratio**0.1, 1.0)
+    def _reshaped(self, spread: Array, weights: Array, draws: Array) -> Array:
+        fitted = jnp.tensordot(weights, draws**2, 1) + (1 - weights.sum())
+        return spread * jnp.sqrt(1 + _REFIT * (fitted / fitted.mean() - 1))
