@@ -26,7 +26,8 @@ from kinegrad.control.trees import select, when
 # Damping moves by factors of ten. At exactly 1 it would cancel a negative diagonal.
 _LEAST_DAMPING, MOST_DAMPING = 2e-6, 1e8
 _MOST_INHERITED_DAMPING = 2e-2  # more would leave a controller numb for several calls
-_LONGEST_ROUND = 10  # iterations between updates of the multipliers
+_LONGEST_ROUND = 20  # iterations between updates of the multipliers
+_SETTLED = 0.01  # of what an update would change the merit by
 
 
 @dataclass(frozen=True)
@@ -218,7 +219,7 @@ def _update_duals(solver: ILQR, equalities: np.ndarray, run: _Run, remaining: Ar
     """Update the multipliers if that moves the merit by more than iterating still can."""
     found, tolerance = run.solution, solver.constraint_tolerance
     duals, damping = found.memory.duals, found.memory.damping
-    due = remaining <= 0.1 * lagrangian.update_gain(found.score.values, duals, equalities)
+    due = remaining <= _SETTLED * lagrangian.update_gain(found.score.values, duals, equalities)
     due |= found.iterations - run.updated_at >= _LONGEST_ROUND
     due &= (found.status == Status.MAX_ITERATIONS) & ~run.has_gaps
     duals = lagrangian.updated(duals, found.score, equalities, tolerance, run.updates == 0)

@@ -13,6 +13,7 @@ from kinegrad.control.problem import Duals, Score, Status
 from kinegrad.control.trees import select
 
 PATIENCE = 5  # fruitless updates in a row, after which the constraints are taken to be impossible
+_FIRST_PENALTY = 0.1  # of the guess's cost. A stiffer one shortens steps, and finds worse minima.
 _GROWTH = 10.0
 # From one call to the next the start moves, so a violation that stays says less about the penalty.
 _GROWTH_BETWEEN_CALLS = 2.0
@@ -65,7 +66,7 @@ def _scale(score: Score) -> Array:
 
 def started(duals: Duals, score: Score, equalities: np.ndarray, tolerance: float) -> Duals:
     """The duals to begin with, from those of an earlier plan and the score of the guess."""
-    natural = _scale(score) / jnp.maximum(jnp.sum(excess(score.values, equalities) ** 2), 1.0)
+    natural = _FIRST_PENALTY * _scale(score) / jnp.maximum(jnp.sum(excess(score.values, equalities) ** 2), 1.0)
     natural = jnp.where(jnp.isfinite(natural) & (natural > 0), natural, 1.0)
     # A stiff penalty shortens steps, so it relaxes again while the constraints are met.
     relaxed = jnp.maximum(
@@ -95,9 +96,9 @@ def updated(
     # cost still rises with the penalty.
     pressure = jnp.sum(jnp.abs(multipliers) * excess(score.values, equalities))
     fruitless = (violation(score.values, equalities) > tolerance) & (pressure > _scale(score))
-    fruitless &= (now > _FRUITLESS * duals.violation) & (_scale(score) < 1.5 * duals.cost)
+    fruitless &= (now > _FRUITLESS * duals.violation) & (jnp.abs(score.cost) <= 1.5 * duals.cost)
     after = Duals(
-        multipliers, penalty, now, _scale(score), jnp.where(fruitless, duals.stuck + 1, 0)
+        multipliers, penalty, now, jnp.abs(score.cost), jnp.where(fruitless, duals.stuck + 1, 0)
     )
     return select(jnp.isfinite(now + score.cost), after, duals)
 
