@@ -20,8 +20,8 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from kinegrad.compiler import kernel, partial_jvp
-from kinegrad.control import kkt, lagrangian
-from kinegrad.control.ilqr import ILQR, MOST_DAMPING
+from kinegrad.control import damping, kkt, lagrangian
+from kinegrad.control.ilqr import ILQR
 from kinegrad.control.options import Solver
 from kinegrad.control.problem import Guess, Problem, Solution, Status
 from kinegrad.errors import UnsupportedError
@@ -149,7 +149,7 @@ def _push(problem: Problem, tangent: Any, found: Solution, solver: ILQR) -> tupl
     # What is left of the gradient tells a smooth minimum from a kink, or from one not yet reached.
     left = gradient[:-1] + jnp.einsum("kzn,kn->kz", jacobian, costates)
     saving = jnp.einsum("ki,kij,kj->", left[:, n:], factor.inverse, left[:, n:]) / 2
-    tolerance = jnp.where(found.memory.damping > MOST_DAMPING, 0.0, solver.tolerance)
+    tolerance = jnp.where(found.memory.damping > damping.MOST, 0.0, solver.tolerance)
     size = jnp.abs(found.score.cost) + jnp.sum(jnp.abs(multipliers * found.score.values))
     stationary = saving <= _SLACK * (jnp.maximum(tolerance, 16 * eps) * size + eps**1.5)
     sound = (found.status == Status.CONVERGED) & stationary

@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad.control.options import Solver
 from kinegrad.control.problem import Duals, Score, Status
 from kinegrad.control.trees import select
 
 PATIENCE = 5  # fruitless updates in a row, after which the constraints are taken to be impossible
 _FIRST_PENALTY = 0.1  # of the guess's cost. A stiffer one shortens steps, and finds worse minima.
+_FIRM = 100.0  # times the cost: a penalty that enforces well, and does not yet hinder
+_LONG_CALL = 50  # iterations, which leave time to raise the penalty afresh
 _GROWTH = 10.0
 # From one call to the next the start moves, so a violation that stays says less about the penalty.
-_GROWTH_BETWEEN_CALLS = 2.0
+_GROWTH_BETWEEN_CALLS = 3.0
 _ENOUGH, _FRUITLESS = 0.25, 0.9  # of the violation at the last update
 _SMALLEST_COST = 1e-3  # a first guess may cost nothing, which says nothing of the cost's scale
 
@@ -64,15 +67,22 @@ def _scale(score: Score) -> Array:
     return jnp.maximum(jnp.abs(score.cost), _SMALLEST_COST)
 
 
-def started(duals: Duals, score: Score, equalities: np.ndarray, tolerance: float) -> Duals:
+def stiffness(score: Score, duals: Duals) -> Array:
+    """About how many times the penalty's curvature exceeds the cost's, and at least 1."""
+    return jnp.maximum(duals.penalty / _scale(score), 1.0) if score.values.size else jnp.ones(())
+
+
+def started(duals: Duals, score: Score, equalities: np.ndarray, solver: Solver) -> Duals:
     """The duals to begin with, from those of an earlier plan and the score of the guess."""
-    natural = _FIRST_PENALTY * _scale(score) / jnp.maximum(jnp.sum(excess(score.values, equalities) ** 2), 1.0)
+    squares = jnp.sum(excess(score.values, equalities) ** 2)
+    natural = _FIRST_PENALTY * _scale(score) / jnp.maximum(squares, 1.0)
     natural = jnp.where(jnp.isfinite(natural) & (natural > 0), natural, 1.0)
-    # A stiff penalty shortens steps, so it relaxes again while the constraints are met.
-    relaxed = jnp.maximum(
-        duals.penalty / _GROWTH_BETWEEN_CALLS, jnp.minimum(natural, duals.penalty)
-    )
-    penalty = jnp.where(duals.violation <= tolerance, relaxed, duals.penalty)
+    # A stiff penalty shortens steps. So an inherited one relaxes while the constraints are met,
+    # and gives way if the problem has changed so that they are far from it.
+    firm, penalty = _FIRM * _scale(score), duals.penalty
+    relaxed = jnp.clip(firm, penalty / _GROWTH_BETWEEN_CALLS, penalty)
+    penalty = jnp.where(duals.violation <= solver.constraint_tolerance, relaxed, penalty)
+    penalty = jnp.fmin(penalty, firm / jnp.maximum(squares, solver.max_iterations >= _LONG_CALL))
     # The multipliers of impossible constraints only grow, and estimate nothing.
     usable = jnp.isfinite(duals.multipliers) & (duals.stuck < PATIENCE)
     return duals._replace(
@@ -82,20 +92,33 @@ def started(duals: Duals, score: Score, equalities: np.ndarray, tolerance: float
 
 
 def updated(
-    duals: Duals, score: Score, equalities: np.ndarray, tolerance: float, first: Array
+    duals: Duals,
+    score: Score,
+    equalities: np.ndarray,
+    tolerance: float,
+    *,
+    first: Array,
+    settled: Array,
 ) -> Duals:
-    """The next duals, at a near minimum of the merit. `first`: the first update of this call."""
+    """The next duals.
+
+    first: whether this is the call's first update.
+    settled: whether the merit is near its minimum. If not, the solver has been slow to find it.
+    """
     multipliers = multipliers_at(score.values, duals, equalities)
     now = residual(score.values, duals, equalities)
-    slow = (now > tolerance) & (now > _ENOUGH * duals.violation) & (duals.stuck < PATIENCE)
+    violated = violation(score.values, equalities) > tolerance
+    slow = (now > tolerance) & (now > _ENOUGH * duals.violation) & (settled | violated)
     raised = duals.penalty * jnp.where(first, _GROWTH_BETWEEN_CALLS, _GROWTH)
     stiffest = _scale(score) * np.finfo(now.dtype).eps ** -0.8  # beyond it, rounding hides the cost
-    penalty = jnp.where(slow & (raised < stiffest), raised, duals.penalty)
+    lowered = jnp.clip(_FIRM * _scale(score), duals.penalty / _GROWTH, duals.penalty)
+    penalty = jnp.where(settled | violated, duals.penalty, lowered)
+    penalty = jnp.where(slow & (raised < stiffest), raised, penalty)
 
     # A violation that stays proves nothing until the penalty outweighs the cost, nor while the
     # cost still rises with the penalty.
     pressure = jnp.sum(jnp.abs(multipliers) * excess(score.values, equalities))
-    fruitless = (violation(score.values, equalities) > tolerance) & (pressure > _scale(score))
+    fruitless = violated & (pressure > _scale(score))
     fruitless &= (now > _FRUITLESS * duals.violation) & (jnp.abs(score.cost) <= 1.5 * duals.cost)
     after = Duals(
         multipliers, penalty, now, jnp.abs(score.cost), jnp.where(fruitless, duals.stuck + 1, 0)

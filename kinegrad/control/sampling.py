@@ -142,7 +142,9 @@ class _Sampler(Solver):
         sizes = np.geomspace(1, _FINEST, self.samples - _RESERVED)
         draws = jax.random.normal(key, (len(sizes), *run.spread.shape))
         plain = jnp.stack([before.trajectory.controls, run.mean, guess.fallback])
-        noisy = run.mean + jnp.asarray(basis, float) @ (draws * sizes[:, None, None] * run.spread * noise)
+        noisy = run.mean + jnp.asarray(basis, float) @ (
+            draws * sizes[:, None, None] * run.spread * noise
+        )
         controls = clamp(jnp.concatenate([plain, noisy]), *problem.bounds())
         trajectories: Trajectory = jax.vmap(problem.rollout)(controls)
         scores = jax.vmap(problem.score)(trajectories)

@@ -20,7 +20,7 @@ from kinegrad.control.trees import select, when
 from kinegrad.dynamics.arrays import clamp
 
 _QUIET = 10  # iterations in a row that change the merit by less than the tolerance make a minimum
-_LONGEST_ROUND = 40  # iterations between updates of the multipliers
+_LONGEST_ROUND = 100  # iterations between updates of the multipliers
 
 
 class _Run(NamedTuple):
@@ -80,7 +80,7 @@ class Shooting(Solver):
             ~jnp.isfinite(found[1].cost), lambda _: tried(guess.fallback), found
         )
         memory, equalities = guess.memory, problem.equalities
-        duals = lagrangian.started(memory.duals, score, equalities, self.constraint_tolerance)
+        duals = lagrangian.started(memory.duals, score, equalities, self)
         sound = jnp.isfinite(lagrangian.merit(score, duals, equalities))
         status = jnp.where(sound, Status.MAX_ITERATIONS, Status.NON_FINITE).astype(jnp.int32)
         gains, memory = jnp.zeros_like(guess.gains), memory._replace(duals=duals)
@@ -127,7 +127,12 @@ class Shooting(Solver):
         due |= first & (done >= self.max_iterations)  # or short calls would never update them
         due &= best.status == Status.MAX_ITERATIONS
         duals = lagrangian.updated(
-            best.memory.duals, best.score, equalities, self.constraint_tolerance, first
+            best.memory.duals,
+            best.score,
+            equalities,
+            self.constraint_tolerance,
+            first=first,
+            settled=settled,
         )
         hopeless = (duals.stuck >= lagrangian.PATIENCE) & (run.updates + 1 >= lagrangian.PATIENCE)
         after = run._replace(
