@@ -103,6 +103,7 @@ def _propose(problem: Problem, guess: Guess, run: _Run) -> tuple[Policy, damping
         *problem.expand(trajectory, memory.duals),
         problem.room(trajectory),
         jnp.where(moved, jnp.minimum(memory.damping, damping.MILD), memory.damping),
+        pin=bool(len(problem.equalities)),
     )
     sound = jnp.isfinite(step.saving + step.drift) & jnp.isfinite(step.gains).all()
     feedforward = jnp.where(sound, step.feedforward, 0.0)
@@ -168,7 +169,7 @@ def _iterate(solver: ILQR, problem: Problem, guess: Guess, floor: Array, run: _R
     run = run._replace(solution=after, has_gaps=still_open, unusable=diverged)
     if not len(equalities):
         return run
-    surprise = jnp.abs(trial.merit - (merit + drift - saving))
+    surprise = jnp.abs(trial.merit - (merit + drift - saving)) + left - saving
     remaining = jnp.where(minimal | stalled, 0.0, jnp.where(trial.step == 1, surprise, left))
     return _update_duals(solver, equalities, run, jnp.where(rough, jnp.inf, remaining))
 
@@ -178,7 +179,8 @@ def _update_duals(solver: ILQR, equalities: np.ndarray, run: _Run, remaining: Ar
     found, tolerance = run.solution, solver.constraint_tolerance
     duals, damped = found.memory.duals, found.memory.damping
     settled = remaining <= _SETTLED * lagrangian.update_gain(found.score.values, duals, equalities)
-    due = settled | (found.iterations - run.updated_at >= _LONGEST_ROUND)
+    longest = jnp.where(duals.stuck > 0, _LONGEST_ROUND // 2, _LONGEST_ROUND)
+    due = settled | (found.iterations - run.updated_at >= longest)
     due &= (found.status == Status.MAX_ITERATIONS) & ~run.has_gaps & ~run.unusable
     duals = lagrangian.updated(
         duals, found.score, equalities, tolerance, first=run.updates == 0, settled=settled

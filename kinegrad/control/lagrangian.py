@@ -82,12 +82,15 @@ def started(duals: Duals, score: Score, equalities: np.ndarray, solver: Solver) 
     firm, penalty = _FIRM * _scale(score), duals.penalty
     relaxed = jnp.clip(firm, penalty / _GROWTH_BETWEEN_CALLS, penalty)
     penalty = jnp.where(duals.violation <= solver.constraint_tolerance, relaxed, penalty)
-    penalty = jnp.fmin(penalty, firm / jnp.maximum(squares, solver.max_iterations >= _LONG_CALL))
+    has_time = solver.max_iterations >= _LONG_CALL
+    penalty = jnp.fmin(penalty, firm / jnp.maximum(squares, has_time))
     # The multipliers of impossible constraints only grow, and estimate nothing.
-    usable = jnp.isfinite(duals.multipliers) & (duals.stuck < PATIENCE)
+    hopeless = duals.stuck >= PATIENCE
+    usable, afresh = jnp.isfinite(duals.multipliers) & ~hopeless, hopeless & has_time
     return duals._replace(
         multipliers=jnp.where(usable, duals.multipliers, 0.0),
-        penalty=jnp.where(penalty > 0, penalty, natural),
+        penalty=jnp.where((penalty > 0) & ~afresh, penalty, natural),
+        stuck=jnp.where(afresh, 0, duals.stuck),
     )
 
 

@@ -58,6 +58,18 @@ def _backward(
 _backward_kernel = library_kernel(_backward)
 
 
+@library_kernel
+def control_changes(dynamics: Linear, steps: Array, gains: Array) -> Array:
+    """(T, m): those of a full step under the linear dynamics, with no limits."""
+
+    def knot(x: Array, inputs: Any) -> Any:
+        f, gap, step, gain = inputs
+        u = step + gain @ x
+        return jnp.concatenate([x, u]) @ f + gap, u
+
+    return jax.lax.scan(knot, dynamics.offset, (*dynamics[:2], steps, gains))[1]
+
+
 def backward_pass(
     dynamics: Linear, running: Quadratic, final: Quadratic, room: Room, damping: Array
 ) -> tuple[Array, Array, Array, Array]:
