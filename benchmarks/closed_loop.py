@@ -1,0 +1,142 @@
+"""Run the legged examples on five seeds, and time the controller, on one core in float64."""
+
+import argparse
+import copy
+import gc
+import importlib
+import os
+import sys
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+SEEDS = range(5)
+PERIOD = 0.02
+GO2, H1 = "unitree_go2/scene.xml", "unitree_h1/scene.xml"
+EXAMPLES = {"go2_stand": GO2, "go2_trot": GO2, "h1_push": H1, "cheetah_sprint": None}
+CASES = (*EXAMPLES, "iteration", "memory")
+
+
+def row(case, figure, value, met=None):
+    verdict = "" if met is None else "met" if met else "**missed**"
+    print(f"| {case} | {figure} | {value} | {verdict} |", flush=True)
+    return met is None or met
+
+
+def example(name, menagerie):
+    import numpy as np
+
+    module = importlib.import_module(name)
+    path = menagerie / EXAMPLES[name] if EXAMPLES[name] else module.MODEL
+    system, controller = module.build(path)
+    controller.warmup()
+    passed, figures, runs = zip(
+        *(module.trial(path, system, controller, seed) for seed in SEEDS), strict=True
+    )
+    yield row(name, "seeds passed", f"{sum(passed)} of {len(SEEDS)}", all(passed))
+    for figure in figures[0]:
+        values = [each[figure] for each in figures]
+        yield row(name, figure, f"{min(values):.3g} to {max(values):.3g}")
+    # The first call of a run has a budget of its own.
+    calls = np.concatenate([run.call_seconds[1:] for run in runs])
+    p50, p99 = np.percentile(calls, [50, 99])
+    shown = f"{1e3 * p50:.2f}, {1e3 * p99:.2f}; {np.mean(calls > PERIOD):.1%} over 20 ms"
+    yield row(name, "call p50, p99 [ms]", shown, p99 <= 2 * p50 if name == "go2_trot" else None)
+
+
+def iteration(menagerie):
+    """A whole call with one iteration, beside forward differences at each knot of its plan."""
+    import go2_trot
+    import mujoco
+    import numpy as np
+    import plant
+
+    path = menagerie / GO2
+    system, controller = go2_trot.build(path)
+    model = mujoco.MjModel.from_xml_path(str(path))
+    theirs = copy.copy(model)
+    theirs.opt.timestep = system.timestep
+    if go2_trot.COLLISIONS == "world":  # spare MuJoCo the pairs that the planner leaves out
+        theirs.geom_conaffinity[theirs.geom_bodyid > 0] = 0
+    data, size = mujoco.MjData(theirs), 2 * model.nv
+    a, b, times = np.zeros((size, size)), np.zeros((size, model.nu)), []
+
+    def jacobians(plan):
+        states, controls = plan.states, np.asarray(plan.controls)
+        fields = (np.asarray(x)[:-1] for x in (states.qpos, states.qvel, states.qacc_warmstart))
+        knots = [*zip(*fields, controls, strict=True)]
+        began = time.perf_counter()
+        for data.qpos, data.qvel, data.qacc_warmstart, data.ctrl in knots:
+            mujoco.mjd_transitionFD(theirs, data, 1e-6, False, a, b, None, None)
+        return time.perf_counter() - began
+
+    class Timed:
+        reset, feedback = controller.reset, controller.feedback
+
+        def __call__(self, state):
+            began = time.perf_counter()
+            ctrl = controller(state)
+            times.append((time.perf_counter() - began, jacobians(controller.plan)))
+            return ctrl
+
+    controller.warmup()
+    start = plant.start(model, np.random.default_rng(0), "home")
+    plant.run(Timed(), system, model, start, 4.0, latency=go2_trot.LATENCY)
+    ours, peer = np.median(times[1:], axis=0)
+    shown = f"{1e3 * ours:.2f} against {1e3 * peer:.1f}: {ours / peer:.2f} of it"
+    yield row("iteration", "Go2's call, and MuJoCo's 50 Jacobians [ms]", shown, ours <= peer / 3)
+
+
+def memory(_):
+    """A cart-pole in closed loop, with a new goal in each call and a NaN in every thousandth."""
+    import numpy as np
+
+    import kinegrad as kg
+
+    def resident():
+        gc.collect()
+        return (
+            int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+        )
+
+    system = kg.load("cartpole")
+    controller, state = kg.mpc.Controller(system, max_iterations=1).warmup(), system.state()
+    sizes, calls = [], np.ones(100_000)
+    for k in range(len(calls)):
+        goal = system.state(qpos=[0.5 * np.sin(k / 100), np.pi])
+        measured = state.replace(qvel=[np.nan, 0]) if k % 1000 == 999 else state
+        began = time.perf_counter()
+        ctrl = controller(measured, goal=goal)
+        calls[k] = time.perf_counter() - began
+        state = kg.step(system, state, ctrl)
+        if k + 1 in (2000, len(calls)):
+            sizes.append(resident())
+    figure, shown = "resident after 2,000 and 100,000 calls [MB]", "{:.1f}, {:.1f}".format(*sizes)
+    yield row("memory", figure, shown, sizes[1] - sizes[0] < 5)
+    yield row("memory", "cart-pole's call p50 [ms]", f"{1e3 * np.median(calls):.2f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("menagerie", type=Path, help="a folder laid out like MuJoCo Menagerie")
+    parser.add_argument("--only", choices=CASES, nargs="+", default=CASES)
+    args = parser.parse_args()
+    if missing := [model for model in (GO2, H1) if not (args.menagerie / model).exists()]:
+        parser.error(f"{args.menagerie} lacks {' and '.join(missing)}")
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # before any library starts threads
+
+    import jax
+    from run import describe_machine
+
+    jax.config.update("jax_enable_x64", True)
+    print(f"{describe_machine()}\n\n| Case | Figure | Value | Target |\n" + "|---" * 4 + "|")
+    met = []
+    for case in args.only:
+        other = {"iteration": iteration, "memory": memory}.get(case)
+        met += other(args.menagerie) if other else example(case, args.menagerie)
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
