@@ -179,7 +179,10 @@ def _update_duals(solver: ILQR, equalities: np.ndarray, run: _Run, remaining: Ar
     found, tolerance = run.solution, solver.constraint_tolerance
     duals, damped = found.memory.duals, found.memory.damping
     settled = remaining <= _SETTLED * lagrangian.update_gain(found.score.values, duals, equalities)
-    longest = jnp.where(duals.stuck > 0, _LONGEST_ROUND // 2, _LONGEST_ROUND)
+    # Patience pays while the violation or the cost falls. If neither does, the penalty must grow.
+    lingers = lagrangian.violation(found.score.values, equalities) > duals.violation / 2 + tolerance
+    lingers &= jnp.abs(found.score.cost) >= duals.cost
+    longest = jnp.where(lingers, _LONGEST_ROUND // 3, _LONGEST_ROUND)
     due = settled | (found.iterations - run.updated_at >= longest)
     due &= (found.status == Status.MAX_ITERATIONS) & ~run.has_gaps & ~run.unusable
     duals = lagrangian.updated(

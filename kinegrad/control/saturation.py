@@ -34,15 +34,14 @@ def solve_in_stages(
 
     The last stage starts from the controls `rival` (nu,), held throughout, if they cost less.
     """
-    s, budget = problem.sys.structure, solver.max_iterations
+    s, budget, tolerance = problem.sys.structure, solver.max_iterations, solver.constraint_tolerance
     lead = (problem.knots.substeps - 1) * s.timestep
     if not lead or not can_saturate(s) or not isinstance(problem.physics, Physics):
         return solver.solve(problem, guess), problem.physics
     cold = (guess.origin == Origin.POSE) | (guess.origin == Origin.STATES)
 
-    def feasible(solution: Solution) -> Array:
-        violation = lagrangian.violation(solution.score.values, problem.equalities)
-        return violation <= solver.constraint_tolerance
+    def violation(solution: Solution) -> Array:
+        return lagrangian.violation(solution.score.values, problem.equalities)
 
     def run_stage(carry: Any) -> Any:
         stage, start, before, earlier_lead = carry
@@ -53,12 +52,15 @@ def solve_in_stages(
         found = dataclasses.replace(solver, max_iterations=most).solve(own, start)
         # A later stage usually ends at a jump, which takes nothing from a converged earlier one.
         settled = (before.status == Status.CONVERGED) & (found.status == Status.STALLED)
+        # Nor does it need a second proof of infeasibility, unless its freedom has helped.
+        settled |= (before.status == Status.INFEASIBLE) & (violation(found) > violation(before) / 2 + tolerance)
         status = jnp.where(settled, before.status, found.status)
         log = history.joined(before.log, before.iterations, found.log, found.iterations)
         iterations = before.iterations + found.iterations
 
         # If the jumps have kept it from meeting the constraints again, the earlier one stands.
-        spoilt = (before.iterations > 0) & feasible(before) & ~feasible(found)
+        spoilt = (before.iterations > 0) & (violation(before) <= tolerance)
+        spoilt &= violation(found) > tolerance
         found, own_lead = select(
             spoilt, (before, earlier_lead), (found._replace(status=status), own_lead)
         )
