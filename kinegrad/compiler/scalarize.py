@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kinegrad.compiler import arrays
+from kinegrad.compiler import arrays, branches
 from kinegrad.compiler.algebra import Algebra
 from kinegrad.compiler.arrays import Array
 from kinegrad.compiler.program import NotCompilableError, Program
@@ -29,7 +29,7 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 def run(g: Algebra, program: Program, args: Sequence[Array]) -> list[Array]:
     values = {var: arrays.constant(g, x) for var, x in program.constants.items()}
     values.update(zip(program.inputs, args, strict=True))
-    for eqn in program.equations:
+    for eqn in branches.fused(program).equations:
         if eqn.name not in RULES:
             raise NotCompilableError(f"there is no rule for the primitive '{eqn.name}'")
         if any(math.prod(t.shape) for t in eqn.out_types):

@@ -12,6 +12,7 @@ import numpy as np
 from kinegrad.compiler import arrays
 from kinegrad.compiler.algebra import Algebra
 from kinegrad.compiler.arrays import Array, Dynamic, Ids, Index
+from kinegrad.compiler.branches import add_inside
 from kinegrad.compiler.graph import BOOL, Loop, code_of
 from kinegrad.compiler.grid import Axes, Grid
 from kinegrad.compiler.program import UNREAD, Equation, NotCompilableError, Program
@@ -63,6 +64,7 @@ def _counted_loop(
     carried = _carry(g, loop, initial)
     results = body(Dynamic(g, loop.index), carried)
     following, rows = _flatten(g, results[: len(initial)]), results[len(initial) :]
+    following = add_inside(g, [*loop.initial], following)
     pieces = {k: arrays.buffer_of(g, y, dtypes[k]) for k, y in enumerate(rows) if y.size}
     unit = g.close_loop(loop, following, list(pieces.values()))
     return _finals(g, unit, carried) + [

@@ -125,7 +125,6 @@ def force_in_frame(
     return contact, jnp.pad(force, (0, 6 - len(force)))
 
 
-@library_kernel  # so that reverse mode recomputes a slot, and stores nothing for it
 def _body_wrenches(
     model: Model, kin: Kinematics, twists: Any, key: Array, touch: Features | None
 ) -> Array:
@@ -147,6 +146,7 @@ def joint_force(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_key
     s = model.structure
     twists = body_twists(s, kin, qvel), body_twists(s, kin, qacc)
 
+    @jax.checkpoint  # so that reverse mode recomputes a slot, and stores nothing for it
     def add(total: Array, slot: tuple[Array, Any]) -> tuple[Array, None]:
         return jax.lax.cond(
             slot[0] >= 0, lambda: total + _body_wrenches(model, kin, twists, *slot), lambda: total
