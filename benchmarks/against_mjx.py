@@ -47,7 +47,8 @@ def mjx_loss(m, d):
     model, start = mjx.put_model(m), mjx.put_data(m, d)
 
     def advance(data, ctrl):
-        return mjx.step(model, data.replace(ctrl=ctrl)), None
+        after = mjx.step(model, data.replace(ctrl=ctrl))  # which widens some integers under x64
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), after, data), None
 
     return lambda ctrls: jnp.sum(jax.lax.scan(advance, start, ctrls)[0].qpos ** 2)
 

@@ -1,27 +1,46 @@
-"""Run the legged examples on five seeds, and time the controller, on one core in float64."""
+"""Run the examples of MPC on five seeds, and time the controller, on one core in float64."""
 
 import argparse
 import copy
-import gc
 import importlib
 import os
 import sys
 import time
 from pathlib import Path
 
+from run import MENAGERIE, describe_machine
+
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 SEEDS = range(5)
 PERIOD = 0.02
-GO2, H1 = "unitree_go2/scene.xml", "unitree_h1/scene.xml"
-EXAMPLES = {"go2_stand": GO2, "go2_trot": GO2, "h1_push": H1, "cheetah_sprint": None}
-CASES = (*EXAMPLES, "iteration", "memory")
+GO2, H1, UR5E = (MENAGERIE[name] for name in ("go2", "h1", "ur5e"))
+EXAMPLES = {
+    **{"go2_stand": GO2, "go2_trot": GO2, "h1_push": H1, "ur5e_obstacle": UR5E},
+    **dict.fromkeys(["cheetah_sprint", "acrobot_swing_up", "quadrotor_flip"]),
+}
+CASES = (*EXAMPLES, "recover_weights", "iteration", "memory")
 
 
 def row(case, figure, value, met=None):
     verdict = "" if met is None else "met" if met else "**missed**"
     print(f"| {case} | {figure} | {value} | {verdict} |", flush=True)
     return met is None or met
+
+
+def outcomes(name, passed, figures):
+    yield row(name, "seeds passed", f"{sum(passed)} of {len(SEEDS)}", all(passed))
+    for figure in figures[0]:
+        values = [each[figure] for each in figures]
+        yield row(name, figure, f"{min(values):.3g} to {max(values):.3g}")
+
+
+def recover_weights(_):
+    from recover_weights import MODEL, build, trial
+
+    built = build(MODEL)
+    found = (trial(MODEL, *built, seed) for seed in SEEDS)
+    yield from outcomes("recover_weights", *zip(*found, strict=True))
 
 
 def example(name, menagerie):
@@ -34,10 +53,7 @@ def example(name, menagerie):
     passed, figures, runs = zip(
         *(module.trial(path, system, controller, seed) for seed in SEEDS), strict=True
     )
-    yield row(name, "seeds passed", f"{sum(passed)} of {len(SEEDS)}", all(passed))
-    for figure in figures[0]:
-        values = [each[figure] for each in figures]
-        yield row(name, figure, f"{min(values):.3g} to {max(values):.3g}")
+    yield from outcomes(name, passed, figures)
     # The first call of a run has a budget of its own.
     calls = np.concatenate([run.call_seconds[1:] for run in runs])
     p50, p99 = np.percentile(calls, [50, 99])
@@ -91,14 +107,9 @@ def iteration(menagerie):
 def memory(_):
     """A cart-pole in closed loop, with a new goal in each call and a NaN in every thousandth."""
     import numpy as np
+    from harness import resident_megabytes
 
     import kinegrad as kg
-
-    def resident():
-        gc.collect()
-        return (
-            int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-        )
 
     system = kg.load("cartpole")
     controller, state = kg.mpc.Controller(system, max_iterations=1).warmup(), system.state()
@@ -111,7 +122,7 @@ def memory(_):
         calls[k] = time.perf_counter() - began
         state = kg.step(system, state, ctrl)
         if k + 1 in (2000, len(calls)):
-            sizes.append(resident())
+            sizes.append(resident_megabytes())
     figure, shown = "resident after 2,000 and 100,000 calls [MB]", "{:.1f}, {:.1f}".format(*sizes)
     yield row("memory", figure, shown, sizes[1] - sizes[0] < 5)
     yield row("memory", "cart-pole's call p50 [ms]", f"{1e3 * np.median(calls):.2f}")
@@ -122,19 +133,17 @@ def main():
     parser.add_argument("menagerie", type=Path, help="a folder laid out like MuJoCo Menagerie")
     parser.add_argument("--only", choices=CASES, nargs="+", default=CASES)
     args = parser.parse_args()
-    if missing := [model for model in (GO2, H1) if not (args.menagerie / model).exists()]:
+    if missing := [model for model in (GO2, H1, UR5E) if not (args.menagerie / model).exists()]:
         parser.error(f"{args.menagerie} lacks {' and '.join(missing)}")
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # before any library starts threads
 
     import jax
-    from run import describe_machine
 
     jax.config.update("jax_enable_x64", True)
     print(f"{describe_machine()}\n\n| Case | Figure | Value | Target |\n" + "|---" * 4 + "|")
-    met = []
+    met, others = [], {f.__name__: f for f in (recover_weights, iteration, memory)}
     for case in args.only:
-        other = {"iteration": iteration, "memory": memory}.get(case)
-        met += other(args.menagerie) if other else example(case, args.menagerie)
+        met += example(case, args.menagerie) if case in EXAMPLES else others[case](args.menagerie)
     return int(not all(met))
 
 

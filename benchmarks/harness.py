@@ -1,6 +1,8 @@
 """Models, timing and the table, shared by the benchmarks."""
 
 import copy
+import gc
+import os
 import statistics
 import time
 from pathlib import Path
@@ -28,7 +30,7 @@ class Result(NamedTuple):
 
     @property
     def missed(self):
-        return self.theirs is not None and self.ratio < self.target
+        return self.theirs is not None and bool(self.ratio < self.target)
 
 
 def is_legged(path):
@@ -85,6 +87,11 @@ def side_by_side(ours, theirs, seconds=2.0):
                 function()
                 found.append(time.perf_counter() - start)
     return tuple(map(statistics.median, times))
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 def duration(seconds):

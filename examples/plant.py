@@ -1,4 +1,4 @@
-"""C MuJoCo as the plant, for the legged examples. The controller sees only measurements."""
+"""C MuJoCo as the plant, for the examples. The controller sees only measurements."""
 
 import argparse
 import collections

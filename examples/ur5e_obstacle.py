@@ -10,8 +10,8 @@ import plant
 import kinegrad as kg
 from kinegrad import constraints, costs, mpc
 
-TOOL, TARGET = "attachment_site", np.array([0.5, 0.0, 0.4])
-CENTER, RADIUS, SPEED = np.array([0.3, 0.38, 0.42]), 0.12, 1.0  # [m], [m], [rad/s]
+TOOL, TARGET = "attachment_site", np.array([-0.15, 0.5, 0.4])
+CENTER, RADIUS, SPEED = np.array([0.22, 0.42, 0.36]), 0.16, 1.0  # [m], [m], [rad/s]
 
 
 def build(path):
@@ -20,15 +20,15 @@ def build(path):
     cost = (
         costs.reach(TOOL, TARGET, 100.0)
         + costs.posture(home, 0.01)
-        + costs.joint_velocity(0.5)
-        + costs.control_rate(10.0)
+        + costs.joint_velocity(2.0)
+        + costs.control_rate(3000.0)  # keeps the stiff servos clear of their force limits
     )
     limits = [
         constraints.clearance(CENTER, RADIUS),
         constraints.speed_bounds(SPEED),
         constraints.joint_bounds(),
     ]
-    budget = {"max_iterations": 10, "first_iterations": 100}
+    budget = {"max_iterations": 30, "first_iterations": 100}
     return sys, mpc.Controller(sys, horizon=50, cost=cost, constraints=limits, **budget)
 
 
@@ -47,7 +47,7 @@ def depths(path, states):
 def trial(path, sys, controller, seed):
     model = mujoco.MjModel.from_xml_path(str(path))
     data = plant.start(model, np.random.default_rng(seed), "home", noise=0.05)
-    run = plant.run(controller, sys, model, data, 3.0)
+    run = plant.run(controller, sys, model, data, 4.0)
 
     figures = {
         "depth in the ball [m]": max(depths(path, run.states)),
@@ -56,7 +56,8 @@ def trial(path, sys, controller, seed):
         "final distance [m]": np.linalg.norm(kg.site_position(sys, run.states[-1], TOOL) - TARGET),
     }
     *violations, distance = figures.values()
-    return max(violations) <= 1e-3 and distance < 0.01, figures, run
+    was_in_the_way = violations[0] > -5e-3
+    return was_in_the_way and max(violations) <= 1e-3 and distance < 0.01, figures, run
 
 
 if __name__ == "__main__":

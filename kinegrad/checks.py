@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -71,6 +72,20 @@ def positive_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
         raise ArgumentError(f"{name} must be a whole number of at least 1, not {value!r}.")
     return operator.index(value)
+
+
+def name_of(fn: Any) -> str:
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def accepts(fn: Any, count: int) -> bool:
+    try:
+        inspect.signature(fn).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a callable that cannot be inspected
+        pass
+    return True
 
 
 def unknown_name(kind: str, name: Any, known: Iterable[str]) -> ArgumentError:

@@ -13,10 +13,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
+from kinegrad.checks import accepts, name_of
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.control.constraint_terms import Constraint
 from kinegrad.control.obstacles import Clearance, frame_position
-from kinegrad.control.terms import accepts, as_pytree, fit, name_of
+from kinegrad.control.terms import as_pytree, fit
 from kinegrad.dynamics import manifold
 from kinegrad.dynamics.arrays import cat, rows
 from kinegrad.dynamics.state import State, checked

@@ -14,11 +14,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
+from kinegrad.checks import accepts, name_of
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.control import references
 from kinegrad.control.norms import NORMS, Norm
 from kinegrad.control.references import Reference, finite, now
-from kinegrad.control.terms import Cost, Squares, Sum, accepts, as_cost, as_pytree, fit, name_of
+from kinegrad.control.terms import Cost, Squares, Sum, as_cost, as_pytree, fit
 from kinegrad.dynamics import manifold
 from kinegrad.dynamics.arrays import cat, rows
 from kinegrad.dynamics.footing import floating_joints

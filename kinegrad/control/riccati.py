@@ -67,7 +67,8 @@ def control_changes(dynamics: Linear, steps: Array, gains: Array) -> Array:
         u = step + gain @ x
         return jnp.concatenate([x, u]) @ f + gap, u
 
-    return jax.lax.scan(knot, dynamics.offset, (*dynamics[:2], steps, gains))[1]
+    changes: Array = jax.lax.scan(knot, dynamics.offset, (*dynamics[:2], steps, gains))[1]
+    return changes
 
 
 def backward_pass(

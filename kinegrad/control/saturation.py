@@ -53,7 +53,9 @@ def solve_in_stages(
         # A later stage usually ends at a jump, which takes nothing from a converged earlier one.
         settled = (before.status == Status.CONVERGED) & (found.status == Status.STALLED)
         # Nor does it need a second proof of infeasibility, unless its freedom has helped.
-        settled |= (before.status == Status.INFEASIBLE) & (violation(found) > violation(before) / 2 + tolerance)
+        settled |= (before.status == Status.INFEASIBLE) & (
+            violation(found) > violation(before) / 2 + tolerance
+        )
         status = jnp.where(settled, before.status, found.status)
         log = history.joined(before.log, before.iterations, found.log, found.iterations)
         iterations = before.iterations + found.iterations

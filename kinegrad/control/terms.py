@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad import checks
+from kinegrad.checks import accepts, name_of
 from kinegrad.control.norms import Norm
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
@@ -140,20 +140,6 @@ def as_pytree(fn: Any) -> Callable[..., Any]:
         jax.tree_util.Partial(fn) if jax.tree_util.all_leaves([fn]) else fn
     )
     return wrapped
-
-
-def name_of(fn: Any) -> str:
-    return str(getattr(fn, "__name__", type(fn).__name__))
-
-
-def accepts(fn: Any, count: int) -> bool:
-    try:
-        inspect.signature(fn).bind(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # a callable that cannot be inspected
-        pass
-    return True
 
 
 def as_cost(name: str, cost: Any, final: bool = False) -> Cost:

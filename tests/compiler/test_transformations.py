@@ -37,6 +37,26 @@ def by_root(p, x):
     return jax.lax.custom_root(lambda a: cubic(a, p, x), converged(p, x), lambda _, a: a, divide)
 
 
+def sparse_sum(p, xs):
+    """Most iterations skip their branch, as in the loops over contact slots."""
+
+    @jax.checkpoint
+    def add(total, x):
+        return jax.lax.cond(x[1] < -1, lambda: total + jnp.sin(p * x) * p, lambda: total), None
+
+    return jax.lax.scan(add, p**2, xs)[0] @ p
+
+
+def test_reverse_mode_through_skipped_branches_in_a_loop():
+    batch = np.random.default_rng(0).normal(size=(9, 12, 3))
+    found, expected = (
+        jax.vmap(jax.grad(fn, (0, 1)), (None, 0))(P, batch)
+        for fn in (kernel(sparse_sum), sparse_sum)
+    )
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-13)
+
+
 def implicit_rule(args, a, tangents):
     return -partial_jvp(cubic, (a, *args), (None, *tangents)) / (1 + 3 * args[0] * a**2)
 

@@ -120,7 +120,7 @@ def test_sampling_keeps_to_inequalities_and_refuses_equalities():
 
     found, best = sampled(0.95), dense_optimum(A, B, lambda x, u: 0.95 - x[1:, 0])[1]
     assert found.states.qpos[:, 0].min() >= 0.95 - 1e-4
-    assert 1.05 * dense_optimum(A, B)[1] < found.cost < 1.05 * best
+    assert dense_optimum(A, B)[1] < best - 1e-3 < found.cost < 1.05 * best
     assert sampled(9.0).status == mpc.Status.INFEASIBLE
     with pytest.raises(kg.ArgumentError, match="CEM takes inequalities only"):
         plan(solver=mpc.CEM())

@@ -14,8 +14,9 @@ from kinegrad import constraints, costs, mpc
 TIGHT = mpc.ILQR(max_iterations=1000, tolerance=1e-14, constraint_tolerance=1e-9)
 
 
-def differences(fn, x, size=1e-4):
-    return np.transpose([(fn(x + e) - fn(x - e)) / (2 * size) for e in size * np.eye(len(x))])
+def differences(fn, x):
+    """With steps in proportion to each entry, lest one for a small weight cross a kink."""
+    return np.transpose([(fn(x + e) - fn(x - e)) / (2 * e.sum()) for e in np.diag(3e-4 * x)])
 
 
 def assert_gradient(plan, x, outputs):

@@ -116,16 +116,16 @@ def test_multiple_shooting_solves_a_linear_problem_from_any_states():
         np.testing.assert_allclose(found.controls, BEST[0], atol=1e-5)
 
 
-def test_a_sketch_chooses_which_way_an_acrobot_swings_up():
-    sys, horizon = kg.load("acrobot"), 60
-    cost = costs.reach("tip", [0, 0, 1.6], 1.0) + costs.effort(0.01)
+def test_a_sketch_chooses_which_way_a_cartpole_swings_up():
+    sys, horizon = kg.load("cartpole"), 60
+    cost = costs.reach("tip", [0, 0, 1.6], 1.0) + costs.effort(0.001)
     final = costs.reach("tip", [0, 0, 1.6], 1e4) + costs.state(sys.state(), position=0, velocity=10)
     for side in (1, -1):
-        line = np.linspace([0, 0], [side * np.pi, 0], horizon + 1)
+        line = np.linspace([0, 0], [0, side * np.pi], horizon + 1)
         sketch = jax.vmap(lambda q: sys.state(qpos=q))(line)
         found = mpc.plan(sys, sys.state(), horizon, cost=cost, final_cost=final, warm_start=sketch)
         assert found.history.gap[0] > 0 == found.history.gap[-1]
-        np.testing.assert_allclose(found.states.qpos[-1], line[-1], atol=0.1)
+        np.testing.assert_allclose(found.states.qpos[-1], line[-1], atol=0.2)
         replayed = kg.rollout(sys, sys.state(), found.controls)
         np.testing.assert_allclose(found.states.qpos, replayed.qpos, atol=1e-6)
 

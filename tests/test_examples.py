@@ -1,0 +1,64 @@
+"""Each example, on one seed, with C MuJoCo as the plant. `benchmarks/` runs five."""
+
+import importlib
+from pathlib import Path
+
+import jax
+import pytest
+
+from kinegrad import apg
+
+ROOT = Path(__file__).parents[1]
+MENAGERIE = ROOT.parent / "shared" / "models"
+GO2 = "unitree_go2/scene.xml"
+CONTROLLED = {
+    "acrobot_swing_up": None,
+    "quadrotor_flip": None,
+    "cheetah_sprint": None,
+    "ur5e_obstacle": "universal_robots_ur5e/ur5e.xml",
+    "go2_stand": GO2,
+    "go2_trot": GO2,
+    "h1_push": "unitree_h1/scene.xml",
+}
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module
+
+
+def robot(name):
+    if not (MENAGERIE / name).exists():
+        pytest.skip("needs MuJoCo Menagerie in ../shared/models")
+    return MENAGERIE / name
+
+
+@pytest.mark.parametrize("name", CONTROLLED)
+def test_a_controller_does_its_task(name, example):
+    module = example(name)
+    path = robot(CONTROLLED[name]) if CONTROLLED[name] else module.MODEL
+    passed, figures, _ = module.trial(path, *module.build(path), seed=0)
+    assert passed, figures
+
+
+def test_weights_are_recovered_from_a_demonstration(example):
+    module = example("recover_weights")
+    passed, figures = module.trial(module.MODEL, *module.build(module.MODEL), seed=0)
+    assert passed, figures
+
+
+def test_go2_learns_to_walk_in_mujoco(example):
+    module, path = example("go2_policy"), robot(GO2)
+    with jax.enable_x64(False):
+        env = module.build(path)
+        policy = apg.train(env, devices=jax.devices()[:1]).policy
+        passed, figures, _ = module.trial(path, env, policy, seed=0)
+    assert passed, figures
+
+
+@pytest.mark.parametrize(("name", "steps"), [("PPO", 6000), ("SAC", 2500)])
+def test_stable_baselines_learns_through_the_adapter(name, steps, example):
+    algorithm = getattr(pytest.importorskip("stable_baselines3"), name)
+    _, after = example("stable_baselines").returns(algorithm, steps)
+    assert after > 45  # with no control the pole falls in about 25 steps
