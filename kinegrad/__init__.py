@@ -1,6 +1,9 @@
 """Differentiable physics and control: MuJoCo's model in JAX, compiled to native CPU kernels."""
 
-from kinegrad import compiler, constraints, costs, mpc, view
+import importlib
+from typing import Any
+
+from kinegrad import compiler, constraints, costs, envs, mpc, view
 from kinegrad.dynamics.contact.reading import Contacts, contacts
 from kinegrad.dynamics.contact.softening import Softening
 from kinegrad.dynamics.loading import builtin_models, load
@@ -23,6 +26,7 @@ from kinegrad.dynamics.state import Flag, State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import (
     ArgumentError,
+    FileError,
     KinegradError,
     KinegradWarning,
     ModelError,
@@ -32,6 +36,7 @@ from kinegrad.errors import (
 __all__ = [
     "ArgumentError",
     "Contacts",
+    "FileError",
     "Flag",
     "KinegradError",
     "KinegradWarning",
@@ -51,6 +56,7 @@ __all__ = [
     "constraints",
     "contacts",
     "costs",
+    "envs",
     "inverse_dynamics",
     "linearize",
     "load",
@@ -64,3 +70,9 @@ __all__ = [
     "step",
     "view",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "apg":  # which loads flax, so it waits until it is used
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return importlib.import_module(f"{__name__}.{name}")

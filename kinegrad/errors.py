@@ -13,6 +13,10 @@ class ModelError(ArgumentError):
     """A model cannot be found or read."""
 
 
+class FileError(ArgumentError):
+    """A stored file is missing, damaged or of another kind."""
+
+
 class UnsupportedError(ModelError):
     """A model, or a derivative, needs a feature that kinegrad lacks."""
 

@@ -15,8 +15,8 @@ import jax
 import numpy as np
 from rich.console import Console
 
-from kinegrad import checks, mpc
-from kinegrad.cli import closed_loop, trot
+from kinegrad import archives, checks, mpc
+from kinegrad.cli import closed_loop, learning, trot
 from kinegrad.cli.closed_loop import Task
 from kinegrad.control import defaults
 from kinegrad.dynamics import manifold, queries
@@ -88,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     page = Path("kinegrad-demo.html")
     demo.add_argument("--replay", type=Path, default=page, help=f"of the trot; default: {page}")
     plan.add_argument("--replay", type=Path, metavar="HTML", help="also save the motion in 3D")
+    learning.add_commands(commands)
     return parser
 
 
@@ -128,7 +129,7 @@ def _run(tasks: Sequence[Task], args: argparse.Namespace, console: Console) -> N
     seconds, plot = args.seconds, args.plot
     plots.check_destination(plot)
     if args.replay:
-        playback.check_destination(args.replay)
+        archives.check_destination(args.replay, "run.html")
     if seconds is not None and not 0 < seconds < math.inf:
         raise ArgumentError(f"--seconds must be a positive number, not {seconds}.")
     motions = {}
@@ -187,6 +188,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.command == "check":
             return 0 if _check(args, Console(**style)) else 1
+        if run := {"train": learning.train, "eval": learning.evaluate}.get(args.command):
+            run(args, Console(**style))
+            return 0
         demo = [parser.parse_args(["plan", *words]) for words in _DEMO]
         tasks = [_task(given) for given in (demo if args.command == "demo" else [args])]
         _run(tasks, args, Console(**style))

@@ -21,11 +21,11 @@ from jax import Array
 from kinegrad.compiler import partial_jvp
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import fluid, passive, rigid_body, solver
-from kinegrad.dynamics.actuators import actuation
+from kinegrad.dynamics.actuators import Actuation, actuation
 from kinegrad.dynamics.arrays import assemble, jit, rows, tree_solve
 from kinegrad.dynamics.constraints import constraint_rows
 from kinegrad.dynamics.contact import detection, response, slots
-from kinegrad.dynamics.kinematics import Configuration
+from kinegrad.dynamics.kinematics import Configuration, Kinematics
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rigid_body import Bodies
 from kinegrad.dynamics.state import State
@@ -50,18 +50,21 @@ def _is_explicit(s: Structure) -> bool:
     return s.integrator == "rk4" or (s.integrator == "euler" and not s.enabled(Disable.EULERDAMP))
 
 
+def drive(model: Model, state: State, kin: Kinematics) -> tuple[Actuation, Array]:
+    """What the actuators do, and the gravity compensation (nv,) that they leave to the joints."""
+    s, lift = model.structure, passive.gravity_compensation(model, kin)
+    by_actuator = s.jnt_actgravcomp[s.dof_jntid]
+    levers = transmissions(model, configuration_of(state), kin)
+    driven = actuation(model, state, levers, jnp.where(by_actuator, lift, 0.0))
+    return driven, jnp.where(by_actuator, 0.0, lift)
+
+
 @jit
 def balance(model: Model, state: State, qacc: Array) -> Balance:
     s, configuration = model.structure, configuration_of(state)
     bodies = rigid_body.place_bodies(model, configuration)
-    lift, by_actuator = passive.gravity_compensation(model, bodies.kin), s.jnt_actgravcomp
-    driven = actuation(
-        model,
-        state,
-        transmissions(model, configuration, bodies.kin),
-        jnp.where(by_actuator[s.dof_jntid], lift, 0.0),
-    )
-    force = driven.joint_force + jnp.where(by_actuator[s.dof_jntid], 0.0, lift) + state.qfrc_applied
+    driven, lift = drive(model, state, bodies.kin)
+    force = driven.joint_force + lift + state.qfrc_applied
     dampers, damper_slope = passive.joint_dampers(model, state.qvel)
     of_tendons, tendon_damping = passive.tendon_forces(model, state.qpos, state.qvel)
     drag, fluid_damping = fluid.drag(model, bodies.kin, state.qvel)
@@ -198,7 +201,8 @@ def solution_at(model: Model, state: State) -> Accelerations:
 
 def _tangent(args: Any, solution: Accelerations, tangents: Any) -> Any:
     (model, state, _), s = args, args[0].structure
-    if not (s.softening and s.softening.derivatives_only and len(s.contact_pairs)):
+    other = s.softening and s.softening.derivatives_only and s.softening.changes_forces
+    if not (s.softening and other and len(s.contact_pairs)):
         return _implicit_tangent(args, solution, tangents)
     softening = dataclasses.replace(s.softening, derivatives_only=False)
     soft = dataclasses.replace(s, softening=softening)

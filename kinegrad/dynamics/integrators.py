@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,21 +28,27 @@ _RK4_OFFSETS = (0, 0.5, 0.5, 1)
 _RK4_WEIGHTS = (1 / 6, 1 / 3, 1 / 3, 1 / 6)
 
 
-def solve_step(model: Model, state: State) -> tuple[State, Solution]:
+class Stepped(NamedTuple):
+    state: State
+    solution: Solution
+    evaluated: State  # where forces were found last: the start, or RK4's last stage
+
+
+def solve_step(model: Model, state: State) -> Stepped:
     """The next state under `state.ctrl`. This runs the solver, so it is not differentiable."""
     return _integrate(model, state, lambda stage, _: forward.accelerations(model, stage), None)
 
 
-def replay_step(model: Model, state: State, solution: Solution) -> State:
+def replay_step(model: Model, state: State, solution: Solution) -> Stepped:
     """The same step from its known solution, with exact derivatives of every order."""
     return _integrate(
         model, state, lambda stage, known: (forward.attach(model, stage, known), False), solution
-    )[0]
+    )
 
 
 def _integrate(
     model: Model, state: State, accelerate: _Accelerate, known: Solution | None
-) -> tuple[State, Solution]:
+) -> Stepped:
     s, last = model.structure, state
     if s.integrator == "rk4":
         (velocity, acceleration, act_rate), last, solution, overflow = _runge_kutta(
@@ -67,7 +73,7 @@ def _integrate(
         qacc_warmstart=qacc,
         flags=jnp.where(sound, flags, flags | Flag.DIVERGED.value),
     )
-    return following, solution
+    return Stepped(following, solution, last)
 
 
 def _anchored(model: Model, state: State, act: Array) -> Array:

@@ -23,7 +23,7 @@ from kinegrad.dynamics.state import State
 
 Motion = dict[str, Array]  # the fields of a state that a step changes
 MOVING = ("qpos", "qvel", "act", "time", "qacc_warmstart", "flags")
-_SMOOTH = ("qpos", "qvel", "act", "time")
+SMOOTH = ("qpos", "qvel", "act", "time")
 
 
 def motion_of(state: State, names: tuple[str, ...] = MOVING) -> Motion:
@@ -32,13 +32,13 @@ def motion_of(state: State, names: tuple[str, ...] = MOVING) -> Motion:
 
 @library_kernel
 def _solve(model: Model, state: State) -> tuple[Motion, Solution]:
-    following, solution = integrators.solve_step(model, state)
+    following, solution, _ = integrators.solve_step(model, state)
     return motion_of(following), solution
 
 
 @library_kernel
 def _replay(model: Model, state: State, solution: Solution) -> Motion:
-    return motion_of(integrators.replay_step(model, state, solution))
+    return motion_of(integrators.replay_step(model, state, solution).state)
 
 
 def _step(sys: Parameters, state: State) -> tuple[Motion, Solution]:
@@ -70,9 +70,9 @@ def _rollout_tangent(args: Any, result: Any, tangents: Any) -> Any:
         def advance(carried: Motion, inputs: Any) -> Any:
             ctrl, solution = inputs
             motion = _replay(model, dataclasses.replace(state, ctrl=ctrl, **carried), solution)
-            return {name: motion[name] for name in _SMOOTH}, motion
+            return {name: motion[name] for name in SMOOTH}, motion
 
-        return jax.lax.scan(advance, motion_of(state, _SMOOTH), (ctrls, result[1]))[1]
+        return jax.lax.scan(advance, motion_of(state, SMOOTH), (ctrls, result[1]))[1]
 
     return {**partial_jvp(replayed, args, tangents), "flags": None}, (None, None, None)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from kinegrad import checks
+from kinegrad import archives, checks
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.dynamics import queries
 from kinegrad.dynamics.footing import floating_joints
@@ -34,7 +34,7 @@ class Replay:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the page to a file, and return its path."""
         path = Path(path).expanduser()
-        check_destination(path)
+        archives.check_destination(path, "run.html")
         path.write_text(self.html, encoding="utf-8")
         return path
 
@@ -44,13 +44,6 @@ class Replay:
     def _repr_html_(self) -> str:
         style = "width:100%;height:480px;border:none"
         return f'<div><iframe srcdoc="{html.escape(self.html)}" style="{style}"></iframe></div>'
-
-
-def check_destination(path: Path) -> None:
-    if path.is_dir():
-        raise ArgumentError(f"'{path}' is a folder. Name a file, such as '{path / 'run.html'}'.")
-    if not path.parent.is_dir():
-        raise ArgumentError(f"Cannot save '{path}': there is no folder '{path.parent}'. Create it.")
 
 
 def replay(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
 from kinegrad.dynamics.arrays import cat, dot, outer, symmetric
 from kinegrad.dynamics.constraints import Tuning, soften
@@ -46,9 +47,9 @@ def build(
     else:  # without friction, the first two edges coincide and share the normal's weight
         invweight *= 2 * jnp.where(condim > 1, slope_sq * (1 + sliding**2), 1.0)
     errors = jnp.pad(error[None], (0, len(used)))
-    reference, weight = soften(
-        s, Tuning(solref, material.solimp, invweight), errors, error, velocity
-    )
+    frozen = s.softening and not s.softening.impedance_slope
+    tuning, size = Tuning(solref, material.solimp, invweight), error
+    reference, weight = soften(s, tuning, errors, stop_gradient(size) if frozen else size, velocity)
     return Cone(reference, weight, friction, 1 / slope_sq, weight / (1 + slope_sq))
 
 

@@ -125,7 +125,7 @@ def force_in_frame(
     return contact, jnp.pad(force, (0, 6 - len(force)))
 
 
-def _body_wrenches(
+def _slot_wrenches(
     model: Model, kin: Kinematics, twists: Any, key: Array, touch: Features | None
 ) -> Array:
     contact, local = force_in_frame(model, kin, twists, key, touch)
@@ -141,16 +141,22 @@ def _body_wrenches(
     return second - first
 
 
-def joint_force(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: Array) -> Array:
-    """(nv,): the force of all contacts at this acceleration, in O(n) and with no Jacobian."""
+def wrenches(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: Array) -> Array:
+    """(nbody, 6): what all contacts do to each body at this acceleration, about its origin."""
     s = model.structure
     twists = body_twists(s, kin, qvel), body_twists(s, kin, qacc)
 
     @jax.checkpoint  # so that reverse mode recomputes a slot, and stores nothing for it
     def add(total: Array, slot: tuple[Array, Any]) -> tuple[Array, None]:
         return jax.lax.cond(
-            slot[0] >= 0, lambda: total + _body_wrenches(model, kin, twists, *slot), lambda: total
+            slot[0] >= 0, lambda: total + _slot_wrenches(model, kin, twists, *slot), lambda: total
         ), None
 
     filled = all_keys, touches(model, kin, all_keys)
-    return dot(kin.axes, s.topology.moves.T @ jax.lax.scan(add, jnp.zeros((s.nbody, 6)), filled)[0])
+    return jax.lax.scan(add, jnp.zeros((s.nbody, 6)), filled)[0]
+
+
+def joint_force(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: Array) -> Array:
+    """(nv,): the force of all contacts at this acceleration, in O(n) and with no Jacobian."""
+    moves = model.structure.topology.moves
+    return dot(kin.axes, moves.T @ wrenches(model, kin, qvel, qacc, all_keys))

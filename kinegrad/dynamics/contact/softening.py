@@ -18,6 +18,7 @@ class Softening:
     impedance: its value where the force starts, `solimp[0]`.
     time [s]: the time constant `solref[0]`, at critical damping.
     derivatives_only: keep the motion exact, and take only its derivatives from the softened model.
+    impedance_slope: if False, derivatives treat each contact's impedance as a constant.
 
     None keeps the model's own `width`, `impedance` or `time`.
     """
@@ -27,6 +28,7 @@ class Softening:
     impedance: float | None = 0.001
     time: float | None = None
     derivatives_only: bool = False
+    impedance_slope: bool = True
 
     def __post_init__(self) -> None:
         limits = {"margin": "at least 0", "width": "above 0", "time": "above 0"}
@@ -40,4 +42,9 @@ class Softening:
             low = value >= 0 if name == "margin" else value > 0
             if not (low and value < (1 if name == "impedance" else float("inf"))):
                 raise ArgumentError(f"The {name} of a Softening must be {needed}, not {value}.")
-        vars(self)["derivatives_only"] = bool(self.derivatives_only)
+        for name in ("derivatives_only", "impedance_slope"):
+            vars(self)[name] = bool(getattr(self, name))
+
+    @property
+    def changes_forces(self) -> bool:
+        return (self.margin, self.width, self.impedance, self.time) != (0, None, None, None)

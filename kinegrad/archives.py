@@ -1,0 +1,109 @@
+"""The container of every stored file: an NPZ archive with a JSON header, and never a pickle.
+
+It is written beside its destination and then renamed, so a failed save leaves the old file whole.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from kinegrad.errors import ArgumentError, FileError
+
+Location = str | os.PathLike[str]
+_HEADER = "header.json"
+
+
+def as_path(name: str, location: Any) -> Path:
+    if not isinstance(location, str | os.PathLike):
+        raise ArgumentError(f"{name} must be a path, not {location!r:.60}.")
+    return Path(location).expanduser()
+
+
+def check_destination(path: Path, example: str) -> None:
+    """Raise now, before any long work, if no file could be saved here."""
+    if path.is_dir():
+        raise ArgumentError(f"'{path}' is a folder. Name a file, such as '{path / example}'.")
+    if not path.parent.is_dir():
+        raise ArgumentError(f"Cannot save '{path}': there is no folder '{path.parent}'. Create it.")
+
+
+def write(
+    path: Path, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> None:
+    check_destination(path, f"run.{kind}")
+    text = json.dumps({"format": f"kinegrad {kind}", "version": version, **header})
+    contents: dict[str, Any] = {_HEADER: np.frombuffer(text.encode(), np.uint8), **arrays}
+    path = path.resolve()  # a link stays a link
+    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            np.savez(file, **contents)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Path, kind: str, newest: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The header and the arrays of a file of this kind, in any version up to `newest`."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise FileError(f"Cannot read '{path}': {error.strerror}.") from None
+    try:
+        with file, np.load(file, allow_pickle=False) as archive:
+            arrays = {name: archive[name] for name in archive.files}
+        header = json.loads(arrays.pop(_HEADER).tobytes())
+        found, version = header["format"], int(header["version"])
+    except Exception:  # zipfile, zlib, NumPy and json each have many ways to refuse
+        raise FileError(
+            f"'{path}' is not a kinegrad {kind} file, or is truncated or damaged."
+        ) from None
+    if found != f"kinegrad {kind}":
+        raise FileError(f"'{path}' is a {found!s:.40} file, not a {kind} file.")
+    if not 1 <= version <= newest:
+        raise FileError(
+            f"'{path}' has version {version} of the {kind} format, and this kinegrad reads up to "
+            f"{newest}. Upgrade kinegrad."
+        )
+    return header, arrays
+
+
+def _name(prefix: str, place: Any) -> str:
+    return "/".join([prefix, jax.tree_util.keystr(place, simple=True, separator="/")])
+
+
+def flatten(prefix: str, tree: Any) -> dict[str, np.ndarray]:
+    """The leaves of a pytree, each named by its place."""
+    return {_name(prefix, place): np.asarray(x) for place, x in jax.tree.leaves_with_path(tree)}
+
+
+def unflatten(prefix: str, like: Any, arrays: Mapping[str, Any], failure: str) -> Any:
+    """The inverse of `flatten`, for a pytree of known shapes. `failure` starts any error."""
+    left = {name for name in arrays if name.startswith(f"{prefix}/")}
+
+    def leaf(place: Any, wanted: Any) -> Any:
+        if (name := _name(prefix, place)) not in left:
+            raise FileError(f"{failure}: it lacks '{name}'.")
+        left.remove(name)
+        found = arrays[name]
+        if (found.shape, found.dtype.kind) != (wanted.shape, wanted.dtype.kind):
+            raise FileError(
+                f"{failure}: '{name}' is {found.dtype}{[*found.shape]}, and not "
+                f"{wanted.dtype}{[*wanted.shape]}."
+            )
+        return found
+
+    tree = jax.tree.map_with_path(leaf, like)
+    if left:
+        raise FileError(f"{failure}: it also holds '{min(left)}'.")
+    return tree

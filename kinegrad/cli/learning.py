@@ -1,0 +1,118 @@
+"""`kinegrad train` and `kinegrad eval`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import runpy
+from pathlib import Path
+from typing import Any
+
+import jax
+from rich.console import Console
+
+from kinegrad import archives, envs
+from kinegrad.errors import ArgumentError
+from kinegrad.view import playback
+
+_LINES = 10  # of progress, where there is no terminal to draw a bar on
+
+
+def add_commands(commands: Any) -> None:
+    task = f"FILE.py:NAME, for an Env or a function that makes one; or {', '.join(envs.names())}"
+    train = commands.add_parser("train", help="train a policy on analytic gradients")
+    train.add_argument("task", help=task)
+    train.add_argument("--steps", type=_count, help="such as 2e6; default: the task's")
+    train.add_argument("--method", choices=("shac", "bptt"), default="shac", help="default: shac")
+    train.add_argument("--output", type=Path, metavar="POLICY", help="default: TASK.policy")
+    train.add_argument("--plot", type=Path, help="the learning curve; default: TASK.png")
+    train.add_argument("--checkpoint-dir", type=Path, metavar="FOLDER", help="save and resume here")
+    train.add_argument("--float64", action="store_true", help="float32 is about twice as fast")
+    score = commands.add_parser("eval", help="score a policy on whole episodes")
+    score.add_argument("policy", type=Path, help="a file from kinegrad train, or policy.save")
+    score.add_argument("--task", help=f"default: the policy's own. {task}")
+    score.add_argument("--episodes", type=int, default=10, help="default: 10")
+    score.add_argument("--replay", type=Path, metavar="HTML", help="save the first episode in 3D")
+    for command in (train, score):
+        command.add_argument("--seed", type=int, default=0, help="default: 0")
+
+
+def _count(text: str) -> int:
+    if not 1 <= (value := float(text)) < math.inf or not value.is_integer():
+        raise ValueError(text)
+    return int(value)
+
+
+_count.__name__ = "whole number"  # as argparse's error calls it
+
+
+def _task(name: str) -> envs.Env:
+    file, _, variable = name.rpartition(":")
+    if not file.endswith(".py"):
+        if name.endswith(".py"):
+            raise ArgumentError(f"Name the environment in that file too, as in {name}:env.")
+        return envs.create(name)
+    if not Path(file).is_file():
+        raise ArgumentError(f"There is no file '{file}'.")
+    found = runpy.run_path(file).get(variable)
+    found = found() if callable(found) else found
+    if not isinstance(found, envs.Env):
+        raise ArgumentError(f"'{file}' has no Env called '{variable}', nor a function for one.")
+    return found
+
+
+def train(args: argparse.Namespace, console: Console) -> None:
+    from kinegrad import apg  # flax and matplotlib are slow to import
+    from kinegrad.view import plots
+
+    stem = args.task.rpartition(":")[2]
+    output, plot = args.output or Path(f"{stem}.policy"), args.plot or Path(f"{stem}.png")
+    archives.check_destination(output, "run.policy")
+    plots.check_destination(plot)
+    reports: list[Any] = []
+
+    def log(metrics: dict[str, float]) -> None:
+        reports.append(metrics)
+        if not console.is_terminal and len(reports) % (50 // _LINES) == 0:
+            console.print(
+                f"  {metrics['steps']:>11,} steps   reward {metrics['reward']:.3f} a step"
+            )
+
+    with jax.enable_x64(args.float64):
+        env, method = _task(args.task), apg.BPTT() if args.method == "bptt" else apg.SHAC()
+        console.print(f"{args.task}: compiling, then training")
+        options = {"seed": args.seed, "checkpoint_dir": args.checkpoint_dir, "callback": log}
+        run = apg.train(env, args.steps, method=method, **options)
+        run.policy.save(output)
+        run.plot(plot)
+        returns = apg.evaluate(env, run.policy, seed=args.seed).returns
+    console.print(
+        f"  training   {run.steps:,} steps in {run.history[-1]['seconds']:.0f} s, compiling "
+        f"included; {run.dropped} gradients dropped\n"
+        f"  return     {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes\n"
+        f"Saved {output} and {plot}"
+    )
+
+
+def evaluate(args: argparse.Namespace, console: Console) -> None:
+    from kinegrad import apg
+
+    if args.replay:
+        archives.check_destination(args.replay, "run.html")
+    policy = apg.load_policy(args.policy)
+    # A stored file never chooses code to run, so only the names of built-in tasks count.
+    if args.task is None and policy.task not in envs.names():
+        raise ArgumentError(
+            f"'{args.policy}' is not for a built-in task. Give --task FILE.py:NAME."
+        )
+    env = _task(name := str(args.task or policy.task))
+    console.print(f"{name}: compiling, then running {args.episodes} episodes")
+    returns, lengths, states = apg.evaluate(env, policy, args.episodes, seed=args.seed)
+    console.print(
+        f"  return   {returns.mean():.1f} ± {returns.std():.1f}, "
+        f"from {returns.min():.1f} to {returns.max():.1f}\n"
+        f"  length   {lengths.mean():.0f} of {env.episode_length} steps"
+    )
+    if args.replay:
+        page = playback.replay(env.sys, states).save(args.replay)
+        console.print(f"Saved {page}. Open it in a browser.")

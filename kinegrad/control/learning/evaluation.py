@@ -1,0 +1,61 @@
+"""Score a policy on whole episodes, without noise or shaping."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad import checks
+from kinegrad.control.learning.policies import Policy
+from kinegrad.control.options import whole_number
+from kinegrad.dynamics.state import State
+from kinegrad.envs import Env, EnvState
+from kinegrad.envs.records import choose
+from kinegrad.errors import ArgumentError
+
+
+class Evaluation(NamedTuple):
+    returns: np.ndarray  # (episodes,)
+    lengths: np.ndarray  # (episodes,), in steps
+    states: State  # the first episode, for `view.replay`
+
+
+def evaluate(
+    env: Env, policy: Callable[[Array], Any], episodes: int = 10, *, seed: int = 0
+) -> Evaluation:
+    """Run `policy`, any JAX function of one observation, for whole episodes of `env`."""
+    checks.check_type("env", env, Env, "envs.create(name) or envs.Env(...)")
+    if not callable(policy):
+        raise ArgumentError("policy must be a function, such as run.policy or load_policy(path).")
+    if isinstance(policy, Policy):
+        own, needed = ((x.observation_size, x.action_size) for x in (policy, env))
+        if own != needed:
+            raise ArgumentError(
+                f"The policy has {own[0]} observations and {own[1]} actions, but this environment "
+                f"has {needed[0]} and {needed[1]}."
+            )
+    key = jax.random.key(whole_number(2**31 - 1)("seed", seed))
+    keys = jax.random.split(key, checks.positive_integer("episodes", episodes))
+    rewards, counted, states = jax.device_get(jax.jit(functools.partial(_run, env, policy))(keys))
+    lengths = counted.sum(0)
+    return Evaluation(rewards.sum(0, float), lengths, states[: lengths[0] + 1])
+
+
+def _run(env: Env, policy: Callable[[Array], Any], keys: Array) -> tuple[Array, Array, State]:
+    def advance(s: EnvState) -> EnvState:
+        action = checks.as_floats("The policy's action", policy(s.obs), (env.action_size,))
+        return env.advance(s, action)[0]
+
+    def step(s: EnvState, _: None) -> Any:
+        after = choose(s.done, s, jax.vmap(advance)(s))
+        return after, (jnp.where(s.done, 0.0, after.reward), ~s.done, after.state[0])
+
+    start = jax.vmap(env.reset)(keys)
+    rewards, counted, later = jax.lax.scan(step, start, length=env.episode_length)[1]
+    return rewards, counted, jax.tree.map(lambda *x: jnp.concatenate(x), start.state[:1], later)

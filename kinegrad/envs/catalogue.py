@@ -1,0 +1,37 @@
+"""Tasks by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kinegrad import checks
+from kinegrad.envs import twins
+from kinegrad.envs.environment import Env
+from kinegrad.envs.tasks import TASKS
+from kinegrad.envs.twin_training import TRAINING
+
+
+def names() -> tuple[str, ...]:
+    """The built-in tasks, and then the twins of Gymnasium's."""
+    return (*TASKS, *twins.TWINS)
+
+
+def create(name: str, **changes: Any) -> Env:
+    """The task of this name, with any arguments of `Env` changed.
+
+    A new `reward` also replaces the task's `shaped_reward`.
+    """
+    if name not in names():
+        raise checks.unknown_name("task", name, names())
+    options = TASKS[name]() if name in TASKS else twins.twin(name) | TRAINING.get(name, {})
+    if "reward" in changes:
+        options["shaped_reward"] = None
+    options["name"] = name
+    return Env(**options | changes)
+
+
+def as_env(env: Env | str) -> Env:
+    if isinstance(env, str):
+        return create(env)
+    checks.check_type("env", env, Env, "a task's name, envs.create(name) or envs.Env(...)")
+    return env

@@ -1,0 +1,217 @@
+"""`Env`: a system, and plain functions that make a task of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kinegrad import checks
+from kinegrad.dynamics import holding
+from kinegrad.dynamics.arrays import clamp
+from kinegrad.dynamics.simulation import check_system
+from kinegrad.dynamics.state import Flag, State, checked
+from kinegrad.dynamics.system import System
+from kinegrad.envs import randomization, validation
+from kinegrad.envs.randomization import Randomize
+from kinegrad.envs.records import EnvState, Transition
+
+Rule = Callable[[System, Transition], Any]
+_START, _PARAMETERS, _NOISE, _NEXT_EPISODE = range(4)  # the uses of an episode's seed
+
+
+def _stream(seed: Array, use: int) -> Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), use)
+
+
+def _at_rest(sys: System, key: Array) -> State:
+    return sys.state()
+
+
+def _whole_state(sys: System, transition: Transition) -> Any:
+    return transition.state.qpos, transition.state.qvel, transition.state.act
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """The arguments of an `Env`, which are described there."""
+
+    sys: System
+    _: KW_ONLY
+    reward: Rule
+    reset: Callable[[System, Array], Any] = _at_rest
+    observe: Rule = _whole_state
+    terminate: Rule | None = None
+    update: Rule | None = None
+    shaped_reward: Rule | None = None
+    substeps: int = 1
+    episode_length: int = 1000
+    action_to_ctrl: Callable[..., Any] | None = None
+    action_size: int | None = None
+    action_bounds: tuple[ArrayLike, ArrayLike] = (-1.0, 1.0)
+    randomize: Randomize = None
+    auto_reset: bool = True
+    training: Mapping[str, Any] = field(default_factory=dict)
+    name: str | None = None
+
+
+class Env:
+    """A differentiable task. `reset` and `step` are pure, and work under every transformation.
+
+    reset(sys, key): gives `(state, task)`, where `task` is any pytree. By default, `sys.state()`.
+    observe(sys, transition): a vector, or a tuple of arrays to join. By default, the whole state.
+    reward(sys, transition): a scalar. terminate(sys, transition): a boolean; by default never.
+    update(sys, transition): the next `task`. `observe` sees the new one, and the others the old.
+    shaped_reward(sys, transition): what `apg.train` climbs in place of `reward`.
+    substeps: physics steps for each action. episode_length: actions until truncation.
+    action_to_ctrl: a function of (action), (sys, action) or (sys, state, action). By default,
+        `action_bounds` scale to the control range. Actions are clipped to their bounds first.
+    action_size, action_bounds: by default `sys.nu`, and (-1, 1).
+    randomize: draws parameters for each episode. A dictionary from fields of the system to a range
+        of factors, one for each element, or to functions of (key, value). Or a function of
+        (sys, key) that returns `sys.replace(...)`.
+    auto_reset: whether the step that ends an episode also starts the next.
+    training: this task's defaults for `steps` and for the options of `apg.SHAC`.
+    name: kept in policy files.
+    """
+
+    def __init__(self, sys: System, **options: Any) -> None:
+        check_system(sys)
+        validation.check_options(options, [f.name for f in dataclasses.fields(Recipe)][1:])
+        self.recipe = recipe = Recipe(sys, **options)
+        self.sys, self.name, self.training = sys, recipe.name, recipe.training
+        self.substeps = checks.positive_integer("substeps", recipe.substeps)
+        self.episode_length = checks.positive_integer("episode_length", recipe.episode_length)
+        self.action_size = validation.action_size(sys, recipe.action_size, recipe.action_to_ctrl)
+        self.action_bounds = validation.action_bounds(recipe.action_bounds, self.action_size)
+        self._receptive = randomization.receptive(sys, recipe.randomize)
+        self._reset, self._step = jax.jit(self._first), jax.jit(self._following)
+        self.observation_size: int = len(jax.eval_shape(self._try_rules, np.zeros(2, np.uint32)))
+
+    @property
+    def dt(self) -> float:
+        """The time [s] between actions."""
+        return self.substeps * self.sys.structure.timestep
+
+    def __repr__(self) -> str:
+        sizes = f"observation_size={self.observation_size}, action_size={self.action_size}"
+        return f"Env({f'{self.name!r}, ' if self.name else ''}{sizes}, dt={self.dt:g})"
+
+    def replace(self, **changes: Any) -> Env:
+        """A copy with these arguments changed. It compiles anew, and is differentiable in `sys`."""
+        return Env(**(vars(self.recipe) | changes))
+
+    def reset(self, key: Any) -> EnvState:
+        """The start of an episode, from a JAX key of either kind, or an integer seed."""
+        found: EnvState = self._reset(validation.seed_of(key))
+        return found
+
+    def step(self, s: EnvState, action: ArrayLike) -> EnvState:
+        """Apply `action` (action_size,) for `substeps` steps of physics."""
+        checks.check_type("The first argument of step", s, EnvState, "env.reset(key)")
+        found: EnvState = self._step(s, self._action(action))
+        return found
+
+    def system(self, s: EnvState) -> System:
+        """The system of this episode, with its random parameters."""
+        return self._with(s.parameters)
+
+    def observation(self, state: State, task: Any = None) -> Array:
+        """What `observe` gives as at a reset, for a state that is measured on another plant."""
+        state = checked(self.sys.structure, state)
+        return self._observe(self.sys, self._standing(state, task, np.zeros(2, np.uint32)))
+
+    def ctrl(self, state: State, action: ArrayLike) -> Array:
+        """The control (nu,) that `action` stands for in this state."""
+        return self._ctrl(self.sys, state, self._action(action))
+
+    def advance(self, s: EnvState, action: Array) -> tuple[EnvState, Array]:
+        """A step with no reset, and its shaped reward. Unlike `step`, it is not jitted."""
+        sys, recipe, before = self.system(s), self.recipe, checked(self.sys.structure, s.state)
+        driven = dataclasses.replace(before, ctrl=self._ctrl(sys, before, action))
+        state, evaluated, contacts = holding.hold(sys, driven, self.substeps)
+        key = jax.random.fold_in(_stream(s.key, _NOISE), s.steps + 1)
+        passed = Transition(before, state, action, s.task, key, evaluated, (sys, contacts))
+        reward, shaped, ends, task = self._judge(sys, passed)
+        obs = self._observe(sys, dataclasses.replace(passed, task=task))
+
+        sound = jnp.isfinite(obs.sum() + reward + shaped) & (state.flags & Flag.DIVERGED.value == 0)
+        terminated, obs = ends | ~sound, jnp.where(sound, obs, s.obs)
+        truncated = (s.steps + 1 >= recipe.episode_length) & ~terminated
+        outcome = (obs, jnp.where(sound, reward, 0.0), terminated, truncated, ~sound, obs)
+        after = EnvState(*outcome, state, task, s.steps + 1, s.parameters, s.key)
+        return after, jnp.where(sound, shaped, 0.0)
+
+    def restart(self, s: EnvState) -> EnvState:
+        """The start of the episode that follows this one."""
+        return self._first(jax.random.key_data(_stream(s.key, _NEXT_EPISODE)))
+
+    def _with(self, parameters: dict[str, Any]) -> System:
+        return dataclasses.replace(self._receptive, **parameters) if parameters else self.sys
+
+    def _action(self, action: ArrayLike) -> Any:
+        action = checks.as_floats("action", action)
+        checks.check_shape("action", action, (self.action_size,), "this environment")
+        return action
+
+    def _ctrl(self, sys: System, state: State, action: Array) -> Array:
+        low, high = self.action_bounds
+        action, convert = clamp(action, low, high), self.recipe.action_to_ctrl
+        if convert is None:
+            least, most = jnp.asarray(sys.actuator_ctrlrange, float).T
+            return jnp.add(least, (most - least) * (action - low) / (high - low))
+        forms = ((action,), (sys, action), (sys, state, action))
+        given = next(form for form in forms if checks.accepts(convert, len(form)))
+        return jnp.asarray(checks.as_floats("action_to_ctrl's result", convert(*given), (sys.nu,)))
+
+    def _observe(self, sys: System, transition: Transition) -> Array:
+        return jnp.concatenate(validation.parts_of(self.recipe.observe(sys, transition)))
+
+    def _judge(self, sys: System, passed: Transition) -> tuple[Array, Array, Array, Any]:
+        recipe, scalar = self.recipe, functools.partial(validation.scalar, sys, passed)
+        reward = scalar("reward", recipe.reward).astype(float)
+        shaped = scalar("shaped_reward", recipe.shaped_reward) if recipe.shaped_reward else reward
+        ends = scalar("terminate", recipe.terminate) if recipe.terminate else jnp.array(False)
+        task = passed.task
+        if recipe.update:
+            task = validation.like_task(recipe.update(sys, passed), task)
+        return reward, shaped.astype(float), ends.astype(bool), task
+
+    def _standing(self, state: State, task: Any, seed: Any) -> Transition:
+        key = jax.random.fold_in(_stream(seed, _NOISE), 0)
+        return Transition(state, state, jnp.zeros(self.action_size), task, key, state)
+
+    def _first(self, seed: Array) -> EnvState:
+        drawn = randomization.draw(self.sys, self.recipe.randomize, _stream(seed, _PARAMETERS))
+        sys = self._with(drawn)
+        state, task = validation.start(sys, self.recipe.reset(sys, _stream(seed, _START)))
+        obs, no = self._observe(sys, self._standing(state, task, seed)), jnp.array(False)
+        return EnvState(obs, jnp.zeros(()), no, no, no, obs, state, task, jnp.int32(0), drawn, seed)
+
+    def _following(self, s: EnvState, action: Array) -> EnvState:
+        ended = self.advance(s, action)[0]
+        if not self.recipe.auto_reset:
+            return ended
+
+        def restarted() -> EnvState:
+            kept = ("reward", "terminated", "truncated", "diverged", "final_obs")
+            return self.restart(ended).replace(**{name: getattr(ended, name) for name in kept})
+
+        following: EnvState = jax.lax.cond(ended.done, restarted, lambda: ended)
+        return following
+
+    def _try_rules(self, seed: Array) -> Array:
+        """Call each of the user's functions, so that a mistake shows now. Gives an observation."""
+        s = self._reset(seed)
+        self._ctrl(self.sys, s.state, jnp.zeros(self.action_size))
+        self._judge(self.sys, self._standing(s.state, s.task, seed))
+        obs: Array = s.obs
+        return obs

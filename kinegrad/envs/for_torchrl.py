@@ -1,0 +1,68 @@
+"""An `Env` as a TorchRL environment, through which gradients flow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from kinegrad.envs import for_torch
+from kinegrad.envs.catalogue import as_env
+from kinegrad.envs.environment import Env
+from kinegrad.envs.records import EnvState, choose
+
+_ENDINGS = ("done", "terminated", "truncated")
+
+
+class TorchRLEnv(EnvBase):  # type: ignore[misc]
+    """An `Env`, or a named task, in a batch of any shape. Observations and rewards are float32.
+
+    The graph lasts until a reset of the whole batch, or until `detach`.
+    """
+
+    def __init__(self, env: Env | str, batch_size: int | Sequence[int] = ()) -> None:
+        batch = tuple(batch_size) if isinstance(batch_size, Sequence) else (batch_size,)
+        super().__init__(device=for_torch.device(), batch_size=torch.Size(batch))
+        self.bridge = bridge = for_torch.TorchEnv(as_env(env).replace(auto_reset=False))
+        low, high = (torch.tensor(x, dtype=torch.float32) for x in bridge.env.action_bounds)
+        flag = Categorical(2, (*batch, 1), dtype=torch.bool)
+        observation = Unbounded((*batch, bridge.observation_size))
+        self.observation_spec = Composite(observation=observation, shape=batch)
+        self.action_spec = Bounded(low, high, low.shape).expand(*batch, bridge.action_size)
+        self.reward_spec = Unbounded((*batch, 1))
+        self.done_spec = Composite({name: flag.clone() for name in _ENDINGS}, shape=batch)
+        self._choose = for_torch.to_torch(choose)
+        self._seeds = np.random.default_rng()
+        self._present: EnvState | None = None
+
+    def detach(self) -> None:
+        """Cut the graph here, and go on with the same episodes."""
+        self._present = jax.tree.map(torch.Tensor.detach, self._present)
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._seeds = np.random.default_rng(seed)
+
+    def _shown(self, s: Any, **more: Any) -> Any:
+        self._present = s
+        flags = {name: getattr(s, name).unsqueeze(-1).clone() for name in _ENDINGS}
+        shown = {"observation": s.obs.to(torch.float32, copy=True), **flags, **more}
+        return TensorDict(shown, self.batch_size, self.device)
+
+    def _reset(self, tensordict: Any = None, **_: Any) -> Any:
+        s = self.bridge.reset(int(self._seeds.integers(2**63)), tuple(self.batch_size))
+        mask = None if tensordict is None else tensordict.get("_reset", None)
+        if mask is not None and self._present is not None and not mask.all():
+            s = self._choose(mask.reshape(self.batch_size), s, self._present)
+        return self._shown(s)
+
+    def _step(self, tensordict: Any) -> Any:
+        if self._present is None:
+            raise RuntimeError("Call reset before step.")
+        s: Any = self.bridge.step(self._present, tensordict["action"])
+        return self._shown(s, reward=s.reward.to(torch.float32, copy=True).unsqueeze(-1))

@@ -1,0 +1,96 @@
+"""What an environment shows its functions, and what it returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kinegrad import checks
+from kinegrad.dynamics import holding
+from kinegrad.dynamics.holding import Forces
+from kinegrad.dynamics.state import State
+from kinegrad.dynamics.system import System
+
+T = TypeVar("T")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Transition:
+    """One step of an environment. At a reset both states are the first, and the action is zero.
+
+    previous, state: before and after. `state.ctrl` is this step's control.
+    action (action_size,): as it was given. task: from `reset`, or the last `update`.
+    key: a random key for this step, as for noise on an observation.
+    evaluated: the state behind `forces`. That is the start of the last physics step or, under RK4,
+        its last stage. After `mj_step`, MuJoCo's `xpos` and the like belong to this state.
+    """
+
+    previous: State
+    state: State
+    action: Array
+    task: Any
+    key: Array
+    evaluated: State
+    _contacts: tuple[System, Array] | None = field(default=None, repr=False)
+
+    @property
+    def forces(self) -> Forces:
+        """Those of the last physics step, or zeros at a reset. Unused ones cost nothing."""
+        if self._contacts is None:
+            on_joints = jnp.zeros_like(self.state.qvel)
+            return Forces(on_joints, on_joints, jnp.zeros_like(self.state.xfrc_applied))
+        return holding.forces(self._contacts[0], self.evaluated, self._contacts[1])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class EnvState:
+    """An environment after a reset or a step. An immutable pytree.
+
+    reward, terminated, truncated, diverged (): of the step that led here. An episode is terminated
+        by the task's rule or by diverging, and otherwise truncated by its length.
+    obs (observation_size,), state, task, steps (): after an automatic reset, of the new episode.
+    final_obs: the observation that the step led to, before any reset.
+    parameters: the fields of the system that were drawn for this episode.
+    key (2,): the seed of this episode.
+    """
+
+    obs: Array
+    reward: Array
+    terminated: Array
+    truncated: Array
+    diverged: Array
+    final_obs: Array
+    state: State
+    task: Any
+    steps: Array
+    parameters: dict[str, Array]
+    key: Array
+
+    @property
+    def done(self) -> Array:
+        return self.terminated | self.truncated
+
+    def replace(self, **changes: Any) -> EnvState:
+        """A copy with these fields changed."""
+        for name in changes.keys() - vars(self).keys():
+            raise checks.unknown_name("field", name, vars(self))
+        return dataclasses.replace(self, **changes)
+
+
+def choose(condition: Array, yes: T, no: T) -> T:
+    """Between two batches, for each environment."""
+
+    def pick(a: Array, b: Array) -> Array:
+        return jnp.where(
+            condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b
+        )
+
+    chosen: T = jax.tree.map(pick, yes, no)
+    return chosen

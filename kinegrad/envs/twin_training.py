@@ -1,0 +1,77 @@
+"""How each twin is trained: a reward with a useful slope, and settings for `apg.train`.
+
+A bonus for staying alive has no gradient, so a smooth penalty stands in for each way to fall.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from kinegrad.dynamics.system import System
+from kinegrad.envs.records import Transition
+from kinegrad.envs.shaping import attitude, beyond, squares
+from kinegrad.envs.twins import effort, speed
+
+
+def _pendulum(sys: System, t: Transition) -> Array:
+    cart, angle = t.state.qpos
+    return jnp.asarray(1 - 10 * angle**2 - 0.3 * cart**2 - 0.01 * squares(t.state.qvel))
+
+
+def _cheetah(sys: System, t: Transition) -> Array:
+    """Without a penalty on pitch it learns to run on its back."""
+    return speed(t, 5 * sys.timestep) - 0.05 * effort(t) - t.state.qpos[2] ** 2
+
+
+def _hopper(sys: System, t: Transition) -> Array:
+    slouch = 10 * t.state.qpos[2] ** 2 + 5 * beyond(t.state.qpos[1], 1.15, jnp.inf) ** 2
+    return 1 + 0.5 * speed(t, 4 * sys.timestep) - slouch - 1e-3 * effort(t)
+
+
+def _walker(sys: System, t: Transition) -> Array:
+    """It gets under way far sooner if it leans forward."""
+    slouch = 2 * (t.state.qpos[2] - 0.2) ** 2 + 5 * beyond(t.state.qpos[1], 1.15, 1.5) ** 2
+    return 1 + 0.6 * speed(t, 4 * sys.timestep) - slouch - 0.01 * effort(t)
+
+
+def _askew(t: Transition, lowest: float, highest: float) -> Array:
+    """How far a free base is from upright, from facing along x, and from these heights."""
+    tilt, yaw = 1 - attitude(t.state)[2, 2], t.state.qpos[6] ** 2
+    return 3 * tilt + yaw + 20 * beyond(t.state.qpos[2], lowest, highest) ** 2
+
+
+def _ant(sys: System, t: Transition) -> Array:
+    """At full speed it jumps out of bounds or flips, so the reward for speed levels off."""
+    bouncing = 0.3 * t.state.qvel[2] ** 2 + 0.02 * squares(t.state.qvel[3:6])
+    progress = 5.85 * jnp.tanh(speed(t, 5 * sys.timestep) / 4.5)
+    return 1 + progress - _askew(t, 0.4, 0.65) - bouncing - effort(t) / 4
+
+
+def _humanoid(sys: System, t: Transition) -> Array:
+    posture = 0.05 * squares(t.state.qpos[7:])
+    progress = 0.5 * speed(t, 5 * sys.timestep)
+    return 3 + progress - _askew(t, 1.25, 1.45) - posture - 0.3 * effort(t)
+
+
+def _task(shaped_reward: Any, steps: int, **settings: Any) -> dict[str, Any]:
+    return {"shaped_reward": shaped_reward, "training": {"steps": steps, **settings}}
+
+
+_FINE_STEPS = {"horizon": 32, "discount": 0.995, "trace": 0.95}  # for actions at 125 Hz
+TRAINING: dict[str, dict[str, Any]] = {
+    "InvertedPendulum-v5": _task(_pendulum, 100_000, noise=0.1),
+    "InvertedDoublePendulum-v5": _task(None, 500_000, noise=0.1, short_episodes=0.75),
+    "Reacher-v5": _task(None, 500_000, noise=0.05, discount=0.98, short_episodes=0),
+    "Swimmer-v5": _task(None, 500_000, horizon=64, discount=0.999, trace=1.0, short_episodes=0),
+    "Hopper-v5": _task(_hopper, 2_000_000, **_FINE_STEPS, short_episodes=0),
+    "Walker2d-v5": _task(_walker, 3_000_000, **_FINE_STEPS, entropy=0.05, short_episodes=0),
+    "HalfCheetah-v5": _task(_cheetah, 4_000_000, hidden=(128, 128), noise=0.5, short_episodes=0),
+    # The networks leave out the forces and inertias that follow positions and velocities.
+    "Ant-v5": _task(
+        _ant, 1_200_000, inputs=27, horizon=8, noise=0.25, entropy=0.03, short_episodes=0
+    ),
+    "Humanoid-v5": _task(_humanoid, 6_000_000, inputs=45, hidden=(128, 128), entropy=0.03),
+}

@@ -1,0 +1,118 @@
+"""Check an environment's arguments, and what its functions return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad import checks
+from kinegrad.dynamics.state import State, checked
+from kinegrad.dynamics.system import System
+from kinegrad.envs.records import Transition
+from kinegrad.errors import ArgumentError
+
+_RULES = ("observe", "reward", "terminate", "update", "shaped_reward")
+_REQUIRED = ("reset", "observe", "reward")
+
+
+def check_options(options: Mapping[str, Any], known: Sequence[str]) -> None:
+    for name in options.keys() - known:
+        raise checks.unknown_name("argument of Env", name, known)
+    if "reward" not in options:
+        raise ArgumentError("An Env needs reward=, a function of (sys, transition).")
+    for name in options.keys() & {"reset", *_RULES}:
+        fn, second = options[name], "key" if name == "reset" else "transition"
+        if (fn is not None or name in _REQUIRED) and not (callable(fn) and checks.accepts(fn, 2)):
+            raise ArgumentError(f"{name} must be a function of (sys, {second}).")
+    checks.check_type("training", options.get("training", {}), Mapping, "a dictionary of options")
+
+
+def action_size(sys: System, size: int | None, convert: Callable[..., Any] | None) -> int:
+    if not sys.nu:
+        raise ArgumentError("This model has no actuators to act with. Add some to its file.")
+    size = sys.nu if size is None else checks.positive_integer("action_size", size)
+    if convert is not None:
+        if not callable(convert) or not any(checks.accepts(convert, n) for n in (1, 2, 3)):
+            raise ArgumentError(
+                "action_to_ctrl must be a function of (action), (sys, action) or "
+                "(sys, state, action)."
+            )
+    elif size != sys.nu:
+        raise ArgumentError(f"action_size is {size} but nu is {sys.nu}, so give action_to_ctrl=.")
+    elif len(free := np.flatnonzero(sys.actuator_ctrllimited == 0)):
+        raise ArgumentError(
+            f"Actuator '{sys.names('actuator')[free[0]] or free[0]}' has no control range for "
+            "actions to scale to. Give it a ctrlrange, or give action_to_ctrl=."
+        )
+    return int(size)
+
+
+def action_bounds(given: Any, size: int) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        low, high = (np.broadcast_to(np.asarray(x, float), size) for x in given)
+    except (TypeError, ValueError):
+        low = high = np.zeros(1)
+    if not np.all(np.isfinite(high - low) & (low < high)):
+        raise ArgumentError(
+            f"action_bounds must be a finite (low, high), each a number or {size} of them."
+        )
+    return low, high
+
+
+def seed_of(key: Any) -> Any:
+    """Two 32-bit words, from a typed key, a raw one or an integer."""
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        checks.check_shape("key", key, (), "one environment")
+        words = jax.random.key_data(key)
+        return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+    words = checks.as_array("key", key)
+    if not jnp.issubdtype(words.dtype, jnp.integer):
+        raise ArgumentError("key must be a JAX key or an integer. Use jax.random.key(0).")
+    if not words.ndim:
+        return jax.random.key_data(jax.random.key(words, impl="threefry2x32"))
+    checks.check_shape("key", words, (2,), "one environment")
+    return words.astype(np.uint32)
+
+
+def _strong(name: str, value: Any) -> Array:
+    array = jnp.asarray(checks.as_array(name, value))
+    return array.astype(array.dtype)
+
+
+def start(sys: System, found: Any) -> tuple[State, Any]:
+    """The state and the task, from what `reset` returned."""
+    found = (found, None) if isinstance(found, State) else found
+    if not (isinstance(found, tuple) and len(found) == 2 and isinstance(found[0], State)):
+        raise ArgumentError("reset must return (state, task), with a state from sys.state(...).")
+    task = jax.tree.map(lambda x: _strong("Each leaf of task", x), found[1])
+    return checked(sys.structure, found[0], "reset's state"), task
+
+
+def like_task(new: Any, old: Any) -> Any:
+    def shapes(tree: Any) -> Any:
+        return jax.tree.map(jnp.shape, tree)
+
+    if shapes(new) != shapes(old):
+        raise ArgumentError(f"update gave a task of shape {shapes(new)}, not {shapes(old)}.")
+    return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), new, old)
+
+
+def parts_of(found: Any) -> list[Array]:
+    """The vectors that make up an observation."""
+    parts = found if isinstance(found, tuple | list) else [found]
+    if isinstance(found, Mapping) or not len(parts):
+        raise ArgumentError("observe must return an array, or a tuple of arrays to join.")
+    return [jnp.ravel(checks.as_floats("observe's result", part)) for part in parts]
+
+
+def scalar(sys: System, passed: Transition, name: str, rule: Callable[..., Any]) -> Array:
+    found = _strong(f"{name}'s result", rule(sys, passed))
+    if found.size != 1:
+        way = "jnp.any" if name == "terminate" else "jnp.sum"
+        raise ArgumentError(f"{name} must return a scalar, not shape {found.shape}. Use {way}.")
+    return found.reshape(())
