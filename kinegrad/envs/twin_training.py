@@ -23,7 +23,7 @@ def _pendulum(sys: System, t: Transition) -> Array:
 
 def _cheetah(sys: System, t: Transition) -> Array:
     """Without a penalty on pitch it learns to run on its back."""
-    return speed(t, 5 * sys.timestep) - 0.05 * effort(t) - t.state.qpos[2] ** 2
+    return speed(t, 5 * sys.timestep) - 0.05 * effort(t) - 3 * t.state.qpos[2] ** 2
 
 
 def _hopper(sys: System, t: Transition) -> Array:
@@ -61,6 +61,7 @@ def _task(shaped_reward: Any, steps: int, **settings: Any) -> dict[str, Any]:
 
 
 _FINE_STEPS = {"horizon": 32, "discount": 0.995, "trace": 0.95}  # for actions at 125 Hz
+_GALLOP = {"horizon": 8, "discount": 0.97, "trace": 0.8, "hidden": (128, 128)}
 TRAINING: dict[str, dict[str, Any]] = {
     "InvertedPendulum-v5": _task(_pendulum, 100_000, noise=0.1),
     "InvertedDoublePendulum-v5": _task(None, 500_000, noise=0.1, short_episodes=0.75),
@@ -68,7 +69,7 @@ TRAINING: dict[str, dict[str, Any]] = {
     "Swimmer-v5": _task(None, 500_000, horizon=64, discount=0.999, trace=1.0, short_episodes=0),
     "Hopper-v5": _task(_hopper, 2_000_000, **_FINE_STEPS, short_episodes=0),
     "Walker2d-v5": _task(_walker, 3_000_000, **_FINE_STEPS, entropy=0.05, short_episodes=0),
-    "HalfCheetah-v5": _task(_cheetah, 4_000_000, hidden=(128, 128), noise=0.5, short_episodes=0),
+    "HalfCheetah-v5": _task(_cheetah, 2_000_000, **_GALLOP, noise=0.5, short_episodes=0),
     # The networks leave out the forces and inertias that follow positions and velocities.
     "Ant-v5": _task(
         _ant, 1_200_000, inputs=27, horizon=8, noise=0.25, entropy=0.03, short_episodes=0
