@@ -21,6 +21,7 @@ from kinegrad.dynamics.queries import (
     site_position,
     site_velocity,
 )
+from kinegrad.dynamics.sensors import read_sensors
 from kinegrad.dynamics.simulation import linearize, rollout, step
 from kinegrad.dynamics.state import Flag, State
 from kinegrad.dynamics.system import System
@@ -62,6 +63,7 @@ __all__ = [
     "load",
     "mass_matrix",
     "mpc",
+    "read_sensors",
     "rollout",
     "site_angular_velocity",
     "site_orientation",
@@ -73,6 +75,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "apg":  # which loads flax, so it waits until it is used
+    if name not in ("apg", "filters", "sysid"):  # which load flax or SciPy, so they wait
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     return importlib.import_module(f"{__name__}.{name}")

@@ -5,10 +5,11 @@ It is written beside its destination and then renamed, so a failed save leaves t
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,18 @@ def write(
     check_destination(path, f"run.{kind}")
     text = json.dumps({"format": f"kinegrad {kind}", "version": version, **header})
     contents: dict[str, Any] = {_HEADER: np.frombuffer(text.encode(), np.uint8), **arrays}
+    with replacing(path) as file:
+        np.savez(file, **contents)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Any]:
+    """A binary file that takes the place of `path` once it is whole."""
     path = path.resolve()  # a link stays a link
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
-            np.savez(file, **contents)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -74,6 +74,18 @@ def positive_integer(name: str, value: Any) -> int:
     return operator.index(value)
 
 
+def at_least_zero(name: str, value: Any) -> float:
+    if not 0 <= as_floats(name, value, ()) < np.inf:
+        raise ArgumentError(f"{name} must be at least 0 and finite, not {value!r}.")
+    return float(value)
+
+
+def above_zero(name: str, value: Any) -> float:
+    if not 0 < as_floats(name, value, ()) < np.inf:
+        raise ArgumentError(f"{name} must be above 0 and finite, not {value!r}.")
+    return float(value)
+
+
 def name_of(fn: Any) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__))
 

@@ -6,6 +6,7 @@ import argparse
 import math
 import re
 import statistics
+import warnings
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 from rich.console import Console
 
 from kinegrad import archives, checks, mpc
-from kinegrad.cli import closed_loop, learning, trot
+from kinegrad.cli import closed_loop, identification, learning, trot
 from kinegrad.cli.closed_loop import Task
 from kinegrad.control import defaults
 from kinegrad.dynamics import manifold, queries
@@ -37,6 +38,8 @@ _FLAGS = {
     r"\bfloating_base(=True|(?= applies))": "--floating-base",
     r"\bfloor(?= applies)": "--floor",
     r"\bpackage_dirs\b": "--package-dir",
+    r"\btime_unit\b=?": "--time-unit",
+    r'decimal="\."|decimal=(?=\.$)': "--decimal",
 }
 
 
@@ -89,6 +92,9 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--replay", type=Path, default=page, help=f"of the trot; default: {page}")
     plan.add_argument("--replay", type=Path, metavar="HTML", help="also save the motion in 3D")
     learning.add_commands(commands)
+    identify = commands.add_parser("identify", help="fit a model's parameters to logs")
+    _add_model_arguments(identify)
+    identification.add_arguments(identify)
     return parser
 
 
@@ -185,9 +191,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     jax.config.update("jax_enable_x64", True)
     style: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
+    warnings.formatwarning = lambda message, *_: f"kinegrad: warning: {message}\n"  # type: ignore[assignment]
     try:
         if args.command == "check":
             return 0 if _check(args, Console(**style)) else 1
+        if args.command == "identify":
+            sys = load(args.model, **_load_options(args))
+            return 0 if identification.identify(args, sys, Console(**style)) else 1
         if run := {"train": learning.train, "eval": learning.evaluate}.get(args.command):
             run(args, Console(**style))
             return 0

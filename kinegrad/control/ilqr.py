@@ -15,10 +15,11 @@ import numpy as np
 from jax import Array
 
 from kinegrad import checks
+from kinegrad.checks import above_zero, at_least_zero
 from kinegrad.compiler.jax_internals import while_loop
 from kinegrad.control import damping, history, lagrangian, line_search
 from kinegrad.control.line_search import Trial
-from kinegrad.control.options import Solver, above_zero, at_least_zero, option
+from kinegrad.control.options import Solver, option
 from kinegrad.control.problem import Guess, Origin, Policy, Problem, Solution, Status
 from kinegrad.control.trees import select, when
 

@@ -7,9 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
-from kinegrad import checks
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.control.problem import Guess, Problem, Solution
 from kinegrad.errors import ArgumentError
@@ -20,18 +18,6 @@ Check = Callable[[str, Any], Any]
 def option(default: Any, check: Check, *, static: bool = False) -> Any:
     """A solver's field. Changing a static one causes a recompile."""
     return dataclasses.field(default=default, metadata={"check": check, "static": static})
-
-
-def at_least_zero(name: str, value: Any) -> float:
-    if not 0 <= checks.as_floats(name, value, ()) < np.inf:
-        raise ArgumentError(f"{name} must be at least 0 and finite, not {value!r}.")
-    return float(value)
-
-
-def above_zero(name: str, value: Any) -> float:
-    if not 0 < checks.as_floats(name, value, ()) < np.inf:
-        raise ArgumentError(f"{name} must be above 0 and finite, not {value!r}.")
-    return float(value)
 
 
 def whole_number(most: int) -> Check:

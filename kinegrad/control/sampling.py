@@ -15,9 +15,10 @@ import numpy as np
 from jax import Array
 
 from kinegrad import checks
+from kinegrad.checks import above_zero, at_least_zero
 from kinegrad.compiler.jax_internals import while_loop
 from kinegrad.control import history, lagrangian, splines
-from kinegrad.control.options import Solver, above_zero, at_least_zero, option, whole_number
+from kinegrad.control.options import Solver, option, whole_number
 from kinegrad.control.problem import Guess, Problem, Score, Solution, Status, Trajectory
 from kinegrad.control.terms import fit
 from kinegrad.control.trees import member, select

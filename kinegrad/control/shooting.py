@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array
 
 from kinegrad import checks
+from kinegrad.checks import above_zero, at_least_zero
 from kinegrad.compiler.jax_internals import while_loop
 from kinegrad.control import history, lagrangian, splines
 from kinegrad.control.descent import Descent, Objective, check_optimizer, descent
-from kinegrad.control.options import Solver, above_zero, at_least_zero, option, whole_number
+from kinegrad.control.options import Solver, option, whole_number
 from kinegrad.control.problem import Duals, Guess, Problem, Score, Solution, Status, Trajectory
 from kinegrad.control.trees import select, when
 from kinegrad.dynamics.arrays import clamp

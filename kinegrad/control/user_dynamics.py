@@ -13,10 +13,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
-from kinegrad.checks import accepts, name_of
+from kinegrad.checks import above_zero, accepts, name_of
 from kinegrad.compiler import reads
 from kinegrad.control.knots import Knots, at, follow_policy
-from kinegrad.control.options import above_zero
 from kinegrad.control.problem import Move, Policy
 from kinegrad.control.terms import as_pytree
 from kinegrad.dynamics.actuators import control_bounds

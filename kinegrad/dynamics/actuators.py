@@ -18,6 +18,7 @@ from kinegrad.dynamics.transmissions import Transmissions, period, spans_branche
 class Actuation(NamedTuple):
     joint_force: Array  # (nv,)
     damping: Array  # (nv, nv): minus its derivative in velocity, as `implicitfast` counts it
+    force: Array  # (nu,)
 
 
 def control_bounds(sys: Parameters) -> tuple[Array, Array]:
@@ -121,7 +122,7 @@ def actuation(
     """`compensation` (nv,) is the gravity compensation that counts against joints' force limits."""
     s, (length, moment) = model.structure, transmissions
     if not s.enabled(Disable.ACTUATION):
-        return Actuation(jnp.zeros(s.nv), jnp.zeros((s.nv, s.nv)))
+        return Actuation(jnp.zeros(s.nv), jnp.zeros((s.nv, s.nv)), jnp.zeros(s.nu))
     gain, bias = affine_law(model)
     inputs = _inputs(model, state)
     law = gain * nearest_setpoint(model, inputs, length)[:, None] + bias
@@ -137,4 +138,4 @@ def actuation(
     blocked = s.drives.T & ~_inside(limited, total, ranges)
     slope = jnp.where(unsaturated & ~blocked.any(1) & ~spans_branches(s), -of_velocity, 0.0)
     damping = (moment.T * slope) @ moment
-    return Actuation(clamp_where(limited, total, ranges), damping)
+    return Actuation(clamp_where(limited, total, ranges), damping, force)

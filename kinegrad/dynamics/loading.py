@@ -31,6 +31,7 @@ _NAMED = {
     "keyframe": "nkey",
     "tendon": "ntendon",
     "equality": "neq",
+    "sensor": "nsensor",
 }
 
 
@@ -100,13 +101,20 @@ def load(
         fricmix=int(m.opt.fricmix),
         solmix=int(m.opt.solmix),
         noslip=bool(m.opt.noslip_iterations),
-        looks=looks.of_model(m, visuals, leaves),
+        looks=looks.of_model(m, visuals, leaves, _origin(source, m, is_urdf)),
     )
     if not keys.all_fit(structure):
         raise UnsupportedError(
             f"{len(pairs):,} pairs of geoms are too many for meshes this fine. Set maxhullvert."
         )
     return System(structure, **leaves)
+
+
+def _origin(source: Any, m: Any, is_urdf: bool) -> looks.Origin:
+    if source is m or is_urdf:
+        return looks.Origin(m, None)
+    is_file = isinstance(source, str | os.PathLike)
+    return looks.Origin(m, _find_file(source).absolute() if is_file else source.copy())
 
 
 def _frozen(table: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How a model looks. None of it can change the motion, so it is no part of a structure's identity.
+"""How a model looks and where it came from, which is no part of a structure's identity.
 
 JAX therefore takes two structures that differ only in looks for the same one, and a system that
 comes out of `jit` may carry the other's. `of_system` detects when that could have happened.
@@ -47,9 +47,15 @@ class Drawing(NamedTuple):
     extras: tuple[Extra, ...]
 
 
+class Origin(NamedTuple):
+    model: Any  # the `mujoco.MjModel`
+    source: Any  # the MJCF file's path or the `mujoco.MjSpec`, if there was one
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Looks:
     drawing: Drawing
+    origin: Origin
     family: bytes
     leaves: tuple[Any, ...]  # some of the loaded system's arrays, which `replace` passes on
 
@@ -81,7 +87,7 @@ def _terrain(m: Any, k: int) -> Mesh:
     return Mesh(np.column_stack([*map(np.ravel, across), heights]), faces.reshape(-1, 3))
 
 
-def of_model(m: Any, extras: tuple[Extra, ...], leaves: dict[str, Any]) -> Looks:
+def of_model(m: Any, extras: tuple[Extra, ...], leaves: dict[str, Any], origin: Origin) -> Looks:
     """The looks of a `mujoco.MjModel`, for the system with these arrays."""
     rgba = _colours(m, "geom")
     shown = (m.geom_group < _SHOWN_GROUPS) & (rgba[:, 3] > 0)
@@ -104,7 +110,8 @@ def of_model(m: Any, extras: tuple[Extra, ...], leaves: dict[str, Any]) -> Looks
     ]
     family = _digest((names, m.nq, m.nu, m.nsite, m.geom_type.tolist()))
     _seen.setdefault(family, set()).add(_digest(drawing))
-    return Looks(drawing, family, tuple(leaves[name] for name in ("wind", "impratio", "geom_pos")))
+    marks = tuple(leaves[name] for name in ("wind", "impratio", "geom_pos"))
+    return Looks(drawing, origin, family, marks)
 
 
 def _digest(value: Any) -> bytes:

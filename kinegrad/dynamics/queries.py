@@ -167,7 +167,7 @@ def _evaluate(sys: System, configuration: Configuration, qvel: Array, question: 
     kin = kinematics.kinematics(model, configuration)
     twists = kinematics.body_twists(s, kin, qvel)
     if quantity in ("com", "com_velocity"):
-        mean = functools.partial(_weighted_mean, model.body_mass, s.body_parentid, index)
+        mean = functools.partial(subtree_mean, model.body_mass, s.body_parentid, index)
         at_com = kinematics.at_point(twists, kin.com)[1]
         return mean(kin.origin + kin.com if quantity == "com" else at_com)
     point = kin.pos[body]
@@ -178,7 +178,7 @@ def _evaluate(sys: System, configuration: Configuration, qvel: Array, question: 
     return kinematics.at_point(twists[body], point)[quantity == "velocity"]
 
 
-def _weighted_mean(mass: Array, parents: np.ndarray, top: int, values: Array) -> Array:
+def subtree_mean(mass: Array, parents: np.ndarray, top: int, values: Array) -> Array:
     """Over the subtree of `top`. If that has no mass, the value of `top` itself."""
     subtree = [top]
     for body in range(top + 1, len(parents)):

@@ -44,18 +44,23 @@ def joint_forces(model: Model, kin: Kinematics, force: Array, torque: Any) -> Ar
     return dot(kin.axes, model.structure.topology.moves.T @ wrench)
 
 
+def spatial_accelerations(s: Structure, kin: Kinematics, qvel: Array, qacc: Array) -> Array:
+    """(nbody, 6): the rate of each body's twist."""
+    t, twist = s.topology, kin.axes * qvel[:, None]
+    (spin, speed), (angular, linear) = halves(t.carries @ twist), halves(twist)
+    drift = cat(cross(spin, angular), cross(spin, linear) + cross(speed, angular))
+    rates: Array = t.moves @ (drift + kin.axes * qacc[:, None])
+    return rates
+
+
 @jit
 def newton_euler(
     model: Model, bodies: Bodies, qvel: Array, qacc: Array, external: Array, gravity: Array
 ) -> Array:
     """The joint forces that give `qacc`, beside gravity and `external` (as `xfrc_applied`)."""
-    t, (kin, inertia) = model.structure.topology, bodies
-    twist = kin.axes * qvel[:, None]
-    (spin, speed), (angular, linear) = halves(t.carries @ twist), halves(twist)
-    drift = cat(cross(spin, angular), cross(spin, linear) + cross(speed, angular))
-
-    omega, velocity = at_point(body_twists(model.structure, kin, qvel), kin.com)
-    alpha, acceleration = at_point(t.moves @ (drift + kin.axes * qacc[:, None]), kin.com)
+    s, (kin, inertia) = model.structure, bodies
+    omega, velocity = at_point(body_twists(s, kin, qvel), kin.com)
+    alpha, acceleration = at_point(spatial_accelerations(s, kin, qvel, qacc), kin.com)
     force = model.body_mass[:, None] * (acceleration + cross(omega, velocity) - gravity)
     torque = matvec(inertia, alpha) + cross(omega, matvec(inertia, omega))
     push, twist_on = halves(external)

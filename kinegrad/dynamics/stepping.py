@@ -41,6 +41,13 @@ def _replay(model: Model, state: State, solution: Solution) -> Motion:
     return motion_of(integrators.replay_step(model, state, solution).state)
 
 
+def advance(model: Model, state: State) -> tuple[Motion, Solution]:
+    """A differentiable step of a model that is resolved already, for loops outside a kernel."""
+    motion, solution = _solve(*jax.lax.stop_gradient((model, state)))
+    replayed = _replay(model, state, solution)
+    return motion | {name: replayed[name] for name in SMOOTH}, solution
+
+
 def _step(sys: Parameters, state: State) -> tuple[Motion, Solution]:
     return _solve(resolve(sys), state)
 
@@ -55,11 +62,11 @@ def _step_tangent(args: Any, result: Any, tangents: Any) -> Any:
 def _rollout(sys: Parameters, state: State, ctrls: Array) -> tuple[Motion, Solution]:
     model = resolve(sys)
 
-    def advance(motion: Motion, ctrl: Array) -> Any:
+    def one(motion: Motion, ctrl: Array) -> Any:
         motion, solution = _solve(model, dataclasses.replace(state, ctrl=ctrl, **motion))
         return motion, (motion, solution)
 
-    steps: tuple[Motion, Solution] = jax.lax.scan(advance, motion_of(state), ctrls)[1]
+    steps: tuple[Motion, Solution] = jax.lax.scan(one, motion_of(state), ctrls)[1]
     return steps
 
 
@@ -67,12 +74,12 @@ def _rollout_tangent(args: Any, result: Any, tangents: Any) -> Any:
     def replayed(sys: Parameters, state: State, ctrls: Array) -> Any:
         model = resolve(sys)
 
-        def advance(carried: Motion, inputs: Any) -> Any:
+        def one(carried: Motion, inputs: Any) -> Any:
             ctrl, solution = inputs
             motion = _replay(model, dataclasses.replace(state, ctrl=ctrl, **carried), solution)
             return {name: motion[name] for name in SMOOTH}, motion
 
-        return jax.lax.scan(advance, motion_of(state, SMOOTH), (ctrls, result[1]))[1]
+        return jax.lax.scan(one, motion_of(state, SMOOTH), (ctrls, result[1]))[1]
 
     return {**partial_jvp(replayed, args, tangents), "flags": None}, (None, None, None)
 

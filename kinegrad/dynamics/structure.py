@@ -32,6 +32,7 @@ SIZES = (
     "ntendon",
     "neq",
     "ngeom",
+    "nsensor",
 )
 TABLES = (
     *("body_parentid", "body_mocapid", "site_bodyid", "dof_bodyid", "dof_jntid", "dof_parentid"),
@@ -42,7 +43,9 @@ TABLES = (
     *("key_time", "key_qpos", "key_qvel", "key_act", "key_ctrl", "key_mpos", "key_mquat"),
     *("body_simple", "dof_simplenum", "tendon_type", "tendon_num", "wrap_objid", "tendon_limited"),
     *("tendon_actfrclimited", "eq_type", "eq_objtype", "eq_obj1id", "eq_obj2id", "eq_active0"),
-    *("geom_type", "geom_bodyid", "geom_priority", "body_rootid"),
+    *("geom_type", "geom_bodyid", "geom_priority", "body_rootid", "site_type", "site_size"),
+    *("sensor_type", "sensor_objtype", "sensor_objid", "sensor_reftype", "sensor_refid"),
+    *("sensor_dim", "sensor_cutoff", "sensor_noise", "sensor_history"),
 )
 
 

@@ -56,7 +56,8 @@ class System(Parameters):
     def names(self, kind: str) -> tuple[str, ...]:
         """The name of each element of a kind, or "" where it has none.
 
-        kind: "body", "joint", "geom", "site", "tendon", "equality", "actuator" or "keyframe".
+        kind: "body", "joint", "geom", "site", "tendon", "equality", "actuator", "sensor" or
+            "keyframe".
         """
         if kind not in self.structure.names:
             raise checks.unknown_name("kind of element", kind, self.structure.names)

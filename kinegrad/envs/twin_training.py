@@ -27,8 +27,9 @@ def _cheetah(sys: System, t: Transition) -> Array:
 
 
 def _hopper(sys: System, t: Transition) -> Array:
-    slouch = 10 * t.state.qpos[2] ** 2 + 5 * beyond(t.state.qpos[1], 1.15, jnp.inf) ** 2
-    return 1 + 0.5 * speed(t, 4 * sys.timestep) - slouch - 1e-3 * effort(t)
+    """With little reward for speed it stands still, and with no end to it, it falls."""
+    slouch = 20 * (t.state.qpos[2] - 0.03) ** 2 + 5 * beyond(t.state.qpos[1], 1.15, jnp.inf) ** 2
+    return 1 + 4.9 * jnp.tanh(speed(t, 4 * sys.timestep) / 3.5) - slouch - 1e-3 * effort(t)
 
 
 def _walker(sys: System, t: Transition) -> Array:
@@ -67,7 +68,7 @@ TRAINING: dict[str, dict[str, Any]] = {
     "InvertedDoublePendulum-v5": _task(None, 500_000, noise=0.1, short_episodes=0.75),
     "Reacher-v5": _task(None, 500_000, noise=0.05, discount=0.98, short_episodes=0),
     "Swimmer-v5": _task(None, 500_000, horizon=64, discount=0.999, trace=1.0, short_episodes=0),
-    "Hopper-v5": _task(_hopper, 2_000_000, **_FINE_STEPS, short_episodes=0),
+    "Hopper-v5": _task(_hopper, 2_000_000, trace=0.95, noise=0.5, entropy=0.03, short_episodes=0),
     "Walker2d-v5": _task(_walker, 3_000_000, **_FINE_STEPS, entropy=0.05, short_episodes=0),
     "HalfCheetah-v5": _task(_cheetah, 2_000_000, **_GALLOP, noise=0.5, short_episodes=0),
     # The networks leave out the forces and inertias that follow positions and velocities.

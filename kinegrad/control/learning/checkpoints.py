@@ -13,6 +13,7 @@ import numpy as np
 
 from kinegrad import archives
 from kinegrad.control.learning.updates import Trainer
+from kinegrad.dynamics.parameters import FIELDS
 from kinegrad.errors import ArgumentError, FileError
 
 _VERSION = 1
@@ -22,9 +23,7 @@ History = list[dict[str, float]]
 
 def identity(trainer: Trainer, seed: int) -> dict[str, Any]:
     """What must be the same for a run to resume. The user's functions cannot be compared."""
-    env, digest = trainer.env, hashlib.sha256()
-    for leaf in jax.tree.leaves(env.sys):
-        digest.update(np.float32(leaf).tobytes())
+    env = trainer.env
     described = {
         "task": env.name,
         "method": "SHAC" if "critic_hidden" in trainer.settings else "BPTT",
@@ -32,8 +31,10 @@ def identity(trainer: Trainer, seed: int) -> dict[str, Any]:
         "x64": bool(jax.config.read("jax_enable_x64")),
         "dt": env.dt,
         "episode_length": env.episode_length,
-        "model": digest.hexdigest()[:12],
     }
+    for name in FIELDS:  # one by one, so that a field added later leaves old files valid
+        numbers = np.asarray(getattr(env.sys, name), np.float32).tobytes()
+        described[f"the model's {name}"] = hashlib.sha256(numbers).hexdigest()[:8]
     settings = {name: repr(value) for name, value in trainer.settings.items()}
     plain: dict[str, Any] = json.loads(json.dumps(described | settings))
     return plain

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kinegrad import checks
-from kinegrad.control.options import above_zero, at_least_zero
+from kinegrad.checks import above_zero, at_least_zero
 from kinegrad.dynamics.contact.softening import Softening
 from kinegrad.errors import ArgumentError
 

@@ -1,0 +1,222 @@
+"""The readings of a model's sensors, as `mj_forward` leaves them in `sensordata`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kinegrad import checks
+from kinegrad.compiler.api import library_kernel
+from kinegrad.dynamics import forward, kinematics, rigid_body, rotations, tendons
+from kinegrad.dynamics.arrays import clamp, jit, matvec
+from kinegrad.dynamics.constants import resolve
+from kinegrad.dynamics.contact import touch
+from kinegrad.dynamics.forward import Accelerations
+from kinegrad.dynamics.parameters import Model
+from kinegrad.dynamics.queries import subtree_mean
+from kinegrad.dynamics.rotations import cross
+from kinegrad.dynamics.simulation import check_system
+from kinegrad.dynamics.state import State, checked
+from kinegrad.dynamics.structure import Structure
+from kinegrad.dynamics.system import System
+from kinegrad.dynamics.transmissions import transmissions
+from kinegrad.errors import ArgumentError, UnsupportedError
+
+
+class Sensor(IntEnum):
+    """The members of mjtSensor that can be read."""
+
+    TOUCH, ACCELEROMETER, VELOCIMETER, GYRO = range(4)
+    JOINTPOS, JOINTVEL, TENDONPOS, TENDONVEL = range(9, 13)
+    ACTUATORPOS, ACTUATORVEL, ACTUATORFRC, JOINTACTFRC = range(13, 17)
+    BALLQUAT, BALLANGVEL = range(18, 20)
+    FRAMEPOS, FRAMEQUAT, FRAMEXAXIS, FRAMEYAXIS, FRAMEZAXIS = range(26, 31)
+    FRAMELINVEL, FRAMEANGVEL, FRAMELINACC, FRAMEANGACC = range(31, 35)
+    SUBTREECOM, SUBTREELINVEL = range(35, 37)
+
+
+QUATERNIONS = (Sensor.BALLQUAT, Sensor.FRAMEQUAT)
+_ACCELERATED = (Sensor.TOUCH, Sensor.ACCELEROMETER, Sensor.FRAMELINACC, Sensor.FRAMEANGACC)
+_BODY, _XBODY, _GEOM, _SITE, _CAMERA = 1, 2, 5, 6, 7  # mjtObj
+
+
+@jax.tree_util.register_static
+class Chosen(tuple[int, ...]):
+    """The numbers of some sensors."""
+
+
+def choose(s: Structure, sensors: Any) -> Chosen:
+    """From a name, a list of names or numbers, or None for all."""
+    given = range(s.nsensor) if sensors is None else sensors
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        given = [given]
+    chosen = Chosen(s.index("sensor", name) for name in given)
+    for k in chosen:
+        kind, what = s.sensor_type[k], ""
+        if kind not in list(Sensor):
+            what = "is of a kind"
+        elif _CAMERA in (s.sensor_objtype[k], s.sensor_reftype[k]):
+            what = "has a camera's frame, a feature"
+        elif s.sensor_history[k, 0]:
+            what = "has a delay or an interval, a feature"
+        elif kind in (Sensor.TENDONPOS, Sensor.TENDONVEL):
+            what = "" if s.is_fixed_tendon[s.sensor_objid[k]] else "is on a spatial tendon, a part"
+        if what:
+            raise UnsupportedError(
+                f"The sensor '{s.names['sensor'][k] or k}' {what} that kinegrad cannot read. Name "
+                "the sensors that you need, and leave it out."
+            )
+    return chosen
+
+
+def read_sensors(
+    sys: System,
+    state: State,
+    sensors: str | Sequence[str | int] | None = None,
+    ctrl: ArrayLike | None = None,
+) -> Array:
+    """The noiseless readings of these sensors, end to end. By default, all of `sensordata`.
+
+    Forces and accelerations are those under `ctrl` (nu,), by default `state.ctrl`. A trajectory
+    gives one row for each state. Differentiable like `step`.
+    """
+    check_system(sys, state)
+    if not sys.nsensor:
+        raise ArgumentError("The model has no sensors. Add a <sensor> element to its MJCF.")
+    if sys.softening and sys.softening.derivatives_only:
+        sys = sys.replace(softening=None)
+    if ctrl is not None:
+        state = dataclasses.replace(state, ctrl=checks.as_floats("ctrl", ctrl, state.ctrl.shape))
+    return _of_states(sys, state, choose(sys.structure, sensors))
+
+
+@jit
+def _of_states(sys: System, states: State, chosen: Chosen) -> Array:
+    model = resolve(sys)
+    batched: Any = lambda state: readings(model, checked(sys.structure, state), chosen)  # noqa: E731
+    for _ in jnp.shape(states.time):
+        batched = jax.vmap(batched)
+    return jnp.asarray(batched(states))
+
+
+def readings(
+    model: Model, state: State, chosen: Chosen, solution: Accelerations | None = None
+) -> Array:
+    """solution: of the dynamics at `state`, if it is known."""
+    if not np.isin(model.structure.sensor_type[list(chosen)], _ACCELERATED).any():
+        solution = None
+    elif solution is None:
+        solution = forward.solution_at(*jax.lax.stop_gradient((model, state)))
+    return _readings(model, state, chosen, solution) if chosen else jnp.zeros(0)
+
+
+@library_kernel
+def _readings(model: Model, state: State, chosen: Chosen, solution: Accelerations | None) -> Array:
+    s, scene, parts = model.structure, _Scene(model, state, solution), []
+    for k in chosen:
+        kind, cutoff = Sensor(s.sensor_type[k]), float(s.sensor_cutoff[k])
+        reading = jnp.atleast_1d(scene.read(kind, k))
+        parts.append(clamp(reading, -cutoff, cutoff) if cutoff > 0 else reading)
+    return jnp.concatenate(parts)
+
+
+class _Frame(NamedTuple):
+    body: int
+    point: Array  # from the body's origin
+    position: Array
+    quat: Array
+    rot: Array
+    spin: Array
+    velocity: Array
+
+
+class _Scene:
+    """What the sensors of one state share."""
+
+    def __init__(self, model: Model, state: State, solution: Accelerations | None) -> None:
+        self.model, self.state, self.s = model, state, model.structure
+        self.configuration = forward.configuration_of(state)
+        self.kin = kinematics.kinematics(model, self.configuration)
+        self.twists = kinematics.body_twists(self.s, self.kin, state.qvel)
+        if solution is not None:
+            self.qacc, _, self.keys = forward.attach(model, state, solution)
+
+    @cached_property
+    def accelerations(self) -> Array:
+        return rigid_body.spatial_accelerations(self.s, self.kin, self.state.qvel, self.qacc)
+
+    def frame(self, kind: int, index: int) -> _Frame:
+        body, point, turn, local = index, jnp.zeros(3), jnp.array(rotations.IDENTITY), jnp.eye(3)
+        if kind != _XBODY:
+            prefix = {_BODY: "body_i", _GEOM: "geom_", _SITE: "site_"}[kind]
+            body = index if kind == _BODY else getattr(self.s, f"{prefix}bodyid")[index]
+            point, turn, local = (
+                getattr(self.model, prefix + name)[index] for name in ("pos", "quat", "rot")
+            )
+        rot, quats = self.kin.rot[body], kinematics.body_quaternions(self.model, self.configuration)
+        point = self.kin.pos[body] + matvec(rot, point)
+        pose = self.kin.origin[body] + point, rotations.multiply(quats[body], turn), rot @ local
+        return _Frame(body, point, *pose, *kinematics.at_point(self.twists[body], point))
+
+    def read(self, kind: Sensor, k: int) -> Array:
+        s, model, state, index = self.s, self.model, self.state, int(self.s.sensor_objid[k])
+        match kind:
+            case Sensor.JOINTPOS | Sensor.BALLQUAT:
+                position = state.qpos[s.jnt_qposadr[index] :][: s.sensor_dim[k]]
+                return rotations.normalised(position) if kind in QUATERNIONS else position
+            case Sensor.JOINTVEL | Sensor.BALLANGVEL:
+                return state.qvel[s.jnt_dofadr[index] :][: s.sensor_dim[k]]
+            case Sensor.JOINTACTFRC:
+                return forward.drive(model, state, self.kin)[0].joint_force[s.jnt_dofadr[index]]
+            case Sensor.TENDONPOS:
+                return tendons.lengths(model, state.qpos)[index]
+            case Sensor.TENDONVEL:
+                return tendons.jacobian(model)[index] @ state.qvel
+            case Sensor.ACTUATORPOS | Sensor.ACTUATORVEL:
+                length, moment = transmissions(model, self.configuration, self.kin)
+                return length[index] if kind == Sensor.ACTUATORPOS else moment[index] @ state.qvel
+            case Sensor.ACTUATORFRC:
+                return forward.drive(model, state, self.kin)[0].force[index]
+            case Sensor.SUBTREECOM | Sensor.SUBTREELINVEL:
+                moving = kinematics.at_point(self.twists, self.kin.com)[1]
+                each = self.kin.origin + self.kin.com if kind == Sensor.SUBTREECOM else moving
+                return subtree_mean(model.body_mass, s.body_parentid, index, each)
+        own = self.frame(s.sensor_objtype[k], index)
+        if kind == Sensor.TOUCH:
+            contacts = self.kin, state.qvel, self.qacc, self.keys
+            return touch.normal_force(model, *contacts, index, own.position, own.rot)
+        if kind in _ACCELERATED:
+            angular, linear = kinematics.at_point(self.accelerations[own.body], own.point)
+            linear += cross(own.spin, own.velocity) - model.gravity
+            if kind == Sensor.ACCELEROMETER:
+                return matvec(own.rot.T, linear)
+            return linear if kind == Sensor.FRAMELINACC else angular
+        if kind in (Sensor.GYRO, Sensor.VELOCIMETER):
+            return matvec(own.rot.T, own.spin if kind == Sensor.GYRO else own.velocity)
+        reference = (s.sensor_reftype[k], s.sensor_refid[k])
+        return _relative(kind, own, self.frame(*reference if reference[1] >= 0 else (_XBODY, 0)))
+
+
+def _relative(kind: Sensor, own: _Frame, reference: _Frame) -> Array:
+    offset = own.position - reference.position
+    match kind:
+        case Sensor.FRAMEQUAT:
+            return rotations.multiply(rotations.conjugate(reference.quat), own.quat)
+        case Sensor.FRAMEPOS:
+            vector = offset
+        case Sensor.FRAMELINVEL:
+            vector = own.velocity - reference.velocity + cross(offset, reference.spin)
+        case Sensor.FRAMEANGVEL:
+            vector = own.spin - reference.spin
+        case _:
+            vector = own.rot[:, kind - Sensor.FRAMEXAXIS]
+    return matvec(reference.rot.T, vector)

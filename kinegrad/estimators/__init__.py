@@ -1,0 +1,1 @@
+"""Logs, system identification and state estimation."""

@@ -1,0 +1,188 @@
+"""The interface of every filter."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kinegrad import checks
+from kinegrad.compiler.jax_internals import is_tracer
+from kinegrad.dynamics.simulation import check_system
+from kinegrad.dynamics.state import State, checked
+from kinegrad.dynamics.system import System
+from kinegrad.errors import ArgumentError
+from kinegrad.estimators.filtering.beliefs import Belief
+from kinegrad.estimators.filtering.process import Measure, Process
+from kinegrad.estimators.space import Estimates
+from kinegrad.estimators.unknowns import Unknown
+
+_START_STD, _PARAMETER_STD = 0.1, 0.3  # in SI units; as a share of a parameter's size
+
+
+class Filter:
+    """Its methods are pure, compile once, and work under `jit`, `vmap` and `scan`.
+
+    sensors: what a measurement holds, end to end: names of the model's sensors, "qpos" or "qvel".
+        By default, all its sensors. Or a function `sensors(sys, state)` that predicts it.
+    noise: the deviation of a measurement: one, one for each entry, or a dictionary by sensor. A
+        quaternion's is in radians. By default, each sensor's `noise` attribute.
+    process_noise: how far the truth wanders from the model in one second, as a deviation. A number
+        is for the velocities. A dictionary has "qpos", "qvel", "act" or names of parameters.
+    params: to track: names of fields, `sysid.param(...)` and `sysid.bias(...)`.
+    substeps: physics steps from one measurement to the next. `dt` [s] is their time.
+    outliers: if given, an entry that is off by more deviations than this counts for less.
+    """
+
+    def __init__(
+        self,
+        sys: System,
+        sensors: str | Sequence[str | int] | Measure | None = None,
+        *,
+        noise: Any = None,
+        process_noise: Any = 0.1,
+        params: Sequence[str | Unknown] = (),
+        substeps: int = 1,
+        outliers: float | None = None,
+    ) -> None:
+        check_system(sys)
+        if not sys.nv:
+            raise ArgumentError("The model has no joints, so it has no state to estimate.")
+        substeps = checks.positive_integer("substeps", substeps)
+        self._process = process = Process(sys, params, sensors, substeps)
+        self.dt, self.names = substeps * sys.timestep, tuple(process.space.names)
+        self._outliers = None if outliers is None else checks.above_zero("outliers", outliers)
+        self._noise = np.diag(process.measurement_noise(noise) ** 2)
+        speeds = slice(sys.nv, 2 * sys.nv)
+        wander = process.per_coordinate(
+            "process_noise", process_noise, np.zeros(process.size), speeds
+        )
+        self._wander = np.diag(wander**2 * self.dt)
+        self._predict_once, self._update_once = jax.jit(self._predict), jax.jit(self._update)
+        self._step_once, self._run_once = jax.jit(self._step), jax.jit(self._run)
+        self._system_once = jax.jit(lambda x: vars(process.system(x)) | {"structure": None})
+
+    def start(self, state: State | None = None, std: Any = _START_STD) -> Belief:
+        """The belief before any measurement, by default at qpos0.
+
+        std: one deviation for the whole state, or a dictionary as for `process_noise`. A parameter
+            has that of its prior, or else 30% of its size.
+        """
+        process, space = self._process, self._process.space
+        state = checked(process.s, process.sys.state() if state is None else state)
+        checks.check_finite("state", jnp.concatenate([state.qpos, state.qvel, state.act]))
+        stated = space.prior_weight > 0
+        of_params = np.where(
+            stated,
+            np.where(stated, space.prior_weight, 1) ** -0.5,
+            _PARAMETER_STD * space.scales(space.start),
+        )
+        default = np.r_[np.full(process.motion_size, _START_STD), of_params]
+        std = process.per_coordinate("std", std, default, slice(process.motion_size))
+        values = np.where(stated, space.prior_mean, space.start)
+        arrays = (jnp.asarray(x, float) for x in (values, np.diag(std**2), np.zeros(())))
+        return self._started(Belief(state, *arrays))
+
+    def predict(self, belief: Belief, ctrl: ArrayLike | None = None) -> Belief:
+        """The belief `dt` later, under `ctrl` (nu,). By default the last control is held."""
+        return self._predict_once(belief, self._control(belief, ctrl))  # type: ignore[no-any-return]
+
+    def update(self, belief: Belief, measurement: Any) -> Belief:
+        """The belief after a measurement of its state: an array, or a dictionary by sensor.
+
+        An entry that is NaN, or a sensor that is left out, is missing.
+        """
+        self._check(belief)
+        return self._update_once(belief, self._measurement(measurement, ()))  # type: ignore[no-any-return]
+
+    def step(self, belief: Belief, ctrl: ArrayLike | None, measurement: Any) -> Belief:
+        """`predict` under the control that was applied, then `update` with what was read after."""
+        given = self._control(belief, ctrl), self._measurement(measurement, ())
+        return self._step_once(belief, *given)  # type: ignore[no-any-return]
+
+    def run(self, belief: Belief, ctrls: ArrayLike, measurements: Any) -> Belief:
+        """The T beliefs after each `step` with `ctrls` (T, nu) and `measurements` (T, ...)."""
+        return self._run_once(belief, *self._series(belief, ctrls, measurements))  # type: ignore[no-any-return]
+
+    def system(self, belief: Belief) -> System:
+        """The system with the tracked parameters, as for `controller(belief.state, sys=...)`."""
+        self._check(belief)
+        return System(**self._system_once(belief.parameters) | {"structure": self._process.s})
+
+    def values(self, belief: Belief) -> Estimates:
+        """The tracked parameters by name, as in `Fit.values`."""
+        self._check(belief)
+        return self._process.space.by_name(belief.parameters, of_model=True)
+
+    def _check(self, belief: Belief) -> None:
+        checks.check_type("belief", belief, Belief, "the filter's start(state)")
+        checks.check_shape(
+            "belief.covariance", belief.covariance, self._wander.shape, "this filter"
+        )
+
+    def _control(self, belief: Belief, ctrl: Any) -> Any:
+        self._check(belief)
+        if ctrl is None:
+            return belief.state.ctrl
+        checks.check_finite("ctrl", ctrl := checks.as_floats("ctrl", ctrl, belief.state.ctrl.shape))
+        return ctrl
+
+    def _measurement(self, given: Any, leading: tuple[int, ...]) -> Any:
+        process = self._process
+        if given is None:
+            return checks.as_floats("measurement", np.full((*leading, process.outputs), np.nan))
+        if not isinstance(given, Mapping):
+            y = checks.as_floats("measurement", given)
+            y = y[..., None] if y.shape == leading and process.outputs == 1 else y
+            checks.check_shape("measurement", y, (*leading, process.outputs), "this filter")
+            return y
+        for name in given.keys() - process.parts.keys():
+            raise checks.unknown_name("sensor of this filter", name, process.parts)
+        parts = []
+        for name, part in process.parts.items():
+            shape = (*leading, part.stop - part.start)
+            y = checks.as_floats(
+                name, np.full(shape, np.nan) if given.get(name) is None else given[name]
+            )
+            parts.append(y[..., None] if y.shape == leading else y)
+            checks.check_shape(f"measurement[{name!r}]", parts[-1], shape, "this filter")
+        return (jnp if any(map(is_tracer, parts)) else np).concatenate(parts, -1)
+
+    def _series(self, belief: Belief, ctrls: Any, measurements: Any) -> tuple[Any, Any]:
+        self._check(belief)
+        ctrls = checks.as_floats("ctrls", ctrls)
+        checks.check_shape("ctrls", ctrls, (*ctrls.shape[:1], self._process.s.nu))
+        checks.check_finite("ctrls", ctrls)
+        return ctrls, self._measurement(measurements, ctrls.shape[:1])
+
+    def _step(self, belief: Belief, ctrl: Array, y: Array) -> Belief:
+        return self._update(self._predict(belief, ctrl), y)
+
+    def _run(self, belief: Belief, ctrls: Array, ys: Array) -> Belief:
+        def step(belief: Belief, given: Any) -> tuple[Belief, Belief]:
+            belief = self._step(belief, *given)
+            return belief, belief
+
+        return jax.lax.scan(step, belief, (ctrls, ys))[1]
+
+    def _moved(self, belief: Belief, change: Array, covariance: Array, **rest: Any) -> Belief:
+        state, parameters = self._process.move(belief.point, change)
+        parameters = self._process.bounded(parameters)
+        return dataclasses.replace(
+            belief, state=state, parameters=parameters, covariance=covariance, **rest
+        )
+
+    def _started(self, belief: Belief) -> Belief:
+        return belief
+
+    def _predict(self, belief: Belief, ctrl: Array) -> Belief:
+        raise NotImplementedError
+
+    def _update(self, belief: Belief, y: Array) -> Belief:
+        raise NotImplementedError

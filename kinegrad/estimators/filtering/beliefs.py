@@ -1,0 +1,51 @@
+"""What a filter knows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kinegrad.dynamics.state import State
+
+
+class Point(NamedTuple):
+    state: State
+    parameters: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Belief:
+    """An estimate and its uncertainty, as an immutable pytree.
+
+    state: for `mpc.Controller`, or anything else that takes a `State`.
+    parameters (P,): those that are tracked, in the order of the filter's `names`.
+    covariance (n, n): over changes of position (nv), velocity (nv), activation and parameters.
+    innovation (): the last measurement's squared surprise for each entry. It averages 1 if the
+        noises are set right.
+
+    After `run` or `smooth` every field has a leading axis, and `beliefs[k]` is one belief.
+    """
+
+    state: State
+    parameters: Array
+    covariance: Array
+    innovation: Array
+    memory: Any = None  # a moving horizon's window
+
+    @property
+    def point(self) -> Point:
+        return Point(self.state, self.parameters)
+
+    @property
+    def std(self) -> Array:
+        return jnp.sqrt(jnp.diagonal(self.covariance, 0, -2, -1))
+
+    def __getitem__(self, index: Any) -> Belief:
+        self.state[index]  # for its errors
+        belief: Belief = jax.tree.map(lambda x: x[index], self)
+        return belief

@@ -1,0 +1,138 @@
+"""The moving-horizon estimator: Gauss-Newton on the last states, each step a linear smoother."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kinegrad import checks
+from kinegrad.dynamics.system import System
+from kinegrad.estimators.filtering import gaussians
+from kinegrad.estimators.filtering.base import Filter
+from kinegrad.estimators.filtering.beliefs import Belief, Point
+from kinegrad.estimators.filtering.kalman import measurement_slope, motion_slope
+
+
+class _Window(NamedTuple):
+    """Slots run from the oldest to the present. Until it has filled, the first ones are idle."""
+
+    points: Point  # (horizon + 1,). Each state holds the control that led to it.
+    ys: Array  # (horizon + 1, outputs)
+    moves: Array  # (horizon,): whether time passes from each slot to the next
+    prior: Point  # of the first slot, from all that has left the window
+    prior_covariance: Array
+
+
+def _at(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def _shifted(tree: Any, last: Any) -> Any:
+    return jax.tree.map(lambda x, new: jnp.concatenate([x[1:], new[None]]), tree, last)
+
+
+class MHE(Filter):
+    """The moving-horizon estimator. It revises the last states together at each measurement.
+
+    That costs `horizon` times `iterations` steps of an EKF, and recovers better from a poor start.
+    horizon: the steps that it looks back. iterations: of Gauss-Newton, at each measurement.
+    """
+
+    def __init__(
+        self,
+        sys: System,
+        sensors: Any = None,
+        *,
+        horizon: int = 10,
+        iterations: int = 2,
+        **options: Any,
+    ) -> None:
+        self.horizon = checks.positive_integer("horizon", horizon)
+        self.iterations = checks.positive_integer("iterations", iterations)
+        super().__init__(sys, sensors, **options)
+
+    def _started(self, belief: Belief) -> Belief:
+        slots = self.horizon + 1
+        points = jax.tree.map(lambda x: jnp.broadcast_to(x, (slots, *x.shape)), belief.point)
+        ys, moves = (
+            jnp.full((slots, self._process.outputs), jnp.nan, float),
+            jnp.zeros(self.horizon, bool),
+        )
+        window = _Window(points, ys, moves, belief.point, belief.covariance)
+        return dataclasses.replace(belief, memory=window)
+
+    def _check(self, belief: Belief) -> None:
+        super()._check(belief)
+        checks.check_type("belief.memory", belief.memory, _Window, "this filter's start(state)")
+
+    def _transition(self, point: Point, following: Point, moves: Array) -> tuple[Array, ...]:
+        """A linear model about two points: its slope, its offset and its noise."""
+        process = self._process
+        slope, reached = motion_slope(process, point, following.state.ctrl)
+        gaps = (process.difference(x, following) for x in (reached, point))
+        return (
+            jnp.where(moves, slope, jnp.eye(process.size)),
+            jnp.where(moves, *gaps),
+            moves * self._wander,
+        )
+
+    def _condition(self, mean: Array, covariance: Array, slope: Array, surprise: Array) -> Any:
+        change, *rest = gaussians.condition(
+            covariance, slope, surprise - slope @ mean, self._noise, self._outliers
+        )
+        return mean + change, *rest
+
+    def _forward(self, carry: Any, models: Any) -> Any:
+        """From the prior of one slot, as a change from its point, to that of the next."""
+        measurement, (slope, offset, wander) = models
+        mean, covariance, _ = self._condition(*carry, *measurement)
+        following = (
+            slope @ mean + offset,
+            gaussians.symmetric(slope @ covariance @ slope.T) + wander,
+        )
+        return following, (mean, gaussians.over(covariance @ slope.T, following[1]), following[0])
+
+    def _predict(self, belief: Belief, ctrl: Array) -> Belief:
+        process, w = self._process, belief.memory
+        first, second = _at(w.points, 0), _at(w.points, 1)
+        models = (
+            measurement_slope(process, first, w.ys[0]),
+            self._transition(first, second, w.moves[0]),
+        )
+        (mean, arrival), _ = self._forward(
+            (process.difference(w.prior, first), w.prior_covariance), models
+        )
+        slope, point = motion_slope(process, belief.point, ctrl)
+        new = point, jnp.full_like(w.ys[0], jnp.nan), jnp.array(True)
+        window = _Window(*_shifted(w[:3], new), process.move(second, mean), arrival)
+        covariance = gaussians.symmetric(slope @ belief.covariance @ slope.T) + self._wander
+        return Belief(*point, covariance, belief.innovation, window)
+
+    def _update(self, belief: Belief, y: Array) -> Belief:
+        process, w = self._process, belief.memory
+        w = w._replace(ys=w.ys.at[-1].set(jnp.where(jnp.isfinite(y), y, w.ys[-1])))
+
+        def backward(later: Array, stored: Any) -> Any:
+            mean, gain, predicted = stored
+            return (mean + gain @ (later - predicted),) * 2
+
+        def iterate(points: Point, _: None) -> Any:
+            early, late = _at(points, slice(-1)), _at(points, slice(1, None))
+            measurements = jax.vmap(lambda *x: measurement_slope(process, *x))(points, w.ys)
+            models = _at(measurements, slice(-1)), jax.vmap(self._transition)(early, late, w.moves)
+            prior = process.difference(w.prior, _at(points, 0)), w.prior_covariance
+            prior, stored = jax.lax.scan(self._forward, prior, models)
+            mean, *outcome = self._condition(*prior, *_at(measurements, -1))
+            changes = jnp.vstack([jax.lax.scan(backward, mean, stored, reverse=True)[1], mean])
+            states, parameters = jax.vmap(process.move)(points, changes)
+            return Point(states, process.bounded(parameters)), outcome
+
+        points, outcomes = jax.lax.scan(iterate, w.points, length=self.iterations)
+        return Belief(*_at(points, -1), *_at(outcomes, -1), w._replace(points=points))
+
+
+MHE.__doc__ = f"{MHE.__doc__}\n    {Filter.__doc__}"

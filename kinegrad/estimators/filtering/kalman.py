@@ -1,0 +1,131 @@
+"""The extended and the unscented Kalman filter, and the Rauch-Tung-Striebel smoother of either."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kinegrad.estimators.filtering import gaussians
+from kinegrad.estimators.filtering.base import Filter
+from kinegrad.estimators.filtering.beliefs import Belief, Point
+from kinegrad.estimators.filtering.process import Process
+
+
+def motion_slope(process: Process, point: Point, ctrl: Array) -> tuple[Array, Point]:
+    """The Jacobian of one advance in tangent coordinates, and the point that it reaches."""
+
+    def deviation(change: Array) -> tuple[Array, Point]:
+        reached = process.advance(process.move(point, change), ctrl)
+        return process.difference(reached, jax.lax.stop_gradient(reached)), reached
+
+    return gaussians.linearized(deviation, process.size)
+
+
+def measurement_slope(process: Process, point: Point, y: Array) -> tuple[Array, Array]:
+    """The Jacobian of a measurement, and by how much `y` exceeds its prediction."""
+    slope, expected = gaussians.linearized(
+        lambda change: (process.measure(process.move(point, change)),) * 2, process.size
+    )
+    return slope, process.aligned(y, expected) - expected
+
+
+class _Kalman(Filter):
+    def smooth(self, belief: Belief, ctrls: ArrayLike, measurements: Any) -> Belief:
+        """As `run`, but each belief also uses the later measurements."""
+        return self._smooth_once(belief, *self._series(belief, ctrls, measurements))  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _smooth_once(self) -> Any:
+        return jax.jit(self._smooth)
+
+    def _smooth(self, belief: Belief, ctrls: Array, ys: Array) -> Belief:
+        def forward(belief: Belief, given: Any) -> Any:
+            predicted, cross = self._propagate(belief, given[0])
+            gain = gaussians.over(cross, predicted.covariance)
+            return self._update(predicted, given[1]), (belief, predicted, gain)
+
+        def backward(later: Belief, stored: Any) -> Any:
+            belief, predicted, gain = stored
+            change = gain @ self._process.difference(later.point, predicted.point)
+            covariance = (
+                belief.covariance + gain @ (later.covariance - predicted.covariance) @ gain.T
+            )
+            return self._moved(belief, change, gaussians.symmetric(covariance)), later
+
+        return jax.lax.scan(backward, *jax.lax.scan(forward, belief, (ctrls, ys)), reverse=True)[1]
+
+    def _predict(self, belief: Belief, ctrl: Array) -> Belief:
+        return self._propagate(belief, ctrl)[0]
+
+    def _update(self, belief: Belief, y: Array) -> Belief:
+        slope, surprise, scatter = self._explain(belief, y)
+        change, covariance, innovation = gaussians.condition(
+            belief.covariance, slope, surprise, self._noise + scatter, self._outliers
+        )
+        return self._moved(belief, change, covariance, innovation=innovation)
+
+    def _reached(self, belief: Belief, point: Point, covariance: Array) -> Belief:
+        covariance = gaussians.symmetric(covariance) + self._wander
+        return dataclasses.replace(belief, **point._asdict(), covariance=covariance)
+
+    def _propagate(self, belief: Belief, ctrl: Array) -> tuple[Belief, Array]:
+        """The prediction, and the covariance of the present point with it."""
+        raise NotImplementedError
+
+    def _explain(self, belief: Belief, y: Array) -> tuple[Array, Array, Any]:
+        """A linear model of the measurement, the surprise, and the covariance of what it misses."""
+        raise NotImplementedError
+
+
+class EKF(_Kalman):
+    """The extended Kalman filter, on exact Jacobians in the tangent space of the state."""
+
+    def _propagate(self, belief: Belief, ctrl: Array) -> tuple[Belief, Array]:
+        slope, point = motion_slope(self._process, belief.point, ctrl)
+        cross = belief.covariance @ slope.T
+        return self._reached(belief, point, slope @ cross), cross
+
+    def _explain(self, belief: Belief, y: Array) -> tuple[Array, Array, Any]:
+        return *measurement_slope(self._process, belief.point, y), 0.0
+
+
+class UKF(_Kalman):
+    """The unscented Kalman filter. It needs no derivatives, and feels a contact that is near.
+
+    Its 2 n + 1 points lie at most three deviations out, and it weighs none negatively in a
+    covariance.
+    """
+
+    def _points(self, belief: Belief) -> tuple[Array, Point, float]:
+        """The offsets (2 n + 1, n), of which the first is zero, the points, and each one's weight."""
+        reach = min(self._process.size, 9)
+        spokes = np.sqrt(reach).item() * gaussians.root(belief.covariance).T
+        offsets = jnp.vstack([0 * spokes[0], spokes, -spokes])
+        return offsets, jax.vmap(self._process.move, (None, 0))(belief.point, offsets), 0.5 / reach
+
+    def _propagate(self, belief: Belief, ctrl: Array) -> tuple[Belief, Array]:
+        process, (offsets, points, weight) = self._process, self._points(belief)
+        reached = jax.vmap(process.advance, (0, None))(points, ctrl)
+        centre = jax.tree.map(lambda x: x[0], reached)
+        spokes = jax.vmap(process.difference, (0, None))(reached, centre)
+        point = process.move(centre, weight * spokes.sum(0))
+        return self._reached(belief, point, weight * spokes.T @ spokes), weight * offsets.T @ spokes
+
+    def _explain(self, belief: Belief, y: Array) -> tuple[Array, Array, Any]:
+        process, (offsets, points, weight) = self._process, self._points(belief)
+        outputs = jax.vmap(process.measure)(points)
+        spokes = jax.vmap(process.aligned, (0, None))(outputs, outputs[0]) - outputs[0]
+        slope = gaussians.over(weight * spokes.T @ offsets, belief.covariance)
+        missed, expected = spokes - offsets @ slope.T, outputs[0] + weight * spokes.sum(0)
+        return slope, process.aligned(y, expected) - expected, weight * missed.T @ missed
+
+
+for _kind in (EKF, UKF):
+    _kind.__doc__ = f"{_kind.__doc__}\n\n    {Filter.__doc__}"

@@ -1,0 +1,1 @@
+"""Fitting a model to logs. The public names are in `kinegrad.sysid`."""

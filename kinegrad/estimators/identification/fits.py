@@ -1,0 +1,149 @@
+"""The result of identification."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from kinegrad import archives, checks
+from kinegrad.archives import Location
+from kinegrad.dynamics.system import System
+from kinegrad.estimators.identification import uncertainty, validation, windows
+from kinegrad.estimators.identification.least_squares import Point, Problem, Status
+from kinegrad.estimators.identification.noise import Weighing
+from kinegrad.estimators.identification.validation import Validation
+from kinegrad.estimators.logs.log import Log
+from kinegrad.estimators.logs.tracks import Data, bind
+from kinegrad.estimators.space import Estimates, Space
+
+_LISTED = 6  # terms of a direction
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """From `fit` or `regress`.
+
+    sys: the system with the fitted fields. Biases and a delay are only in `values`.
+    values, std, initial: by name, such as `dof_damping[elbow]`. `values["dof_damping"]` gives them
+        together. A standard error is infinite where the data and the priors do not fix the value.
+    correlation (P, P): in the order of `values`, and NaN where a standard error is infinite.
+    undetermined: directions, as a change for each name, along which the predictions do not change
+        at all, or so little that the error exceeds the values themselves. Priors do not count.
+    rms: what is left of each channel, in its own unit. notes: what was mended or needs a look.
+    """
+
+    sys: System
+    values: Estimates
+    std: Estimates
+    initial: Estimates
+    correlation: np.ndarray
+    undetermined: list[dict[str, float]]
+    status: Status
+    iterations: int
+    rms: Estimates
+    notes: list[str]
+    _made_from: tuple[Space, np.ndarray, Data] = field(kw_only=True)
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.values)} parameters, {len(self.undetermined)} directions undetermined"
+        return f"Fit({self.status.name} after {self.iterations} iterations: {counts})"
+
+    def __str__(self) -> str:
+        width = max(map(len, self.values))
+        lines = [repr(self), f"{'':{width}}  {'initial':>11}  {'fitted':>11}  {'std':>8}"]
+        for name, value in self.values.items():
+            figures = f"{self.initial[name]:11.5g}  {value:11.5g}  {self.std[name]:8.2g}"
+            lines.append(f"{name:{width}}  {figures}")
+        lines += [f"Undetermined: {describe(direction)}" for direction in self.undetermined]
+        return "\n".join([*lines, *self.notes])
+
+    def validate(self, logs: Log | Sequence[Log], horizon: float = 0.5) -> Validation:
+        """Predict other logs in open loop, over consecutive windows of `horizon` [s].
+
+        Each start is estimated from the first eighth of its window, and only the rest is scored.
+        """
+        space, theta, _ = self._made_from
+        data = bind(space.sys.structure, logs)
+        return validation.validate(space, theta, data, checks.above_zero("horizon", horizon))
+
+    def save_model(self, path: Location) -> Path:
+        """Write MJCF in which MuJoCo moves as `sys` does. A comment holds biases and the delay."""
+        from kinegrad.dynamics import saving  # imports MuJoCo
+
+        space = self._made_from[0]
+        outside = (e.name for e in space.entries if e.target.startswith(("bias", "delay")))
+        lines = [f"Not applied here: {name} = {self.values[name]:.9g}" for name in outside]
+        comment = "\n".join(["Identified with kinegrad.", *lines])
+        return saving.save(self.sys, archives.as_path("path", path), comment)
+
+    def report(self, path: Location, logs: Log | Sequence[Log] | Validation | None = None) -> Path:
+        """Write one HTML page that needs no other file.
+
+        logs: held-out ones, or their `Validation`, to plot. By default, those that were fitted.
+        """
+        from kinegrad.estimators.identification import reports  # matplotlib is slow to import
+
+        archives.check_destination(path := archives.as_path("path", path), "fit.html")
+        if logs is None:
+            checked = validation.validate(*self._made_from, 0.5)
+        else:
+            checked = logs if isinstance(logs, Validation) else self.validate(logs)
+        reports.save(path, self, checked, held_out=logs is not None)
+        return path
+
+
+def describe(direction: dict[str, float]) -> str:
+    if len(direction) == 1:
+        return next(iter(direction))
+    terms = [f"{x:+.3g} {name}" for name, x in direction.items()]
+    more = [f"and {len(terms) - _LISTED} more"] * (len(terms) > _LISTED)
+    return " ".join(terms[:_LISTED] + more)
+
+
+def conclude(
+    problem: Problem,
+    space: Space,
+    data: Data,
+    at: Point,
+    weighing: Weighing,
+    rms: Estimates | None = None,
+) -> Callable[[System], Fit]:
+    """Call it in float64, and then its result on the user's system, in the user's precision."""
+    count, status, notes = len(space), at.status, data.notes
+    found = uncertainty.Uncertainty(
+        np.full(count, np.inf), np.full((count, count), np.nan), np.zeros((0, count)), False
+    )
+    if status != Status.NON_FINITE:
+        found = uncertainty.assess(problem, space, at, weighing)
+    if status == Status.CONVERGED and len(found.undetermined):
+        status = Status.UNDETERMINED
+    if found.free_scale:
+        notes.append(
+            "The overall scale of mass is undetermined: it is the first direction. Fix one mass, "
+            "or log a force."
+        )
+    if (held := (at.theta <= space.low) | (at.theta >= space.high)).any():
+        notes.append(f"At a bound, which std ignores: {', '.join(np.array(space.names)[held])}.")
+    results = {
+        "values": space.by_name(space.reported(at.theta), of_model=True),
+        "std": space.by_name(found.std, of_model=False),
+        "initial": space.by_name(space.reported(space.start), of_model=True),
+        "rms": rms or Estimates(zip(data.names, windows.rms(data, at.residuals), strict=True)),
+    }
+    directions = [
+        {name: float(x) for name, x in zip(space.names, row, strict=True) if x}
+        for row in found.undetermined
+    ]
+    return lambda sys: Fit(
+        sys=sys.replace(**space.fields(at.theta)),
+        correlation=found.correlation,
+        undetermined=directions,
+        status=status,
+        iterations=at.iterations,
+        notes=notes,
+        _made_from=(space, at.theta, data),
+        **results,
+    )

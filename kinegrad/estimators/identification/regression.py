@@ -1,0 +1,193 @@
+"""Identification by linear regression on inverse dynamics, which simulates nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.signal
+from jax import Array
+
+from kinegrad import checks
+from kinegrad.compiler.api import library_kernel
+from kinegrad.dynamics import forward
+from kinegrad.dynamics.parameters import pinned_model
+from kinegrad.dynamics.state import State
+from kinegrad.dynamics.system import System
+from kinegrad.errors import ArgumentError
+from kinegrad.estimators import signals
+from kinegrad.estimators.identification import least_squares, setting, shooting, windows
+from kinegrad.estimators.identification.fits import Fit, conclude
+from kinegrad.estimators.identification.least_squares import Point
+from kinegrad.estimators.identification.noise import Weighing
+from kinegrad.estimators.logs.log import Log
+from kinegrad.estimators.logs.tracks import Data
+from kinegrad.estimators.space import Estimates, Space
+from kinegrad.estimators.unknowns import Unknown
+
+ARM_PARAMS = ("inertia", "dof_armature", "dof_damping", "dof_frictionloss")
+_BATCH, _LONGEST = 256, 30.0  # samples in a call; [s] that are filtered at once
+_SLIDING = 0.01  # [rad/s or m/s], above which dry friction has its full force
+
+
+class Motion(NamedTuple):
+    qpos: Any
+    qvel: Any
+    qacc: Any
+    ctrl: Any
+
+
+@library_kernel
+def _shortfall(sys: System, state: State, qacc: Array, sliding: Array) -> Array:
+    model = pinned_model(sys)
+    rubbing = model.dof_frictionloss * jnp.tanh(state.qvel / sliding)
+    return rubbing - forward.balance(model, state, qacc).surplus
+
+
+def needed_torque(
+    sys: System, fields: dict[str, Any], motion: Motion, sliding: float = _SLIDING
+) -> Array:
+    """(samples, nv): what a motion needs beyond the actuators' forces, out of contact."""
+    sys, rest = dataclasses.replace(sys, **fields), sys.state()
+
+    def one(x: Motion) -> Array:
+        state = dataclasses.replace(rest, qpos=x.qpos, qvel=x.qvel, ctrl=x.ctrl)
+        return _shortfall(sys, state, x.qacc, jnp.asarray(sliding, float))
+
+    return jax.vmap(one)(motion)
+
+
+def torque_slopes(
+    sys: System,
+    fields: dict[str, Any],
+    slopes: dict[str, Any],
+    motion: Motion,
+    sliding: float = _SLIDING,
+) -> Array:
+    """(parameters, samples, nv): the regressor."""
+
+    def column(tangents: dict[str, Any]) -> Any:
+        return jax.jvp(lambda x: needed_torque(sys, x, motion, sliding), (fields,), (tangents,))[1]
+
+    return jnp.asarray(jax.vmap(column)(slopes))
+
+
+_needed_torque, _torque_slopes = jax.jit(needed_torque), jax.jit(torque_slopes)
+
+
+def _in_batches(function: Any, motion: Motion) -> np.ndarray:
+    count = len(motion.qpos)
+    batches = (np.minimum(np.arange(k, k + _BATCH), count - 1) for k in range(0, count, _BATCH))
+    parts = [function(Motion(*(x[rows] for x in motion))) for rows in batches]
+    return np.concatenate(parts, -2)[..., :count, :]
+
+
+def check_arm(space: Space, what: str) -> None:
+    s = space.sys.structure
+    if s.nq != s.nv or s.na or s.eq_active0.any():
+        raise ArgumentError(
+            f"{what} needs only hinges and slides, no equality constraints, and actuators without "
+            "activations. sysid.fit takes any model."
+        )
+    for entry in (e for e in space.entries if e.target.startswith(("bias", "delay"))):
+        raise ArgumentError(f"{what} cannot take {entry.name}. Leave that to sysid.fit.")
+
+
+class _Stretch:
+    """Evenly resampled motion. Both sides of the equation pass one filter, so it adds no bias."""
+
+    def __init__(self, window: windows.Window, data: Data, nu: int, cutoff: float) -> None:
+        time, nv = (
+            window.time - window.time[0],
+            int(np.sum(np.char.startswith(data.names, "qpos["))),
+        )
+        dt = float(np.median(np.diff(time)))
+        grid, cutoff = np.arange(0, time[-1] + dt / 2, dt), min(cutoff, 0.1 / dt)
+        known = [(np.isfinite(x), x) for x in window.measured[:, :nv].T]
+        qpos = np.transpose([np.interp(grid, time[k], x[k]) for k, x in known])
+        qpos = scipy.signal.sosfiltfilt(
+            scipy.signal.butter(4, 8 * cutoff * dt, output="sos"), qpos, 0
+        )
+        qacc = np.pad(np.diff(qpos, 2, 0) / dt**2, ((1, 1), (0, 0)), "edge")
+        inputs = window.inputs(np.append(grid, grid[-1] + dt) - dt / 2)[0]
+        ctrl = np.zeros((len(grid), nu)) if data.by_torque else inputs
+        self.motion = Motion(qpos, np.gradient(qpos, dt, axis=0), qacc, ctrl)
+        self.log = data.tracks.index(window.track)
+        self.torque = inputs if data.by_torque else 0.0
+        self._filter = scipy.signal.butter(4, 2 * cutoff * dt, output="sos")
+        edge = round(2 / (cutoff * dt))
+        kept = np.arange(edge, len(grid) - edge, max(round(0.25 / (cutoff * dt)), 1))
+        self.parts = np.array_split(kept, -(-len(kept) // 20)) if len(kept) else []
+
+    def filtered(self, x: np.ndarray) -> Iterator[np.ndarray]:
+        x = scipy.signal.sosfiltfilt(self._filter, x, -2, padtype="even")
+        return (x[..., part, :] for part in self.parts)
+
+
+class _Regression:
+    """A `least_squares.Problem` without starts."""
+
+    def __init__(self, space: Space, data: Data, cutoff: float) -> None:
+        self.space, self.sys = space, shooting.simulated(space, data.by_torque)
+        cut = windows.cut(data, _LONGEST, self.sys.timestep)
+        whole = [w for w in cut if np.isfinite(w.measured[:, : self.sys.nv]).mean(0).min() > 0.5]
+        stretches = (_Stretch(w, data, self.sys.nu, cutoff) for w in whole if len(w.time) > 40)
+        self.stretches = [stretch for stretch in stretches if stretch.parts]
+        self.logs = np.array([stretch.log for stretch in self.stretches for _ in stretch.parts])
+        if not self.stretches:
+            raise ArgumentError(
+                f"regress needs over {4 / cutoff:.2g} s and 40 samples without a break."
+            )
+
+    def residuals(self, theta: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
+        fields = self.space.fields(theta)
+        needed = (
+            _in_batches(lambda x: _needed_torque(self.sys, fields, x), s.motion)
+            for s in self.stretches
+        )
+        return [
+            r for s, x in zip(self.stretches, needed, strict=True) for r in s.filtered(x - s.torque)
+        ]
+
+    def jacobians(self, theta: np.ndarray, starts: np.ndarray) -> Iterator[np.ndarray]:
+        given = self.sys, self.space.fields(theta, True), self.space.slopes(theta)
+        for s in self.stretches:
+            yield from s.filtered(_in_batches(lambda x: _torque_slopes(*given, x), s.motion))
+
+    def moved(self, starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return starts
+
+
+def regress(
+    sys: System,
+    logs: Log | Sequence[Log],
+    params: Sequence[str | Unknown] = ARM_PARAMS,
+    *,
+    cutoff: float = 10.0,
+    loss: str = "squared",
+) -> Fit:
+    """A fast start for an arm out of contact: fit the torques that the logged motion needs.
+
+    It needs every joint's position, and ignores velocities and sensors. `fit(result.sys, ...)` then
+    removes the bias that noise and differentiation leave. `rms` is that of the filtered torques.
+    cutoff [Hz]: of the low-pass filter, above the motion and below most of the noise.
+    """
+    cutoff = checks.above_zero("cutoff", cutoff)
+    with jax.enable_x64(True):
+        space, data, mended = setting.prepare(sys, logs, params)
+        check_arm(space, "regress")
+        if not np.isin(np.arange(sys.nq), data.outputs).all():
+            raise ArgumentError("regress needs qpos of every joint. sysid.fit needs less.")
+        problem, names = _Regression(space, data, cutoff), signals.labels(sys.structure, "torque")
+        weighing, starts = Weighing.of(names, np.zeros((0, 4), int), loss, None), np.zeros(0)
+        at = Point(space.start, starts, problem.residuals(space.start, starts))
+        least_squares.minimize(problem, space, at, weighing, 50, 1e-6)
+        rms = np.sqrt(np.mean(np.concatenate(at.residuals) ** 2, 0)).tolist()
+        finish = conclude(
+            problem, space, data, at, weighing, Estimates(zip(names, rms, strict=True))
+        )
+    return finish(sys.replace(**mended) if mended else sys)

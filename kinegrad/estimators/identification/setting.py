@@ -1,0 +1,82 @@
+"""What `fit` and `regress` share: checked arguments, in float64, and the system that results."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kinegrad.compiler.jax_internals import is_tracer
+from kinegrad.dynamics.simulation import check_system
+from kinegrad.dynamics.system import System
+from kinegrad.dynamics.topology import Joint
+from kinegrad.errors import ArgumentError, KinegradWarning
+from kinegrad.estimators import signals
+from kinegrad.estimators.logs.tracks import Data, bind
+from kinegrad.estimators.space import Space
+
+_BEYOND_LIMIT = 0.25  # of a range, or in radians if that is less
+
+
+def in_float64(sys: System) -> System:
+    """Call it with x64 on."""
+    check_system(sys)
+    if any(map(is_tracer, jax.tree.leaves(sys))):
+        raise ArgumentError("Identification runs on the host. Call it outside jit, vmap and grad.")
+    wide: System = jax.tree.map(lambda x: jnp.asarray(x, float), sys)
+    return wide if sys.gravity.dtype == wide.gravity.dtype else wide.replace()
+
+
+def prepare(sys: System, logs: Any, params: Any) -> tuple[Space, Data, dict[str, np.ndarray]]:
+    """The unknowns, the data, and the fields that had to change for the model to reach the data."""
+    data = bind((sys := in_float64(sys)).structure, logs)
+    if not sys.nv:
+        raise ArgumentError("The model has no joints, so nothing in it can be identified.")
+    ranges, notes = np.array(sys.jnt_range), list(_doubts(sys, data))
+    for joint, low, high in _overruns(sys, data):
+        ranges[joint] = min(ranges[joint, 0], 2 * low - high), max(ranges[joint, 1], 2 * high - low)
+        name = signals.element_names(sys.structure, "joint")[joint]
+        notes.append(f"The logs take the joint '{name}' well past its range, which was widened.")
+    for note in notes:
+        warnings.warn(note, KinegradWarning, stacklevel=3)
+    data.notes.extend(notes)
+    mended = {"jnt_range": ranges} if np.any(ranges != sys.jnt_range) else {}
+    space = Space(sys.replace(**mended) if mended else sys, params)
+    if not len(space):
+        raise ArgumentError('params is empty. Name what to estimate, such as ["dof_damping"].')
+    return space, data, mended
+
+
+def _overruns(sys: System, data: Data) -> Iterator[tuple[int, float, float]]:
+    for joint in np.flatnonzero(sys.jnt_limited & (sys.jnt_type >= Joint.SLIDE)):
+        channel = data.outputs == sys.jnt_qposadr[joint]
+        values = np.concatenate([track.measured[:, channel].ravel() for track in data.tracks])
+        if len(values := values[np.isfinite(values)]):
+            (low, high), (least, most) = (
+                np.asarray(sys.jnt_range)[joint],
+                np.quantile(values, [0.005, 0.995]),
+            )
+            if max(low - least, most - high) > _BEYOND_LIMIT * min(high - low, 1.0):
+                yield joint, values.min(), values.max()
+
+
+def _doubts(sys: System, data: Data) -> Iterator[str]:
+    if data.by_torque or not sys.nu:
+        return
+    inputs, (low, high) = (
+        np.vstack([t.inputs for t in data.tracks]),
+        np.asarray(sys.actuator_ctrlrange).T,
+    )
+    names = np.array(signals.element_names(sys.structure, "actuator"))
+    if not inputs.any() and sys.actuator_biastype.any():
+        yield "The logs have no controls, so the model's servos aim at zero. Give ctrl or torque."
+    excess = np.maximum(low - inputs, inputs - high) > 0.1 * (high - low)
+    if (clipped := sys.actuator_ctrllimited & (excess.mean(0) > 0.01)).any():
+        yield (
+            f"The logged controls of {', '.join(names[clipped])} go past their ctrlrange, where "
+            "the model clips them. If the robot did not, widen it or give the log as torque."
+        )

@@ -1,0 +1,1 @@
+"""Measured data: reading it, cleaning it, and matching it to a model."""

@@ -1,0 +1,113 @@
+"""From the text of a table's cells to numbers, in memory that is linear in their count."""
+
+from __future__ import annotations
+
+import math
+import re
+from array import array
+from datetime import UTC, datetime
+
+import numpy as np
+
+from kinegrad.errors import FileError
+
+_MISSING = {"", "-", "--", "na", "n/a", "#n/a", "null", "none", "-nan(ind)", "nan(ind)"}
+_GROUPS = {",": re.compile(r"[+-]?[1-9]\d{0,2}(?:[. ']\d{3})+(?:,\d*)?")}
+_GROUPS["."] = re.compile(r"[+-]?[1-9]\d{0,2}(?:[, ']\d{3})+(?:\.\d*)?")
+_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # a decimal, or thousands
+_DATE = re.compile(r"(\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d(?::\d\d)?)(?:[.,](\d+))?\s*(.*)")
+_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
+
+
+class Numbers:
+    """Reads the cells of one file, and finds out which decimal mark it uses."""
+
+    def __init__(self, name: str, decimal: str | None) -> None:
+        self.name, self.decimal, self.given = name, decimal, decimal is not None
+        self.doubtful: dict[str, str] = {}  # for each mark, a cell where it may group thousands
+        self.origin: datetime | None = None
+
+    def row(self, cells: list[str], line: int, headers: list[str]) -> list[float]:
+        try:
+            if self.decimal == ".":
+                return list(map(float, cells))
+            if self.decimal == "," and "." not in "".join(cells):
+                return [float(cell.replace(",", ".")) for cell in cells]
+        except ValueError:
+            pass
+        named = zip(cells, headers, strict=True)
+        return [self._cell(cell, f"line {line}, column '{header}'") for cell, header in named]
+
+    def _cell(self, cell: str, place: str) -> float:
+        text = cell.translate(_TYPOGRAPHY).strip().strip('"')
+        if text.casefold() in _MISSING:
+            return math.nan
+        where, mark = f"{self.name}, {place}: '{cell.strip():.40}'", self.decimal
+        if _EITHER.fullmatch(text) and not self.given:
+            mark = text[-4]
+            self.doubtful.setdefault(mark, where)
+        elif marks := re.findall("[.,]", text):
+            own = marks[-1] if marks.count(marks[-1]) == 1 else ".,"[marks[-1] == "."]
+            mark = mark if self.given else own
+        digits = text
+        if mark and _GROUPS[mark].fullmatch(text):
+            digits = re.sub(f"[^\\d{mark}+-]", "", text)
+        elif not mark and _GROUPS["."].fullmatch(text):
+            digits = re.sub("[ ']", "", text)
+        try:
+            value = float(digits.replace(",", ".") if mark == "," and "." not in digits else digits)
+        except ValueError:
+            raise FileError(
+                f"{where} is not a number. Correct it, or leave the cell empty."
+            ) from None
+        if mark and (mark in text) and (self.given or not _EITHER.fullmatch(text)):
+            self.decimal = self.decimal or mark
+        if mark != self.decimal and self.decimal or (self.decimal == "," and "." in digits):
+            raise self._mixed(where)
+        return value
+
+    def _mixed(self, where: str) -> FileError:
+        return FileError(
+            f"{where} does not fit the decimal mark '{self.decimal}' of the other numbers. Use one "
+            "mark throughout or, if this one groups thousands, give decimal=."
+        )
+
+    def check(self) -> None:
+        """Raise if a number could mean two things. A point is decimal unless a comma is."""
+        if self.decimal and (where := self.doubtful.get(".,"[self.decimal == "."])):
+            raise self._mixed(where)
+        if not self.decimal and (where := self.doubtful.get(",")):
+            raise FileError(
+                f"{where} may have a decimal comma or a thousands separator. Say which mark is "
+                'decimal, with decimal="," or decimal=".".'
+            )
+
+    def date(self, cell: str, line: int) -> float:
+        """Seconds since the first date, to the nanosecond."""
+        text = cell.strip()
+        if text.casefold() in _MISSING:
+            return math.nan
+        try:
+            whole, fraction, zone = _DATE.fullmatch(text).groups()  # type: ignore[union-attr]
+            moment = datetime.fromisoformat(whole + zone.upper().replace("UTC", "Z"))
+        except (AttributeError, ValueError):
+            raise FileError(
+                f"{self.name}, line {line}: '{text:.40}' is not an ISO date, such as "
+                "2024-03-01T12:00:00.250, as the first row's time is."
+            ) from None
+        moment, part = moment.replace(tzinfo=moment.tzinfo or UTC), float(f"0.{fraction or 0}")
+        if self.origin is None:
+            self.origin, self._part = moment, part
+        return round((moment - self.origin).total_seconds() + (part - self._part), 9)
+
+
+def is_date(cell: str) -> bool:
+    return bool(_DATE.fullmatch(cell.strip()))
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[+\u2212-]?[.,]?\d[\d.,]*(?:[eE][+-]?\d+)?", cell.strip()))
+
+
+def as_matrix(values: array[float], width: int) -> np.ndarray:
+    return np.frombuffer(values, float).reshape(-1, width)

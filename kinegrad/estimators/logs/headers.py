@@ -1,0 +1,69 @@
+"""Finding a column by its name, and the unit that its header states."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+Column = str | int
+SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 1e-3),
+    **dict.fromkeys(("us", "\u03bcs", "usec", "micros", "microseconds"), 1e-6),
+    **dict.fromkeys(("ns", "nsec", "nanoseconds"), 1e-9),
+    **dict.fromkeys(("min", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hours"), 3600.0),
+}
+_AMOUNTS = {
+    **dict.fromkeys(("deg", "degree", "degrees", "°"), math.pi / 180),
+    **dict.fromkeys(("rev", "turns"), 2 * math.pi),
+    **dict.fromkeys(("mm", "mrad", "mnm", "nmm"), 1e-3),
+    **dict.fromkeys(("cm", "ncm"), 1e-2),
+}
+_TO_SI = {
+    **{unit + per: x for unit, x in _AMOUNTS.items() for per in ("", "/s", "/sec")},
+    "rpm": math.pi / 30,
+}
+_BRACKETED = re.compile(r"(.*?)\s*[\[(]\s*([^\[\]()]*[^\d\s\[\]()][^\[\]()]*?)\s*[\])]")
+_SUFFIXED = re.compile(r"(.*?)(?:\s*/\s*|\s+in\s+|[_ ])([^\W\d_]+)")
+
+
+def plain(text: str) -> str:
+    return " ".join(text.strip().strip("\"'").casefold().split())
+
+
+def split_unit(header: str) -> tuple[str, str | None]:
+    """`time [ms]`, `time (ms)`, `time/ms` and `time_ms` are all ("time", "ms")."""
+    header = plain(header)
+    if found := _BRACKETED.fullmatch(header):
+        return found[1], found[2]
+    found = _SUFFIXED.fullmatch(header)
+    known = found and found[2] in (SECONDS | _TO_SI).keys() - {"min", "h"}
+    return (found[1], found[2]) if found and known else (header, None)
+
+
+def places(headers: Sequence[str], column: Column) -> list[int]:
+    """Of the headers that match best: exactly, in any case, or without their unit."""
+    if isinstance(column, int):
+        return [column] if 0 <= column < len(headers) else []
+    wanted = plain(column)
+    tests = (
+        lambda h: h.strip() == column,
+        lambda h: plain(h) == wanted,
+        lambda h: split_unit(h)[0] == wanted,
+    )
+    matches = ([k for k, header in enumerate(headers) if test(header)] for test in tests)
+    return next(filter(None, matches), [])
+
+
+def numbered(headers: Sequence[str], stem: str) -> list[str]:
+    """The headers such as `qpos`, `qpos0`, `qpos_1` or `qpos[2]`, in order of their numbers."""
+    pattern = re.compile(rf"{stem}[ _.\[]?(\d*)\]?")
+    found = ((pattern.fullmatch(split_unit(header)[0]), header) for header in headers)
+    return [header.strip() for _, header in sorted((int(m[1] or 0), h) for m, h in found if m)]
+
+
+def to_si(unit: str | None) -> float:
+    """The factor for a measurement or an input. Any other unit is taken to be SI."""
+    return _TO_SI.get(re.sub(r"[\s·*.]", "", unit or ""), 1.0)

@@ -1,0 +1,152 @@
+"""A recording, with its faults found and reported."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kinegrad import checks
+from kinegrad.errors import ArgumentError, KinegradWarning
+
+Signal = np.ndarray | dict[str, np.ndarray]
+MEASURED, INPUTS = ("qpos", "qvel", "sensors"), ("ctrl", "torque")
+SIGNALS = (*MEASURED, *INPUTS)
+_GAP = 5.0  # median intervals
+_LISTED = 3
+
+
+class Log:
+    """Signals sampled at `time` (N,) [s], which may be uneven.
+
+    qpos (N, nq), qvel (N, nv), sensors (N, all of `sensordata`): what was measured.
+    ctrl (N, nu): `ctrl[k]` acts from `time[k]` until the next sample.
+    torque (N, nv) [N m or N]: the measured joint torque, in place of `ctrl` and of the actuators.
+    Each may also be a dictionary from the name of a joint, actuator or sensor to its samples. A
+    joint that it leaves out is unmeasured, and an input that it leaves out is zero.
+    gap [s]: a longer interval splits the log. By default, five times the median interval.
+    name: what reports call it.
+
+    A measurement that is NaN is skipped. A gap, a time that runs backwards, or a row without a
+    time or an input splits the log into `segments`, across which nothing is simulated. Of rows
+    with one time, the last is kept. `notes` lists all of these, and a warning repeats them.
+    """
+
+    qpos: Signal | None
+    qvel: Signal | None
+    sensors: Signal | None
+    ctrl: Signal | None
+    torque: Signal | None
+
+    def __init__(
+        self,
+        time: Any,
+        qpos: Any = None,
+        qvel: Any = None,
+        ctrl: Any = None,
+        *,
+        torque: Any = None,
+        sensors: Any = None,
+        gap: float | None = None,
+        name: str = "log",
+    ) -> None:
+        time = _floats("time", time)
+        if time.ndim == 2 and 1 in time.shape:
+            time = time.ravel()
+        if time.ndim != 1 or np.isfinite(time).sum() < 2:
+            raise ArgumentError(f"{name}: time must list at least two samples, in seconds.")
+        given = {"qpos": qpos, "qvel": qvel, "sensors": sensors, "ctrl": ctrl, "torque": torque}
+        signals = {k: _signal(k, x, len(time)) for k, x in given.items() if x is not None}
+        if not signals.keys() & MEASURED:
+            raise ArgumentError(f"{name} has no measurement. Give qpos, qvel or sensors.")
+        if ctrl is not None and torque is not None:
+            raise ArgumentError(f"{name} has both ctrl and torque. Give the one that drives it.")
+        gap = gap if gap is None else checks.above_zero("gap", gap)
+
+        self.name, self.notes = str(name), list[str]()
+        kept, self.segments = self._sort_out(time, signals, gap)
+        if not len(kept):
+            raise ArgumentError(f"{name} has no row with both a time and all its inputs.")
+        self.time = time[kept]
+        for kind in SIGNALS:
+            x = signals.get(kind)
+            x = {k: v[kept] for k, v in x.items()} if isinstance(x, dict) else x
+            setattr(self, kind, x[kept] if isinstance(x, np.ndarray) else x)
+        if self.notes:
+            warnings.warn(f"{name}: {' '.join(self.notes)}", KinegradWarning, stacklevel=2)
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    def __repr__(self) -> str:
+        held = ", ".join(kind for kind in SIGNALS if getattr(self, kind) is not None)
+        return f"Log({self.name!r}: {len(self)} samples of {held}; segments={len(self.segments)})"
+
+    def _sort_out(
+        self, time: np.ndarray, signals: dict[str, Signal], gap: float | None
+    ) -> tuple[np.ndarray, tuple[slice, ...]]:
+        """The rows to keep, and the runs of those rows that have no break."""
+
+        def report(rows: np.ndarray, problem: str) -> None:
+            places = [f"row {k} ({time[k]:.10g} s)" for k in rows[:_LISTED]]
+            more = f" and {len(rows) - _LISTED} more" * (len(rows) > _LISTED)
+            self.notes += [f"At {', '.join(places)}{more}, {problem}."] * bool(places)
+
+        def lacking(kinds: tuple[str, ...]) -> np.ndarray:
+            parts = (x for kind in kinds if kind in signals for x in arrays_of(signals[kind]))
+            return np.asarray(sum((np.isnan(x).any(1) for x in parts), np.zeros(len(time))) > 0)
+
+        unusable = np.isnan(time) | lacking(INPUTS)
+        report(np.flatnonzero(unusable), "a time or an input is missing: the log is split there")
+        kept = np.flatnonzero(~unusable)
+        repeats = np.diff(time[kept], append=np.inf) == 0
+        report(kept[repeats], "the time repeats: the last such row is kept")
+        if repeats.sum() > len(kept) / 2 and len(np.unique(time[kept])) < len(kept) / 3:
+            raise ArgumentError(
+                f"{self.name}: most rows repeat the time of the row before, so the clock is too "
+                "coarse. Save the time with more digits."
+            )
+        kept = kept[~repeats]
+        report(kept[lacking(MEASURED)[kept]], "a measurement is missing: it is skipped")
+
+        steps = np.diff(time[kept])
+        usual = np.median(steps[steps > 0]) if np.any(steps > 0) else np.inf
+        report(kept[1:][steps <= 0], "the time runs backwards: the log is split there")
+        dropped = np.diff(np.cumsum(unusable)[kept]) > 0
+        long = (steps > (gap or _GAP * usual)) & ~dropped
+        report(kept[1:][long], "the samples resume after a gap: the log is split there")
+        edges = [0, *(np.flatnonzero((steps <= 0) | long | dropped) + 1).tolist(), len(kept)]
+        return kept, tuple(map(slice, edges[:-1], edges[1:]))
+
+
+def arrays_of(signal: Signal) -> list[np.ndarray]:
+    return list(signal.values()) if isinstance(signal, dict) else [signal]
+
+
+def _floats(name: str, value: Any) -> np.ndarray:
+    """A copy in float64, with NaN for every value that is not finite."""
+    array = np.array(checks.as_array(name, value), float)
+    array[~np.isfinite(array)] = np.nan
+    return array
+
+
+def _signal(name: str, value: Any, count: int) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _samples(f"{name}[{key!r}]", x, count) for key, x in value.items()}
+    return _samples(name, value, count)
+
+
+def _samples(name: str, value: Any, count: int) -> np.ndarray:
+    array = _floats(name, value)
+    if array.ndim not in (1, 2) or len(array) != count:
+        hint = ""
+        if array.ndim == 2 and array.shape[1] == count:
+            hint = " Transpose it."
+        elif array.ndim and len(array) == count - 1:
+            hint = " An input's last row is never applied, so repeat the one before."
+        raise ArgumentError(
+            f"{name} has shape {array.shape}, but needs a row for each of the {count} times.{hint}"
+        )
+    return array[:, None] if array.ndim == 1 else array

@@ -1,0 +1,141 @@
+"""`read_log`: from a file and the names of its columns to a `Log`."""
+
+from __future__ import annotations
+
+import warnings
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kinegrad import archives, checks
+from kinegrad.archives import Location
+from kinegrad.errors import ArgumentError, FileError, KinegradWarning
+from kinegrad.estimators.logs import headers
+from kinegrad.estimators.logs.headers import Column
+from kinegrad.estimators.logs.log import SIGNALS, Log
+from kinegrad.estimators.logs.tables import read_table
+
+Columns = Column | Sequence[Column] | Mapping[str, Column | Sequence[Column]] | None
+_Read = dict[Column, tuple[np.ndarray, str | None]]  # each column's values (N, k), and its unit
+
+
+def read_log(
+    path: Location,
+    *,
+    time: Column = "time",
+    qpos: Columns = None,
+    qvel: Columns = None,
+    ctrl: Columns = None,
+    torque: Columns = None,
+    sensors: Columns = None,
+    time_unit: str | None = None,
+    decimal: str | None = None,
+    gap: float | None = None,
+) -> Log:
+    """Read a text table (CSV, TSV or spaces) or an NPZ archive. See `Log` for the signals.
+
+    Each signal is a list of columns in the model's order, or a dictionary from the name of a joint,
+    actuator or sensor to its columns. A column is a header, a number from 0, or an array of the
+    archive. If no signal is named, they are the columns `qpos0`, `qpos1`, ..., `ctrl0` and so on.
+    time_unit: such as "ms". By default the header's, as in `time [ms]`, or else seconds. ISO dates
+        become seconds from the first row.
+    decimal: "." or ",", for a file whose numbers leave it open.
+
+    Raises `FileError`, with the line and the cause, for whatever could mean two things.
+    """
+    path = archives.as_path("path", path)
+    if decimal not in (None, ".", ","):
+        raise ArgumentError(f'decimal must be "." or ",", not {decimal!r}.')
+    if time_unit is not None and headers.plain(str(time_unit)) not in headers.SECONDS:
+        raise checks.unknown_name("time unit", time_unit, ("s", "ms", "us", "ns", "min", "h"))
+    named = {"qpos": qpos, "qvel": qvel, "sensors": sensors, "ctrl": ctrl, "torque": torque}
+    named = {kind: x for kind, x in named.items() if x is not None}
+
+    def signals(names: Sequence[str]) -> dict[str, Any]:
+        return named or {k: found for k in SIGNALS if (found := headers.numbered(names, k))}
+
+    def wanted(names: Sequence[str]) -> list[Column]:
+        asked = (c for kind, x in signals(names).items() for c in _flattened(kind, x))
+        return list(dict.fromkeys([*_listed("time", time), *asked]))
+
+    try:
+        read, notes = _read_archive(path, wanted) or _read_text(path, wanted, decimal)
+    except OSError as error:
+        raise FileError(f"Cannot read '{path}': {error.strerror}.") from None
+
+    def joined(kind: str, columns: Any) -> Any:
+        if isinstance(columns, Mapping):
+            return {name: joined(kind, x) for name, x in columns.items()}
+        parts = [read[column] for column in _listed(kind, columns)]
+        return np.hstack([values * headers.to_si(unit) for values, unit in parts])
+
+    found = {kind: joined(kind, x) for kind, x in signals([str(c) for c in read]).items()}
+    log = Log(_seconds(path, *read[time], time_unit), **found, gap=gap, name=path.name)
+    for note in notes:
+        log.notes.append(note)
+        warnings.warn(f"{log.name}: {note}", KinegradWarning, stacklevel=2)
+    return log
+
+
+def _listed(kind: str, columns: Any) -> list[Column]:
+    items = list(columns) if isinstance(columns, list | tuple | range) else [columns]
+    if not items or not all(isinstance(item, str | int) for item in items):
+        raise ArgumentError(f"{kind} must name columns, by header or number, not {columns!r:.60}.")
+    return items
+
+
+def _flattened(kind: str, columns: Any) -> list[Column]:
+    groups = columns.values() if isinstance(columns, Mapping) else [columns]
+    return [column for group in groups for column in _listed(kind, group)]
+
+
+def _seconds(path: Path, values: np.ndarray, stated: str | None, given: str | None) -> np.ndarray:
+    if stated == "date":
+        return values
+    if not given and stated and stated not in headers.SECONDS:
+        raise FileError(f"'{path}' gives its time in the unknown unit '{stated}'. Give time_unit=.")
+    factor = headers.SECONDS[headers.plain(given or stated or "s")]
+    if factor != headers.SECONDS.get(stated or "", factor):
+        raise FileError(f"'{path}' gives its time in {stated}, but time_unit is '{given}'.")
+    return values * factor if factor >= 1 else values / round(1 / factor)
+
+
+def _read_text(
+    path: Path, wanted: Callable[[Sequence[str]], list[Column]], decimal: str | None
+) -> tuple[_Read, list[str]]:
+    table = read_table(path, wanted, decimal)
+    columns = zip(table.values.T[:, :, None], table.units, strict=True)
+    return dict(zip(table.columns, columns, strict=True)), table.notes
+
+
+def _read_archive(
+    path: Path, wanted: Callable[[Sequence[str]], list[Column]]
+) -> tuple[_Read, list[str]] | None:
+    if path.suffix.lower() != ".npz":
+        return None
+    with path.open("rb") as file:
+        try:
+            archive = np.load(file, allow_pickle=False)
+            names = list(archive.files)
+            places = {column: headers.places(names, column) for column in wanted(names)}
+            arrays = {c: archive[names[found[0]]] for c, found in places.items() if found}
+        except ArgumentError:
+            raise
+        except (AttributeError, EOFError, ValueError, zipfile.BadZipFile, zipfile.zlib.error):  # type: ignore[attr-defined]
+            raise FileError(f"'{path}' is not an NPZ archive of numbers, or is damaged.") from None
+    read: _Read = {}
+    for column, found in places.items():
+        if not found:
+            raise FileError(f"'{path}': {checks.unknown_name('array', column, names)}")
+        values, unit = arrays[column], headers.split_unit(names[found[0]])[1]
+        if values.dtype.kind in "Mm" and values.size:
+            values, unit = (values - values.flat[0]) / np.timedelta64(1, "s"), "date"
+        if values.dtype.kind not in "biuf" or values.ndim not in (1, 2) or len(found) > 1:
+            raise FileError(f"'{path}': '{column}' must be one array of numbers, a row a sample.")
+        read[column] = np.array(values.T, float, ndmin=2).T, unit
+    if len(counts := {len(values) for values, _ in read.values()}) > 1:
+        raise FileError(f"'{path}' has arrays of {sorted(counts)} rows. Give each a row a sample.")
+    return read, []

@@ -1,0 +1,55 @@
+"""The names and places of the entries of a model's signals."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kinegrad.dynamics.sensors import QUATERNIONS
+from kinegrad.dynamics.structure import Structure
+from kinegrad.dynamics.topology import span
+
+_ELEMENTS = {"ctrl": "actuator", "sensors": "sensor"}
+
+
+def element_names(s: Structure, kind: str) -> list[str]:
+    """An element without a name goes by its number."""
+    return [name or str(k) for k, name in enumerate(s.names[kind])]
+
+
+def owners(s: Structure, signal: str) -> np.ndarray:
+    """The joint, actuator or sensor of each entry of "qpos", "qvel", "torque", "ctrl", "sensors"."""
+    if signal == "qpos":
+        return np.searchsorted(s.jnt_qposadr, np.arange(s.nq), "right") - 1
+    if signal == "sensors":
+        return np.repeat(np.arange(s.nsensor), s.sensor_dim)
+    return np.arange(s.nu) if signal == "ctrl" else np.asarray(s.dof_jntid)
+
+
+def entries(s: Structure, signal: str, name: str | int) -> np.ndarray:
+    """Of one element. A control may also go by the joint that its actuator alone drives."""
+    if signal == "ctrl" and name not in s.names["actuator"] and name in s.names["joint"]:
+        drivers = np.flatnonzero(s.drives[s.jnt_dofadr[s.index("joint", name)]])
+        if len(drivers) == 1:
+            return drivers
+    return np.flatnonzero(owners(s, signal) == s.index(_ELEMENTS.get(signal, "joint"), name))
+
+
+def labels(s: Structure, signal: str) -> list[str]:
+    """Such as `qpos[elbow]`, `qvel[base,2]` and, for a sensor called gyro, `gyro[0]`."""
+    names, own = element_names(s, _ELEMENTS.get(signal, "joint")), owners(s, signal)
+    sizes, places = np.bincount(own)[own], np.arange(len(own)) - np.searchsorted(own, own)
+    found = []
+    for k, size, place in zip(own, sizes, places, strict=True):
+        if signal == "sensors":
+            found.append(names[k] + f"[{place}]" * int(size > 1))
+        else:
+            found.append(f"{signal}[{names[k]}{f',{place}' * int(size > 1)}]")
+    return found
+
+
+def sensor_quaternions(s: Structure, chosen: Sequence[int]) -> np.ndarray:
+    """(n, 4): the places of the quaternions among the readings of these sensors."""
+    starts = np.cumsum([0, *s.sensor_dim[list(chosen)]])[:-1]
+    return span(starts[np.isin(s.sensor_type[list(chosen)], QUATERNIONS)], 4)

@@ -1,0 +1,97 @@
+"""What to estimate, as the user states it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kinegrad import checks
+from kinegrad.errors import ArgumentError
+
+Elements = str | int | Sequence[str | int] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Unknown:
+    """From `param`, `inertia`, `bias` or `delay`."""
+
+    kind: str
+    target: str
+    elements: tuple[Any, ...] | None = None
+    columns: tuple[Any, ...] | None = None
+    bounds: Any = None
+    prior: Any = None
+    shared: bool = False
+
+
+def _several(name: str, value: Any) -> tuple[Any, ...] | None:
+    if value is None:
+        return None
+    items = (value,) if isinstance(value, str) or not hasattr(value, "__len__") else tuple(value)
+    if not items:
+        raise ArgumentError(f"{name} is empty. Name some, or leave it out for all.")
+    return items
+
+
+def param(
+    field: str,
+    elements: Elements = None,
+    *,
+    columns: int | Sequence[int] | None = None,
+    bounds: tuple[Any, Any] | None = None,
+    prior: Any = None,
+    shared: bool = False,
+) -> Unknown:
+    """A field that `sys.replace` takes, such as "dof_damping", starting from the model's value.
+
+    elements: names or numbers of its bodies, joints, geoms and so on. By default, all.
+    columns: for a field with several numbers to an element, such as 0 for sliding friction.
+    bounds: (low, high), each a number, one for each value, or None. By default, what is physical.
+    prior: a standard deviation about the model's value, or a tuple (mean, standard deviation).
+    shared: whether all the elements have one value.
+    """
+    chosen = _several("elements", elements), _several("columns", columns)
+    return Unknown("param", field, *chosen, bounds, prior, bool(shared))
+
+
+def inertia(*bodies: Any, prior: float | None = None) -> Unknown:
+    """The mass, centre of mass and inertia tensor of each body. By default, of all that can move.
+
+    They stay those of a body that could exist.
+    prior: a relative standard deviation about the model's values, such as 0.2.
+    """
+    named = tuple(name for given in bodies for name in _several("bodies", given) or ())
+    prior = None if prior is None else checks.above_zero("The prior of an inertia", prior)
+    return Unknown("inertia", "inertia", named or None, prior=prior)
+
+
+def bias(
+    signal: str,
+    elements: Elements = None,
+    *,
+    bounds: tuple[Any, Any] | None = None,
+    prior: Any = None,
+) -> Unknown:
+    """A constant by which a logged signal exceeds the truth. The options are as for `param`.
+
+    signal: "qpos", "qvel", "ctrl" or "torque", with joints or actuators as `elements`, or the name
+        of a sensor.
+    """
+    return Unknown("bias", signal, _several("elements", elements), None, bounds, prior)
+
+
+def delay(*, bounds: tuple[Any, Any] = (0.0, 0.2), prior: Any = None) -> Unknown:
+    """The time [s] from a logged input to its effect, the same for all inputs."""
+    return Unknown("delay", "delay", bounds=bounds, prior=prior)
+
+
+def as_unknowns(params: Any) -> list[Unknown]:
+    given = [params] if isinstance(params, str | Unknown) else params
+    if not isinstance(given, Sequence) or not all(isinstance(x, str | Unknown) for x in given):
+        raise ArgumentError(
+            "params must list names of fields, sysid.param(...), sysid.inertia(...), "
+            f"sysid.bias(...) or sysid.delay(), not {params!r:.60}."
+        )
+    special = {"inertia": inertia(), "delay": delay()}
+    return [special.get(x) or param(x) if isinstance(x, str) else x for x in given]
