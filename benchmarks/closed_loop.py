@@ -16,7 +16,8 @@ SEEDS = range(5)
 PERIOD = 0.02
 GO2, H1, UR5E = (MENAGERIE[name] for name in ("go2", "h1", "ur5e"))
 EXAMPLES = {
-    **{"go2_stand": GO2, "go2_trot": GO2, "h1_push": H1, "ur5e_obstacle": UR5E},
+    **{"go2_stand": GO2, "go2_trot": GO2, "go2_estimation": GO2},
+    **{"h1_push": H1, "ur5e_obstacle": UR5E},
     **dict.fromkeys(["cheetah_sprint", "acrobot_swing_up", "quadrotor_flip"]),
 }
 CASES = (*EXAMPLES, "recover_weights", "iteration", "memory")

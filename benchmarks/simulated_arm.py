@@ -19,7 +19,9 @@ def arm_spec(true):
     spec.option.timestep = TIMESTEP
     payload = spec.body("link7").add_body(name="payload", pos=[0, 0, 0.1])
     shape = {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": [0.04, 0.06, 0.03]}
-    payload.add_geom(**shape, mass=PAYLOAD if true else 0.5, pos=np.multiply(true, [0.02, -0.03, 0.04]))
+    payload.add_geom(
+        **shape, mass=PAYLOAD if true else 0.5, pos=np.multiply(true, [0.02, -0.03, 0.04])
+    )
     for joint, friction, damping in zip(spec.joints, FRICTION, DAMPING, strict=True):
         joint.frictionloss, joint.damping[0] = (friction, damping) if true else (1.0, 0.5)
     return spec
@@ -51,7 +53,7 @@ def payload_and_friction(fit):
 
 
 def box(friction):
-    return mujoco.MjModel.from_xml_string(f"""<mujoco><option cone="elliptic"/><worldbody>
+    return mujoco.MjModel.from_xml_string(f"""<mujoco><worldbody>
       <geom type="plane" size="0 0 1" friction="0.01"/><body pos="0 0 0.03"><freejoint/>
       <geom name="box" type="box" size="0.1 0.08 0.03" mass="1" friction="{friction}"/>
       </body></worldbody></mujoco>""")

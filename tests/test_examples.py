@@ -1,6 +1,7 @@
 """Each example, on one seed, with C MuJoCo as the plant. `benchmarks/` runs five."""
 
 import importlib
+import json
 from pathlib import Path
 
 import jax
@@ -18,6 +19,7 @@ CONTROLLED = {
     "ur5e_obstacle": "universal_robots_ur5e/ur5e.xml",
     "go2_stand": GO2,
     "go2_trot": GO2,
+    "go2_estimation": GO2,
     "h1_push": "unitree_h1/scene.xml",
 }
 
@@ -55,6 +57,17 @@ def test_go2_learns_to_walk_in_mujoco(example):
         policy = apg.train(env, devices=jax.devices()[:1]).policy
         passed, figures, _ = module.trial(path, env, policy, seed=0)
     assert passed, figures
+
+
+@pytest.mark.parametrize("name", ["identify_cartpole", "identify_payload"])
+def test_a_notebook_ends_with_a_controller_that_does_better(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for cell in json.loads((ROOT / "examples" / f"{name}.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert names["errors"]["identified"] < names["errors"]["initial"] / 5
+    assert {path.suffix for path in tmp_path.iterdir()} >= {".csv", ".html", ".xml"}
 
 
 @pytest.mark.parametrize(("name", "steps"), [("PPO", 6000), ("SAC", 2500)])

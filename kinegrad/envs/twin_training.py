@@ -34,8 +34,8 @@ def _hopper(sys: System, t: Transition) -> Array:
 
 def _walker(sys: System, t: Transition) -> Array:
     """It gets under way far sooner if it leans forward."""
-    slouch = 2 * (t.state.qpos[2] - 0.2) ** 2 + 5 * beyond(t.state.qpos[1], 1.15, 1.5) ** 2
-    return 1 + 0.6 * speed(t, 4 * sys.timestep) - slouch - 0.01 * effort(t)
+    slouch = 3 * (t.state.qpos[2] - 0.2) ** 2 + 5 * beyond(t.state.qpos[1], 1.15, 1.5) ** 2
+    return 1 + 7.2 * jnp.tanh(speed(t, 4 * sys.timestep) / 6) - slouch - 0.01 * effort(t)
 
 
 def _askew(t: Transition, lowest: float, highest: float) -> Array:
@@ -61,19 +61,21 @@ def _task(shaped_reward: Any, steps: int, **settings: Any) -> dict[str, Any]:
     return {"shaped_reward": shaped_reward, "training": {"steps": steps, **settings}}
 
 
-_FINE_STEPS = {"horizon": 32, "discount": 0.995, "trace": 0.95}  # for actions at 125 Hz
-_GALLOP = {"horizon": 8, "discount": 0.97, "trace": 0.8, "hidden": (128, 128)}
+_BIPED = {"trace": 0.95, "noise": 0.5, "entropy": 0.03, "short_episodes": 0}
+_CHAOTIC = {"horizon": 8, "trace": 0.8, "hidden": (128, 128), "short_episodes": 0}
 TRAINING: dict[str, dict[str, Any]] = {
     "InvertedPendulum-v5": _task(_pendulum, 100_000, noise=0.1),
     "InvertedDoublePendulum-v5": _task(None, 500_000, noise=0.1, short_episodes=0.75),
     "Reacher-v5": _task(None, 500_000, noise=0.05, discount=0.98, short_episodes=0),
     "Swimmer-v5": _task(None, 500_000, horizon=64, discount=0.999, trace=1.0, short_episodes=0),
-    "Hopper-v5": _task(_hopper, 2_000_000, trace=0.95, noise=0.5, entropy=0.03, short_episodes=0),
-    "Walker2d-v5": _task(_walker, 3_000_000, **_FINE_STEPS, entropy=0.05, short_episodes=0),
-    "HalfCheetah-v5": _task(_cheetah, 2_000_000, **_GALLOP, noise=0.5, short_episodes=0),
+    "Hopper-v5": _task(_hopper, 2_000_000, **_BIPED),
+    "Walker2d-v5": _task(_walker, 3_000_000, **_BIPED),
+    "HalfCheetah-v5": _task(_cheetah, 2_000_000, **_CHAOTIC, discount=0.97, noise=0.5),
     # The networks leave out the forces and inertias that follow positions and velocities.
     "Ant-v5": _task(
         _ant, 1_200_000, inputs=27, horizon=8, noise=0.25, entropy=0.03, short_episodes=0
     ),
-    "Humanoid-v5": _task(_humanoid, 6_000_000, inputs=45, hidden=(128, 128), entropy=0.03),
+    "Humanoid-v5": _task(
+        _humanoid, 6_000_000, inputs=45, **_CHAOTIC, discount=0.98, noise=0.3, entropy=0.03
+    ),
 }

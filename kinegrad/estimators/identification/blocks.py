@@ -22,7 +22,7 @@ from kinegrad.dynamics.sensors import Chosen
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 
-WINDOWS, STEPS = 16, 16  # in a block
+WINDOWS, STEPS = 8, 32  # in a block
 
 
 @jax.tree_util.register_static

@@ -12,15 +12,16 @@ from kinegrad import checks
 from kinegrad.dynamics.state import Flag
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
-from kinegrad.estimators.identification import least_squares, setting, shooting, windows
+from kinegrad.estimators.identification import least_squares, setting, shooting, smoothing, windows
 from kinegrad.estimators.identification.fits import Fit, conclude
-from kinegrad.estimators.identification.least_squares import Point, Status
+from kinegrad.estimators.identification.least_squares import Point, Problem, Status
 from kinegrad.estimators.identification.noise import Weighing
 from kinegrad.estimators.identification.windows import Window
 from kinegrad.estimators.logs.log import Log
 from kinegrad.estimators.unknowns import Unknown
 
-_SHORTEST, _GROWTH = 0.03, 4  # [s]; from each stage to the next
+_SHORTEST, _SHORTEST_IN_CONTACT = 0.03, 0.1  # [s]. A contact needs time to forget a noisy start.
+_GROWTH = 4  # from each stage to the next
 _ENOUGH_WINDOWS = 64  # for an early stage
 _EARLY_ITERATIONS, _EARLY_TOLERANCE, _TOLERANCE = 15, 0.01, 1e-6
 
@@ -53,7 +54,8 @@ def fit(
         space, data, mended = setting.prepare(sys, logs, params)
         weighing = Weighing.of(data.names, data.quaternions, loss, noise)
         model = shooting.simulated(space, data.by_torque)
-        stages = _stages(windows.cut(data, window, model.timestep), window)
+        shortest = _SHORTEST_IN_CONTACT if len(model.structure.contact_pairs) else _SHORTEST
+        stages = _stages(windows.cut(data, window, model.timestep), window, shortest)
         at, known = Point(space.start, np.zeros(0), []), dict[tuple[int, int], np.ndarray]()
         for seconds, cut in stages:
 
@@ -76,14 +78,24 @@ def fit(
             known = dict(zip(keys, at.starts, strict=True))
         if problem.flags & Flag.CONTACT_OVERFLOW:
             data.notes.append("Some contacts were dropped. Raise max_contacts, and fit again.")
-        finish = conclude(problem, space, data, at, weighing)
+        solved: Problem = problem
+        if at.status == Status.STALLED and (
+            found := smoothing.refit(problem, at, weighing, report)
+        ):
+            solved, at, weighing = found
+            data.notes.append(
+                "The motion is too rough for exact derivatives, so the fit ended on averaged ones."
+            )
+        finish = conclude(solved, space, data, at, weighing)
     return finish(sys.replace(**mended) if mended else sys)
 
 
-def _stages(longest: list[Window], seconds: float) -> list[tuple[float, list[Window]]]:
+def _stages(
+    longest: list[Window], seconds: float, shortest: float
+) -> list[tuple[float, list[Window]]]:
     """Each window starts where one of the stage before did, so it inherits that start."""
     stages = [(seconds, longest)]
-    while (seconds := seconds / _GROWTH) >= _SHORTEST:
+    while (seconds := seconds / _GROWTH) >= shortest:
         parts = [w.pieces(seconds) for w in stages[0][1]]
         if (count := sum(map(len, parts))) > len(parts):
             stride = max(count // _ENOUGH_WINDOWS, 1)

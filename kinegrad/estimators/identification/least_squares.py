@@ -5,7 +5,7 @@ The starts are eliminated window by window, so time and memory are linear in the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -49,7 +49,7 @@ class Point:
     status: Status = Status.MAX_ITERATIONS
 
 
-class _Normal(NamedTuple):
+class Normal(NamedTuple):
     """The Gauss-Newton Hessian and, in the last column, the gradient."""
 
     shared: np.ndarray  # (P, P + 1)
@@ -57,12 +57,12 @@ class _Normal(NamedTuple):
     own: np.ndarray  # (windows, nx, nx)
 
 
-def _normal_equations(
-    problem: Problem, at: Point, weighing: Weighing, noise: np.ndarray
-) -> _Normal:
+def normal_equations(
+    jacobians: Iterable[np.ndarray], at: Point, weighing: Weighing, noise: np.ndarray
+) -> Normal | None:
+    """None if anything is not finite."""
     count, coupling, own = len(at.theta), [], []
     shared = np.zeros((count, count + 1))
-    jacobians = problem.jacobians(at.theta, at.starts)
     for columns, residual, deviations in zip(jacobians, at.residuals, noise, strict=True):
         roots = weighing.roots(residual, deviations)
         with np.errstate(all="ignore"):
@@ -75,11 +75,12 @@ def _normal_equations(
         shared += rows[:count]
         coupling.append(rows[count:])
         own.append(gram[count:, count:])
-    return _Normal(shared, np.array(coupling), np.array(own))
+    normal = Normal(shared, np.array(coupling), np.array(own))
+    return normal if all(np.isfinite(part).all() for part in normal) else None
 
 
-def _propose(
-    normal: _Normal, theta: np.ndarray, penalties: Penalties | None, damping: float
+def propose(
+    normal: Normal, theta: np.ndarray, penalties: Penalties | None, damping: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """The steps of the parameters and of the starts, and the saving that they promise."""
     diagonal = np.diagonal(normal.own, 0, 1, 2)
@@ -123,16 +124,16 @@ def minimize(
     for _ in range(iterations):
         noise = weighing.deviations(at.residuals, problem.logs)
         cost = cost_of(at.theta, at.residuals)
-        normal = _normal_equations(problem, at, weighing, noise) if cost < np.inf else None
-        if normal is None or not all(np.isfinite(part).all() for part in normal):
+        jacobians = problem.jacobians(at.theta, at.starts)
+        if cost == np.inf or not (normal := normal_equations(jacobians, at, weighing, noise)):
             at.status = Status.NON_FINITE
             return at
         enough = max(0.02, tolerance * cost)
-        if (whole := _propose(normal, at.theta, penalties, _LEAST_DAMPING))[2] < enough:
+        if (whole := propose(normal, at.theta, penalties, _LEAST_DAMPING))[2] < enough:
             at.status = Status.CONVERGED
             return at
         while True:
-            step, moves, promised = _propose(normal, at.theta, penalties, at.damping)
+            step, moves, promised = propose(normal, at.theta, penalties, at.damping)
             theta = (
                 at.theta + step
                 if space is None

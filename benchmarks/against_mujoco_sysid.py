@@ -1,0 +1,138 @@
+"""Time to `mujoco.sysid`'s final error, on 54 parameters of a seven-joint arm, on the same cores.
+
+Both get one noisy log of 4 s, the same guess and the same bounds. The error is that of predicting
+another motion's positions in MuJoCo, over windows of 0.5 s. `mujoco.sysid` is given the true start.
+"""
+
+import os
+import sys
+import tempfile
+import time
+
+import mujoco
+import mujoco.sysid as peer
+import numpy as np
+import simulated_arm as arm
+
+import kinegrad as kg
+from kinegrad import sysid
+
+TARGET, SECONDS = 10, 4.0
+LINKS, JOINT_FIELDS = [f"link{k}" for k in range(2, 8)], ("frictionloss", "damping", "armature")
+
+
+def guess():
+    spec, rng = arm.arm_spec(true=False), np.random.default_rng(0)
+    model = spec.compile()
+    for name in (*LINKS, "payload"):
+        body, found = spec.body(name), model.body(name)
+        body.explicitinertial, body.inertia, body.iquat = True, found.inertia, found.iquat
+        body.mass, body.ipos = found.mass[0], found.ipos
+        if name in LINKS:
+            body.mass, body.ipos = body.mass * rng.uniform(0.8, 1.2), rng.normal(body.ipos, 0.005)
+    for joint in spec.joints:
+        joint.armature *= rng.uniform(0.7, 1.3)
+    for kind in (mujoco.mjtSensor.mjSENS_JOINTPOS, mujoco.mjtSensor.mjSENS_JOINTVEL):
+        for joint in spec.joints:
+            target = {"objtype": mujoco.mjtObj.mjOBJ_JOINT, "objname": joint.name}
+            spec.add_sensor(name=f"{joint.name}_{kind.name[-3:]}", type=kind, **target)
+    return spec
+
+
+def error(model, log):
+    data, errors = mujoco.MjData(model), []
+    for k, (qpos, qvel, data.ctrl) in enumerate(zip(log.qpos, log.qvel, log.ctrl, strict=True)):
+        if k % 250 == 0:
+            data.qpos, data.qvel = qpos, qvel
+        errors.append(data.qpos - qpos)
+        mujoco.mj_step(model, data)
+    return np.sqrt(np.mean(np.square(errors)))
+
+
+def ours(spec, log):
+    params = [f"dof_{name}" for name in JOINT_FIELDS] + [sysid.inertia("payload")]
+    params += [sysid.param(name, LINKS) for name in ("body_mass", "body_ipos")]
+    system, times = kg.load(spec), []
+    for _ in range(2):
+        began, fit = time.perf_counter(), sysid.fit(system, log, params)
+        times.append(time.perf_counter() - began)
+    with tempfile.TemporaryDirectory() as folder:
+        model = mujoco.MjModel.from_xml_path(str(fit.save_model(f"{folder}/fitted.xml")))
+    return model, times[1], times[0] - times[1], len(fit.values), fit.iterations
+
+
+def theirs(spec, log, exact):
+    model, params = spec.compile(), peer.ParameterDict()
+
+    def add(kind, name, field, low, high):
+        def modify(spec, param):
+            value = np.r_[param.value, 0, 0] if field == "damping" else param.value
+            setattr(getattr(spec, kind)(name), field, value if len(value) > 1 else value[0])
+
+        start = np.atleast_1d(getattr(getattr(spec, kind)(name), field))[
+            : 3 if field == "ipos" else 1
+        ]
+        params.add(
+            peer.Parameter(
+                f"{name}_{field}", start, 0 * start + low, 0 * start + high, modifier=modify
+            )
+        )
+
+    for joint in spec.joints:
+        for field in JOINT_FIELDS:
+            add("joint", joint.name, field, 0, 10)
+    for name in LINKS:
+        add("body", name, "mass", 0.05, 20)
+        add("body", name, "ipos", -1, 1)
+    bounds = {"mass_bound_mult": np.array([0.1, 10.0])}
+    params.add(peer.body_inertia_param(spec, model, "payload", peer.InertiaType.Pseudo, **bounds))
+
+    # Its readings are stamped with the end of the step that they precede.
+    readings = np.c_[log.qpos, log.qvel][:-1]
+    start = peer.create_initial_state(model, exact.qpos[0], exact.qvel[0], np.zeros(0))
+    series = (
+        peer.TimeSeries(log.time, log.ctrl),
+        peer.TimeSeries.from_names(log.time[1:], readings, model),
+    )
+    sequences = [peer.ModelSequences("arm", spec, "log", start, *series)]
+    threads = len(os.sched_getaffinity(0))
+    residual = peer.build_residual_fn(models_sequences=sequences, n_threads=threads)
+    began, history = time.perf_counter(), []
+
+    def timed(x, params):
+        if x.ndim == 1 or x.shape[1] == 1:
+            history.append((time.perf_counter() - began, np.ravel(x).copy()))
+        return residual(x, params)
+
+    found, _ = peer.optimize(params, timed, optimizer="mujoco", verbose=False, x_scale="jac")
+
+    def model_at(x):
+        found.update_from_vector(x)
+        return peer.apply_param_modifiers(found, spec.copy())
+
+    final = found.as_vector().copy()
+    return [
+        (seconds, model_at(x)) for seconds, x in (*history, (time.perf_counter() - began, final))
+    ]
+
+
+if __name__ == "__main__":
+    spec, plant = guess(), arm.arm_spec(true=True).compile()
+    motions = (sysid.excite(kg.load(spec), seconds=SECONDS, iterations=0, seed=k) for k in (0, 1))
+    exact, held_out = (arm.follow(plant, motion) for motion in motions)
+    log = arm.noisy(exact, 0)
+    model, seconds, compiling, count, iterations = ours(spec, log)
+    own = error(model, held_out)
+    print(f"{count} parameters. The guess is off by {error(spec.compile(), held_out):.2e} rad.")
+    print(
+        f"kinegrad: {own:.2e} rad in {seconds:.2f} s ({iterations} iterations), after {compiling:.1f} s of compiling",
+        flush=True,
+    )
+    course = [(at, error(model, held_out)) for at, model in theirs(spec, log, exact)]
+    whole, final = course[-1]
+    reached = next(at for at, value in course if value <= 1.05 * final)
+    print(
+        f"mujoco.sysid: {final:.2e} rad in {whole:.1f} s, and within 5% of that after {reached:.1f} s"
+    )
+    print(f"{reached / seconds:.1f} times sooner")
+    sys.exit(own > final or reached < TARGET * seconds)
