@@ -1,9 +1,11 @@
-"""Time to `mujoco.sysid`'s final error, on 54 parameters of a seven-joint arm, on the same cores.
+"""Time to `mujoco.sysid`'s final error, on 55 parameters of a seven-joint arm, on the same cores.
 
 Both get one noisy log of 4 s, the same guess and the same bounds. The error is that of predicting
-another motion's positions in MuJoCo, over windows of 0.5 s. `mujoco.sysid` is given the true start.
+another motion's positions in MuJoCo, over windows of 0.5 s. `mujoco.sysid` cannot estimate starts, and
+does not converge on the whole log, so it is given such windows with their true starts.
 """
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -17,7 +19,7 @@ import simulated_arm as arm
 import kinegrad as kg
 from kinegrad import sysid
 
-TARGET, SECONDS = 10, 4.0
+TARGET, SECONDS, WINDOW = 10, 4.0, 250
 LINKS, JOINT_FIELDS = [f"link{k}" for k in range(2, 8)], ("frictionloss", "damping", "armature")
 
 
@@ -42,7 +44,7 @@ def guess():
 def error(model, log):
     data, errors = mujoco.MjData(model), []
     for k, (qpos, qvel, data.ctrl) in enumerate(zip(log.qpos, log.qvel, log.ctrl, strict=True)):
-        if k % 250 == 0:
+        if k % WINDOW == 0:
             data.qpos, data.qvel = qpos, qvel
         errors.append(data.qpos - qpos)
         mujoco.mj_step(model, data)
@@ -87,16 +89,23 @@ def theirs(spec, log, exact):
     bounds = {"mass_bound_mult": np.array([0.1, 10.0])}
     params.add(peer.body_inertia_param(spec, model, "payload", peer.InertiaType.Pseudo, **bounds))
 
-    # Its readings are stamped with the end of the step that they precede.
-    readings = np.c_[log.qpos, log.qvel][:-1]
-    start = peer.create_initial_state(model, exact.qpos[0], exact.qvel[0], np.zeros(0))
-    series = (
-        peer.TimeSeries(log.time, log.ctrl),
-        peer.TimeSeries.from_names(log.time[1:], readings, model),
+    def sequence(rows):
+        """Its readings are stamped with the end of the step that they precede."""
+        start = peer.create_initial_state(
+            model, exact.qpos[rows][0], exact.qvel[rows][0], np.zeros(0)
+        )
+        times, readings = log.time[rows] - log.time[rows][0], np.c_[log.qpos, log.qvel][rows]
+        measured = peer.TimeSeries.from_names(times[1:], readings[:-1], model)
+        return f"from {rows.start}", start, peer.TimeSeries(times, log.ctrl[rows]), measured
+
+    each = [sequence(slice(k, k + WINDOW + 1)) for k in range(0, len(log) - WINDOW, WINDOW)]
+    residual = peer.build_residual_fn(
+        models_sequences=[peer.ModelSequences("arm", spec, *map(list, zip(*each, strict=True)))],
+        n_threads=len(os.sched_getaffinity(0)),
+        sensor_weights={
+            sensor.name: 100.0 if "POS" in sensor.name else 1.0 for sensor in spec.sensors
+        },
     )
-    sequences = [peer.ModelSequences("arm", spec, "log", start, *series)]
-    threads = len(os.sched_getaffinity(0))
-    residual = peer.build_residual_fn(models_sequences=sequences, n_threads=threads)
     began, history = time.perf_counter(), []
 
     def timed(x, params):
@@ -104,16 +113,15 @@ def theirs(spec, log, exact):
             history.append((time.perf_counter() - began, np.ravel(x).copy()))
         return residual(x, params)
 
-    found, _ = peer.optimize(params, timed, optimizer="mujoco", verbose=False, x_scale="jac")
+    with contextlib.redirect_stdout(sys.stderr):
+        found, _ = peer.optimize(params, timed, verbose=False, x_scale="jac", max_iters=30)
+    history.append((time.perf_counter() - began, found.as_vector().copy()))
 
     def model_at(x):
         found.update_from_vector(x)
         return peer.apply_param_modifiers(found, spec.copy())
 
-    final = found.as_vector().copy()
-    return [
-        (seconds, model_at(x)) for seconds, x in (*history, (time.perf_counter() - began, final))
-    ]
+    return [(seconds, model_at(x)) for seconds, x in history]
 
 
 if __name__ == "__main__":
