@@ -1,8 +1,8 @@
 """Time to `mujoco.sysid`'s final error, on 55 parameters of a seven-joint arm, on the same cores.
 
 Both get one noisy log of 4 s, the same guess and the same bounds. The error is that of predicting
-another motion's positions in MuJoCo, over windows of 0.5 s. `mujoco.sysid` cannot estimate starts, and
-does not converge on the whole log, so it is given such windows with their true starts.
+another motion's positions in MuJoCo, over windows of 0.5 s. `mujoco.sysid` cannot estimate starts,
+and does not converge on the whole log, so it is given such windows with their true starts.
 """
 
 import contextlib
@@ -34,6 +34,10 @@ def guess():
             body.mass, body.ipos = body.mass * rng.uniform(0.8, 1.2), rng.normal(body.ipos, 0.005)
     for joint in spec.joints:
         joint.armature *= rng.uniform(0.7, 1.3)
+    return sensing(spec)
+
+
+def sensing(spec):
     for kind in (mujoco.mjtSensor.mjSENS_JOINTPOS, mujoco.mjtSensor.mjSENS_JOINTVEL):
         for joint in spec.joints:
             target = {"objtype": mujoco.mjtObj.mjOBJ_JOINT, "objname": joint.name}
@@ -98,14 +102,20 @@ def theirs(spec, log, exact):
         measured = peer.TimeSeries.from_names(times[1:], readings[:-1], model)
         return f"from {rows.start}", start, peer.TimeSeries(times, log.ctrl[rows]), measured
 
+    def in_deviations(params, predicted, measured, *_, **__):
+        return ((predicted.data - measured.data) / deviations).ravel(), predicted, measured
+
+    deviations = np.repeat([*arm.NOISE.values()], model.nv)
     each = [sequence(slice(k, k + WINDOW + 1)) for k in range(0, len(log) - WINDOW, WINDOW)]
     residual = peer.build_residual_fn(
         models_sequences=[peer.ModelSequences("arm", spec, *map(list, zip(*each, strict=True)))],
         n_threads=len(os.sched_getaffinity(0)),
-        sensor_weights={
-            sensor.name: 100.0 if "POS" in sensor.name else 1.0 for sensor in spec.sensors
-        },
+        modify_residual=in_deviations,
+        resample_true=False,
     )
+    truth = arm.arm_spec(true=True)
+    check = residual(params.as_vector(), params, build_model=lambda *_: sensing(truth).compile())[0]
+    assert 0.9 < np.std(check) < 1.1, "the true model must leave only the noise"
     began, history = time.perf_counter(), []
 
     def timed(x, params):
@@ -114,7 +124,7 @@ def theirs(spec, log, exact):
         return residual(x, params)
 
     with contextlib.redirect_stdout(sys.stderr):
-        found, _ = peer.optimize(params, timed, verbose=False, x_scale="jac", max_iters=30)
+        found, _ = peer.optimize(params, timed, verbose=False, x_scale="jac", max_iters=60)
     history.append((time.perf_counter() - began, found.as_vector().copy()))
 
     def model_at(x):
@@ -133,14 +143,13 @@ if __name__ == "__main__":
     own = error(model, held_out)
     print(f"{count} parameters. The guess is off by {error(spec.compile(), held_out):.2e} rad.")
     print(
-        f"kinegrad: {own:.2e} rad in {seconds:.2f} s ({iterations} iterations), after {compiling:.1f} s of compiling",
+        f"kinegrad: {own:.2e} rad in {seconds:.2f} s ({iterations} iterations), "
+        f"after {compiling:.1f} s of compiling",
         flush=True,
     )
     course = [(at, error(model, held_out)) for at, model in theirs(spec, log, exact)]
     whole, final = course[-1]
     reached = next(at for at, value in course if value <= 1.05 * final)
-    print(
-        f"mujoco.sysid: {final:.2e} rad in {whole:.1f} s, and within 5% of that after {reached:.1f} s"
-    )
+    print(f"mujoco.sysid: {final:.2e} rad in {whole:.1f} s; within 5% of it after {reached:.1f} s")
     print(f"{reached / seconds:.1f} times sooner")
     sys.exit(own > final or reached < TARGET * seconds)

@@ -39,7 +39,7 @@ def predict(model, qpos, qvel, torques):
 
 
 def free_swing(folder, seed=0, **options):
-    """Every published value is off by 30%, up or down at random. The first link's length is known."""
+    """Every published value is off by 30%, up or down at random, but the first link's length."""
     published = [
         [0.108565, 0.093844, 4.37529e-4, 2.37143e-4],
         [0.116779, 0.137596, 1.268829e-3, 1e-5],
@@ -99,7 +99,7 @@ if __name__ == "__main__":
     for (name, published), run in zip(PUBLISHED.items(), (free_swing, dfki), strict=True):
         began, (fit, errors) = time.perf_counter(), run(sys.argv[1])
         print(
-            f"{name}: {errors.round(5)} rad against {published}, in {time.perf_counter() - began:.0f} s"
+            f"{name}: {errors.round(5)} rad against {published} {time.perf_counter() - began:.0f} s"
         )
         print(f"  {fit!r}", *fit.notes, sep="\n  ")
         missed |= bool(np.any(errors > published))

@@ -14,7 +14,7 @@ PAYLOAD_AND_FRICTION = [sysid.inertia("payload"), "dof_frictionloss", "dof_dampi
 
 
 def arm_spec(true):
-    """The guess has a third of the payload, in the wrong place, and the same friction everywhere."""
+    """The guess has a third of the payload, in the wrong place, and one friction everywhere."""
     spec = mujoco.MjSpec.from_file(str(kg.builtin_models()["arm"]))
     spec.option.timestep = TIMESTEP
     payload = spec.body("link7").add_body(name="payload", pos=[0, 0, 0.1])

@@ -35,7 +35,7 @@ def build(path):
 
 
 def estimator(sys):
-    """Impacts fall between the model's steps, so it trusts the accelerometer less than its noise."""
+    """Impacts fall between the model's steps, so it doubts the accelerometer."""
     wander = {"qpos": 0.005, "qvel": np.r_[[0.3] * 3, [1.0] * 3, [10.0] * 12]}
     options = {"process_noise": wander, "noise": {"accel": 3.0}, "outliers": 3.0}
     return filters.EKF(sys, params=[sysid.bias("gyro", prior=GYRO_BIAS)], **options)

@@ -191,7 +191,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     jax.config.update("jax_enable_x64", True)
     style: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
-    warnings.formatwarning = lambda message, *_: f"kinegrad: warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_: f"kinegrad: warning: {message}\n"
     try:
         if args.command == "check":
             return 0 if _check(args, Console(**style)) else 1

@@ -77,12 +77,12 @@ def reported(ten: np.ndarray) -> np.ndarray:
     mass, moment = ten[0], ten[1:4]
     second = np.tensordot(ten, BASIS, 1)[:3, :3] - np.outer(moment, moment) / mass
     tensor = np.trace(second) * np.eye(3) - second
-    return np.r_[mass, moment / mass, tensor[_ROWS[4:], _COLUMNS[4:]]]  # type: ignore[no-any-return]
+    return np.hstack([mass, moment / mass, tensor[_ROWS[4:], _COLUMNS[4:]]])
 
 
 def reported_slopes(ten: np.ndarray) -> np.ndarray:
     """(10, 10): a row for each parameter. A complex step is exact for a rational function."""
-    return np.array([reported(ten + 1e-100j * unit).imag for unit in np.eye(10)]) * 1e100
+    return np.array([reported(ten + 1e-100j * unit).imag * 1e100 for unit in np.eye(10)])
 
 
 def sizes(ten: np.ndarray) -> np.ndarray:

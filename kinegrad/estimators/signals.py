@@ -19,7 +19,7 @@ def element_names(s: Structure, kind: str) -> list[str]:
 
 
 def owners(s: Structure, signal: str) -> np.ndarray:
-    """The joint, actuator or sensor of each entry of "qpos", "qvel", "torque", "ctrl", "sensors"."""
+    """The joint, actuator or sensor of each entry of one of a log's signals."""
     if signal == "qpos":
         return np.searchsorted(s.jnt_qposadr, np.arange(s.nq), "right") - 1
     if signal == "sensors":

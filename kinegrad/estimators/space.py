@@ -159,7 +159,7 @@ class Space:
 
     def reported_scales(self, theta: np.ndarray) -> np.ndarray:
         """The size against which each reported value is large or small."""
-        scales = np.maximum(self._sizes, np.maximum(np.abs(theta), np.abs(self.start)))
+        scales: np.ndarray = np.maximum(self._sizes, np.maximum(np.abs(theta), np.abs(self.start)))
         for ten in self.bodies:
             scales[ten] = inertias.sizes(theta[ten])
         return scales

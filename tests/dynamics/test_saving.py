@@ -53,7 +53,8 @@ def test_a_file_keeps_its_cameras_and_finds_its_meshes(name, compiled, tmp_path)
     sys, m = edited(kg.load(m if compiled else FILES[name]), m)
     d = mujoco.MjData(m)
     mujoco.mj_resetDataKeyframe(m, d, 0)
-    assert (d := stepped(m, d, 200)).ncon
+    d = stepped(m, d, 200)
+    assert d.ncon
     saved = assert_same_motion(saving.save(sys, tmp_path / "a.xml", "a -- b"), m, d)
     assert compiled or (saved.ncam, saved.nlight, saved.nmat) == (m.ncam, m.nlight, m.nmat)
 

@@ -36,8 +36,8 @@ def scene():
           <body name="hand" pos=".2 0 .1"><joint name="ball" type="ball" damping=".01"/>
             <geom name="palm" type="capsule" size=".02 .05" pos=".03 0 0" euler="30 60 0"/>
             <site name="imu" pos=".02 .03 0" euler="10 20 30"/></body></body></body></worldbody>
-      <tendon><fixed name="t"><joint joint="hinge" coef=".5"/><joint joint="slide" coef="2"/></fixed>
-      </tendon><actuator><position name="a" joint="hinge" kp="3" gear="2"/></actuator>
+      <tendon><fixed name="t"><joint joint="hinge" coef=".5"/><joint joint="slide" coef="2"/>
+      </fixed></tendon><actuator><position name="a" joint="hinge" kp="3" gear="2"/></actuator>
       <sensor>{"".join(sensors)}<jointpos joint="hinge"/><jointvel name="rate" joint="slide"/>
         <ballquat joint="ball"/><ballangvel joint="ball"/><tendonpos tendon="t"/>
         <tendonvel tendon="t"/><actuatorpos actuator="a"/><actuatorvel actuator="a"/>

@@ -127,7 +127,7 @@ def test_intervals_cover_the_truth_even_if_residuals_are_correlated(fault):
 def test_a_chaotic_free_swing_leaves_the_scale_of_mass_open(tmp_path):
     m, time = two_links(), np.arange(0, 6, 0.004)
     m.dof_damping, m.dof_armature = [0.004, 0.001], 0
-    qpos, qvel, _ = record(m, np.zeros((len(time), 2)), [2.8, 0.5])
+    qpos = record(m, np.zeros((len(time), 2)), [2.8, 0.5])[0]
     noisy = qpos + np.random.default_rng(0).normal(0, 2e-3, qpos.shape)
     guess = kg.load(m).replace(body_ipos=1.3 * m.body_ipos, body_inertia=0.7 * m.body_inertia)
     fit = sysid.fit(guess, sysid.Log(time, noisy), [sysid.inertia(), "dof_damping"])

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -17,9 +18,9 @@ def symmetric(matrix: Array) -> Array:
 def root(covariance: Array) -> Array:
     """A lower Cholesky factor. It is scaled first, so that rounding and exact zeros do no harm."""
     std = jnp.sqrt(jnp.maximum(jnp.diag(covariance), 1e-30))
-    jitter = 10 * len(std) * jnp.finfo(std.dtype).eps * jnp.eye(len(std))
+    jitter = 10 * len(std) * float(np.finfo(std.dtype).eps) * jnp.eye(len(std))
     unit = jnp.where(jnp.eye(len(std), dtype=bool), 1.0, covariance / std / std[:, None])
-    return std[:, None] * jnp.linalg.cholesky(unit + jitter)
+    return jnp.multiply(std[:, None], jnp.linalg.cholesky(unit + jitter))
 
 
 def over(matrix: Array, covariance: Array) -> Array:
@@ -33,7 +34,7 @@ def linearized(function: Callable[[Array], tuple[Array, Any]], size: int) -> tup
 
 
 def condition(
-    covariance: Array, slope: Array, surprise: Array, noise: Array, outliers: float | None
+    covariance: Array, slope: Array, surprise: Array, noise: Any, outliers: float | None
 ) -> tuple[Array, Array, Array]:
     """The change of the mean, the covariance, and the mean squared surprise, after a measurement.
 

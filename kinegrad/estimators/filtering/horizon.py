@@ -69,7 +69,7 @@ class MHE(Filter):
         super()._check(belief)
         checks.check_type("belief.memory", belief.memory, _Window, "this filter's start(state)")
 
-    def _transition(self, point: Point, following: Point, moves: Array) -> tuple[Array, ...]:
+    def _transition(self, point: Point, following: Point, moves: Array) -> tuple[Any, ...]:
         """A linear model about two points: its slope, its offset and its noise."""
         process = self._process
         slope, reached = motion_slope(process, point, following.state.ctrl)
@@ -108,7 +108,7 @@ class MHE(Filter):
         )
         slope, point = motion_slope(process, belief.point, ctrl)
         new = point, jnp.full_like(w.ys[0], jnp.nan), jnp.array(True)
-        window = _Window(*_shifted(w[:3], new), process.move(second, mean), arrival)
+        window = _Window._make([*_shifted(w[:3], new), process.move(second, mean), arrival])
         covariance = gaussians.symmetric(slope @ belief.covariance @ slope.T) + self._wander
         return Belief(*point, covariance, belief.innovation, window)
 
@@ -132,7 +132,8 @@ class MHE(Filter):
             return Point(states, process.bounded(parameters)), outcome
 
         points, outcomes = jax.lax.scan(iterate, w.points, length=self.iterations)
-        return Belief(*_at(points, -1), *_at(outcomes, -1), w._replace(points=points))
+        (state, parameters), (covariance, innovation) = _at((points, outcomes), -1)
+        return Belief(state, parameters, covariance, innovation, w._replace(points=points))
 
 
 MHE.__doc__ = f"{MHE.__doc__}\n    {Filter.__doc__}"

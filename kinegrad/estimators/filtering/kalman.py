@@ -59,7 +59,9 @@ class _Kalman(Filter):
             )
             return self._moved(belief, change, gaussians.symmetric(covariance)), later
 
-        return jax.lax.scan(backward, *jax.lax.scan(forward, belief, (ctrls, ys)), reverse=True)[1]
+        last, stored = jax.lax.scan(forward, belief, (ctrls, ys))
+        smoothed: Belief = jax.lax.scan(backward, last, stored, reverse=True)[1]
+        return smoothed
 
     def _predict(self, belief: Belief, ctrl: Array) -> Belief:
         return self._propagate(belief, ctrl)[0]
@@ -104,7 +106,7 @@ class UKF(_Kalman):
     """
 
     def _points(self, belief: Belief) -> tuple[Array, Point, float]:
-        """The offsets (2 n + 1, n), of which the first is zero, the points, and each one's weight."""
+        """The offsets (2 n + 1, n), of which the first is zero, the points, and their weight."""
         reach = min(self._process.size, 9)
         spokes = np.sqrt(reach).item() * gaussians.root(belief.covariance).T
         offsets = jnp.vstack([0 * spokes[0], spokes, -spokes])

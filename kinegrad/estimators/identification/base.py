@@ -38,10 +38,8 @@ class Regressor(NamedTuple):
 
 
 def random_motion(sys: System, count: int) -> Motion:
-    qpos, qvel, qacc = np.random.default_rng(0).normal(
-        0, [[[1.5]], [[1]], [[3]]], (3, count, sys.nv)
-    )
-    return Motion(qpos, qvel, qacc, np.zeros((count, sys.nu)))
+    qpos, qvel, qacc = np.random.default_rng(0).normal(size=(3, count, sys.nv))
+    return Motion(1.5 * qpos, qvel, 3 * qacc, np.zeros((count, sys.nu)))
 
 
 def regressor(sys: System, qpos: ArrayLike, qvel: ArrayLike, qacc: ArrayLike) -> Regressor:
@@ -55,7 +53,10 @@ def regressor(sys: System, qpos: ArrayLike, qvel: ArrayLike, qacc: ArrayLike) ->
         shape = (*checks.as_array("qpos", qpos).shape[:-1], sys.nv)
         named: dict[str, Any] = {"qpos": qpos, "qvel": qvel, "qacc": qacc}
         given = [np.reshape(checks.as_floats(k, x, shape), (-1, sys.nv)) for k, x in named.items()]
-        own, generic = Motion(*given, np.zeros((len(given[0]), sys.nu))), random_motion(sys, 100)
+        own, generic = (
+            Motion._make([*given, np.zeros((len(given[0]), sys.nu))]),
+            random_motion(sys, 100),
+        )
         motion = Motion(*map(np.concatenate, zip(generic, own, strict=True)))
         model, theta = shooting.simulated(space, True), space.start
         slopes = regression.torque_slopes(

@@ -55,7 +55,7 @@ def _run(sys: System, wiring: Wiring, rest: State, given: Given, carried: Any) -
         return (following, {name: after[name] for name in carried}), rows(outputs, wiring.outputs)
 
     def step(carry: Any, pushed: Array) -> Any:
-        return jax.vmap(advance)(*carry, pushed)
+        return jax.vmap(advance)(carry[0], carry[1], pushed)
 
     (ends, carried), outputs = jax.lax.scan(
         step, (given.starts, carried), given.inputs.swapaxes(0, 1)
@@ -76,7 +76,7 @@ def _tangent_block(
 
     moving = given._replace(inputs=None) if tangents.inputs is None else given
     column = functools.partial(jax.jvp, run, (moving,), has_aux=True)
-    (ends, _), pushed, following = jax.vmap(column, ((Given(0, 1, 1),),), (None, 1, None))(
+    (ends, _), pushed, following = jax.vmap(column, ((Given._make([0, 1, 1]),),), (None, 1, None))(
         (tangents,)
     )
     return ends, following, pushed

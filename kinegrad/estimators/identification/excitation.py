@@ -30,7 +30,7 @@ from kinegrad.estimators.unknowns import Unknown
 
 _SLIDING = 0.1  # friction is smoothed over this speed, so that it has a gradient
 _PER_PERIOD, _FADE = 16, 0.1  # samples of the fastest harmonic; the share of the time for each fade
-_AIM, _PENALTY = 0.96, 2e3  # the share of a limit beyond which the design pays, and how much
+_AIM, _PENALTY = 0.96, 2e4  # the share of a limit beyond which the design pays, and how much
 
 
 class Excitation(NamedTuple):
@@ -64,12 +64,11 @@ def _waves(time: np.ndarray, seconds: float, harmonics: int) -> Array:
         orders = np.arange(1, harmonics + 1)
         angles = 2 * np.pi * orders * t / seconds
         waves = jnp.concatenate([jnp.ones(1), jnp.sin(angles) / orders, jnp.cos(angles) / orders])
-        return x**3 * (10 - 15 * x + 6 * x * x) * waves
+        return jnp.multiply(x**3 * (10 - 15 * x + 6 * x * x), waves)
 
     rate = jax.jacfwd(series)
-    return jax.jit(jax.vmap(lambda t: jnp.stack([series(t), rate(t), jax.jacfwd(rate)(t)]), 0, 1))(
-        time
-    )  # type: ignore[no-any-return]
+    stacked = jax.vmap(lambda t: jnp.stack([series(t), rate(t), jax.jacfwd(rate)(t)]), 0, 1)
+    return jnp.asarray(jax.jit(stacked)(time))
 
 
 def _motion(sys: System, limits: _Limits, waves: Array, weights: Any) -> Motion:
@@ -88,12 +87,12 @@ def _usage(constraint: Any, sys: System, limits: _Limits, waves: Array, weights:
     torque = regression.needed_torque(sys, {}, motion, _SLIDING)
     shares = [jnp.abs(motion.qvel) / limits.speed, jnp.abs(torque) / limits.torque]
     if constraint:
-        each = jax.vmap(lambda q, v: jnp.ravel(constraint(sys, sys.state(qpos=q, qvel=v))))
+        each: Any = jax.vmap(lambda q, v: jnp.ravel(constraint(sys, sys.state(qpos=q, qvel=v))))
         shares.append(1 + each(motion.qpos, motion.qvel))
     return jnp.hstack(shares), motion, torque
 
 
-def _log_variance(sys: System, fields: Any, slopes: Any, noise: Array, motion: Motion) -> Array:
+def _log_variance(sys: System, motion: Motion, fields: Any, slopes: Any, noise: Array) -> Array:
     rows = (regression.torque_slopes(sys, fields, slopes, motion, _SLIDING) / noise).reshape(
         len(next(iter(slopes.values()))), -1
     )
@@ -108,10 +107,8 @@ def _objective(
     constraint: Any, weights: Any, sys: System, limits: _Limits, waves: Array, model: Any
 ) -> Any:
     shares, motion, _ = _usage(constraint, sys, limits, waves, weights)
-    variance = _log_variance(sys, *model, motion)
-    return variance + _PENALTY * jnp.sum(jax.nn.relu(shares - _AIM) ** 2) / len(
-        shares
-    ) * 10, variance
+    variance = _log_variance(sys, motion, *model)
+    return variance + _PENALTY * jnp.sum(jax.nn.relu(shares - _AIM) ** 2) / len(shares), variance
 
 
 def _limits(sys: System, start: State, ranges: Any, speed: Any, torque: Any) -> _Limits:
@@ -207,9 +204,8 @@ def excite(
         _, motion, torque = usage(weights)
         if len(sys.structure.contact_pairs):
             _warn_of_contact(sys, motion.qpos)
-    return Excitation(
-        time, *map(np.asarray, (*motion[:3], torque)), float(np.exp((before - after) / 2))
-    )
+    qpos, qvel, qacc, torque = map(np.asarray, (*motion[:3], torque))
+    return Excitation(time, qpos, qvel, qacc, torque, float(np.exp((before - after) / 2)))
 
 
 def _revealed(sys: System, space: Space, torque: np.ndarray) -> tuple[Any, ...]:
@@ -237,14 +233,14 @@ def _within_limits(usage: Any, weights: np.ndarray, each_joint: bool) -> np.ndar
         low, high = (middle, high) if np.max(usage(middle * weights)[0]) <= 1 else (low, middle)
         if low == 1:
             break
-    return low * weights
+    return np.asarray(low * weights)
 
 
 def _warn_of_contact(sys: System, qpos: Array) -> None:
     touching = jax.jit(jax.vmap(lambda q: contacts(sys, sys.state(qpos=q)).active.any()))(qpos)
     if np.any(touching):
         message = (
-            f"The designed motion is in contact for {np.mean(touching):.0%} of the time. Do not run "
-            "it on a robot: give narrower ranges, or a constraint."
+            f"The designed motion is in contact for {np.mean(touching):.0%} of the time. Do not "
+            "run it on a robot: give narrower ranges, or a constraint."
         )
         warnings.warn(message, KinegradWarning, stacklevel=3)

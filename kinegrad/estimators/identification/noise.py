@@ -75,7 +75,7 @@ class Weighing:
         """
         white, lasting = np.zeros((2, len(logs), len(self.given)))
         for log in np.unique(logs):
-            own = np.flatnonzero(logs == log)
+            own = np.flatnonzero(logs == log).tolist()
             white[own], lasting[own] = self._variances(np.concatenate([residuals[k] for k in own]))
             if lasting[own].any() and len(own) > 1:
                 each = np.array([self._variances(residuals[k])[1] for k in own])

@@ -1,8 +1,8 @@
 """Priors, bounds and physical consistency, and the step that keeps to them.
 
 An inertia carries the divergence tr(R⁻¹ J) - log det(R⁻¹ J) - n of its pseudo-inertia J from a
-reference R (Lee, Wensing and Park, 2020). It is the user's prior, or else so weak that it only keeps
-J possible and holds what the data leave open near R.
+reference R (Lee, Wensing and Park, 2020). It is the user's prior, or else so weak that it only
+keeps J possible and holds what the data leave open near R.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class Penalties:
         return self.expand(theta, self.weights * [bool(cone.prior) for cone in self.cones])[1]
 
     def step(self, theta: np.ndarray, hessian: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """Minimise the quadratic model and the penalties within the bounds, along a central path."""
+        """Minimise the quadratic model and the penalties within bounds, on a central path."""
         space, step = self.space, np.zeros_like(theta)
         low = np.maximum(space.low, np.where(space.positive, _SHRINK * theta, -np.inf)) - theta
         high = space.high - theta
@@ -104,7 +104,7 @@ class Penalties:
 def _bounded_step(
     hessian: np.ndarray, gradient: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> np.ndarray:
-    """The x in [low, high] that minimises x.H.x / 2 + g.x, by active sets. The bounds admit zero."""
+    """The x in [low, high] that minimises x.H.x / 2 + g.x. The bounds must admit zero."""
     x, scale = np.zeros_like(gradient), np.diag(hessian) ** -0.5
     scaled = hessian * np.outer(scale, scale) + 1e-13 * np.eye(len(x))
 

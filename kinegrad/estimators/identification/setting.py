@@ -61,7 +61,7 @@ def _overruns(sys: System, data: Data) -> Iterator[tuple[int, float, float]]:
                 np.quantile(values, [0.005, 0.995]),
             )
             if max(low - least, most - high) > _BEYOND_LIMIT * min(high - low, 1.0):
-                yield joint, values.min(), values.max()
+                yield int(joint), values.min(), values.max()
 
 
 def _doubts(sys: System, data: Data) -> Iterator[str]:

@@ -97,7 +97,7 @@ class Shooting:
         for four in self.data.quaternions:
             agree = np.sum(predicted[:, four] * measured[:, four], 1, keepdims=True)
             measured[:, four] *= np.where(agree < 0, -1, 1)
-        return np.where(np.abs(predicted) < 1e100, predicted, np.inf) - measured
+        return np.asarray(np.where(np.abs(predicted) < 1e100, predicted, np.inf) - measured)
 
     def jacobians(self, theta: np.ndarray, starts: np.ndarray) -> Iterator[np.ndarray]:
         simulator, s = (

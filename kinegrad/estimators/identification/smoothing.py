@@ -1,7 +1,7 @@
 """A problem's residuals and slopes, averaged over a small neighbourhood.
 
-A body that slides or rattles on MuJoCo's contacts hops chaotically. The exact Jacobian then describes
-changes far below the noise, and a fit stalls. The secant over a visible change follows the trend.
+A body that slides or rattles on MuJoCo's contacts hops chaotically. The exact Jacobian then holds
+only far below the noise, and a fit stalls. The secant over a visible change follows the trend.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class Smoothed:
     def _samples(
         self, theta: np.ndarray, starts: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each window, the residuals (columns, 2, samples, channels), and the columns' spans."""
+        """For each window, the residuals (columns, 2, samples, channels), and each one's span."""
         ends = [self._ends(theta, k) for k in range(len(theta))]
         spans = np.r_[[np.sum(high - low) for high, low in ends], 2 * self._reach]
         for rows, part in self._parts:

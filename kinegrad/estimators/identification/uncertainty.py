@@ -1,8 +1,8 @@
 """Standard errors that allow for correlated residuals, and the directions that the data leave open.
 
 Each variance is the larger of two sandwich estimates. One takes each channel's residuals for a
-first-order autoregression. The other assumes nothing within long blocks of windows, and measures how
-the blocks disagree (Bell and McCaffrey, 2002).
+first-order autoregression. The other assumes nothing within long blocks of windows, and measures
+how the blocks disagree (Bell and McCaffrey, 2002).
 """
 
 from __future__ import annotations

@@ -81,7 +81,7 @@ def moved(s: Structure, starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
     starts = starts + np.einsum("wij,wj->wi", start_basis(s, starts), steps)
     quats = starts[:, s.topology.quat_qpos]
     starts[:, s.topology.quat_qpos] = quats / np.linalg.norm(quats, axis=-1, keepdims=True)
-    return starts
+    return np.asarray(starts)
 
 
 def _coordinates(s: Structure, data: Data) -> np.ndarray:
@@ -94,7 +94,7 @@ def _coordinates(s: Structure, data: Data) -> np.ndarray:
         elif kind in (Sensor.JOINTVEL, Sensor.BALLANGVEL):
             first = s.nq + s.jnt_dofadr[s.sensor_objid[k]]
         direct += [-1] * size if first is None else range(first, first + size)
-    return np.array(direct)[data.outputs]
+    return np.take(direct, data.outputs)
 
 
 def guess_starts(sys: System, data: Data, windows: Sequence[Window]) -> np.ndarray:

@@ -62,7 +62,7 @@ class Numbers:
             ) from None
         if mark and (mark in text) and (self.given or not _EITHER.fullmatch(text)):
             self.decimal = self.decimal or mark
-        if mark != self.decimal and self.decimal or (self.decimal == "," and "." in digits):
+        if (mark != self.decimal and self.decimal) or (self.decimal == "," and "." in digits):
             raise self._mixed(where)
         return value
 

@@ -100,7 +100,7 @@ def _seconds(path: Path, values: np.ndarray, stated: str | None, given: str | No
     factor = headers.SECONDS[headers.plain(given or stated or "s")]
     if factor != headers.SECONDS.get(stated or "", factor):
         raise FileError(f"'{path}' gives its time in {stated}, but time_unit is '{given}'.")
-    return values * factor if factor >= 1 else values / round(1 / factor)
+    return np.asarray(values * factor if factor >= 1 else values / round(1 / factor))
 
 
 def _read_text(

@@ -1,0 +1,97 @@
+"""Recovery, coverage and designed excitation in simulation with noise, and reading long logs."""
+
+import argparse
+import sys
+import tempfile
+import time
+import tracemalloc
+
+import numpy as np
+import simulated_arm as arm
+
+import kinegrad as kg
+from kinegrad import sysid
+
+SECONDS, SEEDS, TRIALS = 4.0, range(5), 100
+PARAMS = arm.PAYLOAD_AND_FRICTION
+
+
+def experiment(seed, **options):
+    guess = kg.load(arm.arm_spec(true=False))
+    motion = sysid.excite(guess, PARAMS, seconds=SECONDS, seed=seed, **options)
+    return guess, arm.follow(arm.arm_spec(true=True).compile(), motion)
+
+
+def coverage():
+    guess, log = experiment(0)
+    fits = (sysid.fit(guess, arm.noisy(log, seed), PARAMS) for seed in range(TRIALS))
+    values, std, truth = np.moveaxis([arm.payload_and_friction(fit) for fit in fits], 1, 0)
+    worst, covered = (
+        np.abs(values / truth - 1).max(),
+        np.mean(np.abs(values - truth) < 1.96 * std, 0),
+    )
+    yield f"payload and friction: the largest error of {TRIALS} fits is {worst:.2%}", worst < 0.02
+    shown = f"{covered.mean():.1%} of all, and {covered.min():.0%} to {covered.max():.0%} of each"
+    yield f"95% intervals cover {shown}", 0.9 <= covered.min() <= covered.max() <= 0.99
+
+
+def excitation():
+    """The error is the RMS over all 24 values, each against its size."""
+    true = kg.load(arm.arm_spec(true=True))
+    mass, centre, moments = true.body_mass[-1], true.body_ipos[-1], true.body_inertia[-1]
+    truth = np.r_[mass, centre, moments, 0, 0, 0, arm.FRICTION, arm.DAMPING]
+    sizes = np.r_[mass, [np.linalg.norm(centre)] * 3, [moments.sum() / 2] * 6, truth[10:]]
+    errors = []
+    for options in ({"iterations": 0}, {}):
+        runs = ((*experiment(seed, **options), seed) for seed in SEEDS)
+        fits = (
+            sysid.fit(guess, arm.noisy(log, (seed, k)), PARAMS)
+            for guess, log, seed in runs
+            for k in range(2)
+        )
+        errors.append(
+            np.sqrt(np.mean([((list(fit.values.values()) - truth) / sizes) ** 2 for fit in fits]))
+        )
+    yield (
+        "error: {:.2%} from random motions, {:.2%} from designed ones".format(*errors),
+        errors[1] < errors[0] / 2,
+    )
+
+
+def box():
+    logs = arm.throws(0.3)
+    errors = [arm.fit_box(logs, seed).values["geom_friction"][0] / 0.3 - 1 for seed in SEEDS]
+    yield (
+        f"a sliding box's friction is off by {min(errors):.2%} to {max(errors):.2%}",
+        np.abs(errors).max() < 0.02,
+    )
+
+
+def reading():
+    costs = []
+    for rows in (100_000, 1_000_000):
+        table = np.c_[np.arange(rows) / 1000, np.random.default_rng(0).normal(size=(rows, 6))]
+        with tempfile.NamedTemporaryFile(suffix=".csv") as file:
+            np.savetxt(
+                file.name, table, "%.6f", ",", header="time,qpos0,qpos1,qvel0,qvel1,ctrl0,ctrl1"
+            )
+            began, _ = time.perf_counter(), sysid.read_log(file.name)
+            seconds = time.perf_counter() - began
+            tracemalloc.start()
+            sysid.read_log(file.name)
+            costs.append((seconds, tracemalloc.get_traced_memory()[1] / 1e6))
+            tracemalloc.stop()
+    shown = "{:.2f} s and {:.0f} MB for 100,000 rows of 7, {:.2f} s and {:.0f} MB for a million"
+    yield shown.format(*np.ravel(costs)), np.all(np.divide(*costs[::-1]) < 13)
+
+
+if __name__ == "__main__":
+    cases = {case.__name__: case for case in (coverage, excitation, box, reading)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=cases, nargs="+", default=cases)
+    missed = False
+    for name in parser.parse_args().only:
+        for line, met in cases[name]():
+            print(line + ", **missed**" * (not met), flush=True)
+            missed |= not met
+    sys.exit(missed)
