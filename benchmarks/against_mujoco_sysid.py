@@ -90,7 +90,7 @@ def theirs(spec, log, exact):
     for name in LINKS:
         add("body", name, "mass", 0.05, 20)
         add("body", name, "ipos", -1, 1)
-    bounds = {"mass_bound_mult": np.array([0.1, 10.0])}
+    bounds = dict.fromkeys(["mass_bound_mult", "stretch_bound_mult"], np.array([0.1, 10.0]))
     params.add(peer.body_inertia_param(spec, model, "payload", peer.InertiaType.Pseudo, **bounds))
 
     def sequence(rows):
@@ -113,8 +113,8 @@ def theirs(spec, log, exact):
         modify_residual=in_deviations,
         resample_true=False,
     )
-    truth = arm.arm_spec(true=True)
-    check = residual(params.as_vector(), params, build_model=lambda *_: sensing(truth).compile())[0]
+    truth = sensing(arm.arm_spec(true=True)).compile()
+    check = residual(params.as_vector(), params, build_model=lambda *_: truth)[0]
     assert 0.9 < np.std(check) < 1.1, "the true model must leave only the noise"
     began, history = time.perf_counter(), []
 

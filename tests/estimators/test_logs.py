@@ -51,6 +51,7 @@ FORMS = {
     "row of units": timed("time", ["0", "250", "500"]).replace("u\n", "u\nms,rad,rad,Nm\n"),
     "millimetres": "time,q1 (mm),q2,u\n0,1500,-0.25,1e-5\n0.25,1125,2,1200.5\n0.5,-3000,0.5,7\n",
     "dates": timed("time", DATES),
+    "dates under units": timed("time", DATES).replace("u\n", "u\n,rad,rad,Nm\n"),
     "dates with spaces": timed("time", [date.replace("T", " ") for date in DATES], " "),
 }
 
@@ -101,7 +102,7 @@ def test_columns_by_number_by_convention_by_joint_and_from_an_archive(tmp_path):
         (CLEAN.replace("1.125", "fault"), "line 3, column 'q1'.*not a number"),
         (CLEAN.replace("q2", "q3"), "line 1: No column called 'q2'"),
         ("time,Q1,q2,u,Q1\n0,1,2,3,4\n", "several columns"),
-        (timed("time", ["01/02/2024 10:00"] * 3), "line 2.*not a number"),
+        (timed("time", ["01/02/2024 10:00"] * 3), "line 2.*ISO dates"),
         (timed("time", [*DATES[:2], "5"]), "line 4.*ISO date"),
         (timed("time [ticks]", "012"), "unknown unit"),
         ("time,q1,q2,u\n", "no rows"),
@@ -121,6 +122,8 @@ def test_options_settle_what_a_file_leaves_open(tmp_path):
         assert (log.time[1], log.qpos[1, 0]) == (0.5, value)
     with pytest.raises(kg.FileError, match="in ms, but time_unit"):
         read(tmp_path, FORMS["unit in brackets"], **COLUMNS, time_unit="s")
+    with pytest.warns(kg.KinegradWarning, match="a time or an input is missing"):
+        assert len(read(tmp_path, CLEAN.replace("\n0.25", "\n#DIV/0!")).segments) == 2
     with pytest.warns(kg.KinegradWarning, match="cut short"):
         assert_is_the_table(read(tmp_path, CLEAN + "0.75,1"))
 

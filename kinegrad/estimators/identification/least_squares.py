@@ -175,13 +175,13 @@ def minimize(
     tolerance: the saving, as a share of the cost, below which to stop. A step that is well inside
         a standard error always stops it.
     """
-    penalties = None if space is None else Penalties(space, at.theta)
     at.status = Status.MAX_ITERATIONS
 
     def cost_of(at: Point) -> float:
         return weighing.cost(at.residuals, noise) + (penalties.cost(at.theta) if penalties else 0.0)
 
     for _ in range(iterations):
+        penalties = None if space is None else Penalties(space, at.theta)
         noise = weighing.deviations(at.residuals, problem.logs)
         cost, jacobians = cost_of(at), problem.jacobians(at.theta, at.starts)
         if cost == np.inf or not (normal := normal_equations(jacobians, at, weighing, noise)):

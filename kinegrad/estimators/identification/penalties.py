@@ -19,7 +19,10 @@ _SHRINK = 0.1  # the least share of a positive value that a step keeps
 
 class Penalties:
     def __init__(self, space: Space, theta: np.ndarray) -> None:
-        """Without a prior, a reference lies midway to `theta`, so a poor guess causes no bias."""
+        """Without a prior, a reference lies midway to `theta`, so a poor guess causes no bias.
+
+        Renewed at each iteration, that makes the penalty grow only as the logarithm of a change.
+        """
         self.space, self.cones = space, space.cones
         self.weights = np.array([cone.prior**-2 if cone.prior else WEAK for cone in self.cones])
         self._bases = []  # in coordinates in which the reference is the identity
@@ -77,13 +80,17 @@ class Penalties:
             change = _bounded_step(hessian + curvature, slope, low - step, high - step)
             return change, -float(slope @ change)
 
-        change, saving = newton(step, 0.0)
         if not self.cones:
-            return change
-        extra = saving / (40 * len(self.cones))
+            return newton(step, 0.0)[0]
+        # Newton's method jams at the edge of a cone, so the path starts well inside.
+        prior = np.diag(space.prior_weight)
+        extra = -float(gradient @ _bounded_step(hessian + prior, gradient, low, high))
+        extra /= 10 * len(self.cones)
+        for cone in self.cones if extra >= WEAK else ():
+            step[cone.places] = (space.start - theta)[cone.places] / 4
         while True:
             extra = 0.0 if extra < WEAK else extra
-            for _ in range(8 if extra else 40):
+            for _ in range(40):
                 (change, saving), present = newton(step, extra), value(step, extra)
                 if saving < (extra or 0.01 * WEAK):
                     break
@@ -98,7 +105,7 @@ class Penalties:
                 step = step + length * change
             if not extra:
                 return step
-            extra /= 30
+            extra /= 10
 
 
 def _bounded_step(

@@ -11,7 +11,9 @@ import numpy as np
 
 from kinegrad.errors import FileError
 
-_MISSING = {"", "-", "--", "na", "n/a", "#n/a", "null", "none", "-nan(ind)", "nan(ind)"}
+SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!")
+_MISSING = {"", "-", "--", "na", "n/a", "null", "none", "nan", "-nan(ind)", "nan(ind)"}
+_MISSING |= {error.casefold() for error in SPREADSHEET_ERRORS}
 _GROUPS = {",": re.compile(r"[+-]?[1-9]\d{0,2}(?:[. ']\d{3})+(?:,\d*)?")}
 _GROUPS["."] = re.compile(r"[+-]?[1-9]\d{0,2}(?:[, ']\d{3})+(?:\.\d*)?")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # a decimal, or thousands
@@ -57,9 +59,10 @@ class Numbers:
         try:
             value = float(digits.replace(",", ".") if mark == "," and "." not in digits else digits)
         except ValueError:
-            raise FileError(
-                f"{where} is not a number. Correct it, or leave the cell empty."
-            ) from None
+            advice = "Correct it, or leave the cell empty."
+            if re.search(r"\d:\d", text):
+                advice = "Give times as numbers, or as ISO dates such as 2024-03-01T12:00:00.250."
+            raise FileError(f"{where} is not a number. {advice}") from None
         if mark and (mark in text) and (self.given or not _EITHER.fullmatch(text)):
             self.decimal = self.decimal or mark
         if (mark != self.decimal and self.decimal) or (self.decimal == "," and "." in digits):
@@ -103,6 +106,10 @@ class Numbers:
 
 def is_date(cell: str) -> bool:
     return bool(_DATE.fullmatch(cell.strip()))
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().casefold() in _MISSING
 
 
 def is_number(cell: str) -> bool:

@@ -73,6 +73,11 @@ def _is_data(row: list[str]) -> bool:
     return sum(cells.is_number(x) or cells.is_date(x) for x in row) >= max(len(row) / 2, 2)
 
 
+def _are_units(row: list[str]) -> bool:
+    numeric = any(cells.is_number(x) or cells.is_date(x) for x in row)
+    return not numeric and not all(map(cells.is_missing, row))
+
+
 def _find_header(
     name: str, top: list[Line], wanted: Callable[[Sequence[str]], list[Column]]
 ) -> tuple[int, str, list[str]]:
@@ -129,11 +134,11 @@ def _read(
         width -= 1
     units = [headers.split_unit(label)[1] for label in labels]
 
-    numbers, values, dated, short = cells.Numbers(name, decimal), array("d"), False, ""
+    numbers, values, dated, short = cells.Numbers(name, decimal), array("d"), None, ""
     for number, line in itertools.chain(top[start:], lines):
         bare = line.strip()
         if not bare.strip(f'{separator}"\x1a ') or (
-            bare.startswith(_COMMENTS) and not bare.startswith("#N/A")
+            bare.startswith(_COMMENTS) and not bare.startswith(cells.SPREADSHEET_ERRORS)
         ):
             continue
         if short:
@@ -151,14 +156,15 @@ def _read(
         picked = [row[k] for k in chosen]
         if picked[0].strip(" \ufeff") == labels[0] and not labels[0].isdigit():
             continue  # the header again, where files were joined
-        if not values:
-            if headers.plain(picked[0]).strip("[]()") in headers.SECONDS:
-                units = [headers.plain(cell).strip("[]()") for cell in picked]
-                continue
+        if not values and _are_units(picked):
+            stated = (headers.plain(cell).strip("[]()-") for cell in picked)
+            units = [new or old for new, old in zip(stated, units, strict=True)]
+            continue
+        if dated is None and not cells.is_missing(picked[0]):
             dated = cells.is_date(picked[0])
         if dated:
             values.append(numbers.date(picked[0], number))
-        values.extend(numbers.row(picked[dated:], number, labels[dated:]))
+        values.extend(numbers.row(picked[bool(dated) :], number, labels[bool(dated) :]))
     numbers.check()
     if not values:
         raise FileError(f"{name} has no rows of numbers.")
