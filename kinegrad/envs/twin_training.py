@@ -70,7 +70,7 @@ TRAINING: dict[str, dict[str, Any]] = {
     "Swimmer-v5": _task(None, 500_000, horizon=64, discount=0.999, trace=1.0, short_episodes=0),
     "Hopper-v5": _task(_hopper, 2_000_000, **_BIPED),
     "Walker2d-v5": _task(_walker, 3_000_000, **_BIPED),
-    "HalfCheetah-v5": _task(_cheetah, 2_000_000, **_CHAOTIC, discount=0.97, noise=0.5),
+    "HalfCheetah-v5": _task(_cheetah, 3_000_000, **_CHAOTIC, discount=0.97, noise=0.5),
     # The networks leave out the forces and inertias that follow positions and velocities.
     "Ant-v5": _task(
         _ant, 1_200_000, inputs=27, horizon=8, noise=0.25, entropy=0.03, short_episodes=0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import scipy.linalg
 from jax.typing import ArrayLike
@@ -47,7 +46,7 @@ def regressor(sys: System, qpos: ArrayLike, qvel: ArrayLike, qacc: ArrayLike) ->
 
     qpos, qvel, qacc: (..., nv). Springs and bodies without a joint are left out.
     """
-    with jax.enable_x64(True):
+    with setting.on_host():
         space = Space(setting.in_float64(sys), ARM_PARAMS)
         regression.check_arm(space, "regressor")
         shape = (*checks.as_array("qpos", qpos).shape[:-1], sys.nv)

@@ -166,7 +166,7 @@ def excite(
     seconds = checks.above_zero("seconds", seconds)
     harmonics = max(round(seconds * checks.above_zero("max_frequency", max_frequency)), 1)
     iterations = iterations and checks.positive_integer("iterations", iterations)
-    with jax.enable_x64(True):
+    with setting.on_host():
         space = Space(sys := setting.in_float64(sys), params)
         regression.check_arm(space, "excite")
         start = sys.state(0 if sys.nkey else None) if start is None else start

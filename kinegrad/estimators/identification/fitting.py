@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from kinegrad import checks
@@ -50,7 +49,7 @@ def fit(
     max_iterations = checks.positive_integer("max_iterations", max_iterations)
     if callback is not None and not (callable(callback) and checks.accepts(callback, 1)):
         raise ArgumentError("callback must be a function of one argument, a dictionary.")
-    with jax.enable_x64(True):
+    with setting.on_host():
         space, data, mended = setting.prepare(sys, logs, params)
         weighing = Weighing.of(data.names, data.quaternions, loss, noise)
         model = shooting.simulated(space, data.by_torque)

@@ -177,7 +177,7 @@ def regress(
     cutoff [Hz]: of the low-pass filter, above the motion and below most of the noise.
     """
     cutoff = checks.above_zero("cutoff", cutoff)
-    with jax.enable_x64(True):
+    with setting.on_host():
         space, data, mended = setting.prepare(sys, logs, params)
         check_arm(space, "regress")
         if not np.isin(np.arange(sys.nq), data.outputs).all():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.dynamics.simulation import check_system
@@ -22,8 +24,15 @@ from kinegrad.estimators.space import Space
 _BEYOND_LIMIT = 0.25  # of a range, or in radians if that is less
 
 
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """In float64, and with one thread of BLAS, whose others would spin on the kernels' cores."""
+    with jax.enable_x64(True), threadpool_limits(1, "blas"):
+        yield
+
+
 def in_float64(sys: System) -> System:
-    """Call it with x64 on."""
+    """Call it `on_host`."""
     check_system(sys)
     if any(map(is_tracer, jax.tree.leaves(sys))):
         raise ArgumentError("Identification runs on the host. Call it outside jit, vmap and grad.")

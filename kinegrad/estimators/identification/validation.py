@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from kinegrad.estimators.identification import least_squares, shooting, windows
+from kinegrad.estimators.identification import least_squares, setting, shooting, windows
 from kinegrad.estimators.identification.least_squares import Point
 from kinegrad.estimators.identification.noise import Weighing
 from kinegrad.estimators.logs.tracks import Data
@@ -47,7 +46,7 @@ class Validation:
 
 
 def validate(space: Space, theta: np.ndarray, data: Data, horizon: float) -> Validation:
-    with jax.enable_x64(True):
+    with setting.on_host():
         model = shooting.simulated(space, data.by_torque)
         cut = windows.cut(data, horizon, model.timestep)
         sizes = [min(max(len(w.time) // _HEAD, 4), len(w.time) // 2) for w in cut]
