@@ -53,7 +53,7 @@ def excitation():
             np.sqrt(np.mean([((list(fit.values.values()) - truth) / sizes) ** 2 for fit in fits]))
         )
     yield (
-        "error: {:.2%} from random motions, {:.2%} from designed ones".format(*errors),
+        "error: {:.3%} from random motions, {:.3%} from designed ones".format(*errors),
         errors[1] < errors[0] / 2,
     )
 

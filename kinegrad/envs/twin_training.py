@@ -65,7 +65,7 @@ _BIPED = {"trace": 0.95, "noise": 0.5, "entropy": 0.03, "short_episodes": 0}
 _CHAOTIC = {"horizon": 8, "trace": 0.8, "hidden": (128, 128), "short_episodes": 0}
 TRAINING: dict[str, dict[str, Any]] = {
     "InvertedPendulum-v5": _task(_pendulum, 100_000, noise=0.1),
-    "InvertedDoublePendulum-v5": _task(None, 500_000, noise=0.1, short_episodes=0.75),
+    "InvertedDoublePendulum-v5": _task(None, 1_000_000, noise=0.1, short_episodes=0.75),
     "Reacher-v5": _task(None, 500_000, noise=0.05, discount=0.98, short_episodes=0),
     "Swimmer-v5": _task(None, 500_000, horizon=64, discount=0.999, trace=1.0, short_episodes=0),
     "Hopper-v5": _task(_hopper, 2_000_000, **_BIPED),

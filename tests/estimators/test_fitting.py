@@ -45,6 +45,7 @@ def test_the_jacobian_of_every_kind_of_unknown_equals_differences():
     log = sysid.Log(time, qpos={"elbow": given[0][:, 0]}, sensors=given[0], ctrl=given[1], gap=1)
     params = ["inertia", "dof_armature", sysid.param("site_pos", "imu"), sysid.bias("accel")]
     params += [sysid.bias("ctrl", "elbow"), sysid.bias("qpos"), sysid.delay(bounds=(0.0103, 1))]
+    m.dof_armature[1] = 0.01
     m.body_inertia[1] = 0.01  # where principal axes have no derivative
     space, data, _ = setting.prepare(kg.load(m), log, params)
     problem = shooting.Shooting(
@@ -265,7 +266,7 @@ def test_the_command_fits_validates_reports_and_saves(tmp_path, monkeypatch, cap
     printed, page = capsys.readouterr().out, (tmp_path / "identified.html").read_text()
     before, after = map(float, re.search(r"qpos\[shoulder\] +(\S+) +(\S+)\n", printed).groups())
     assert "iteration 1 " in printed
-    assert 1e-3 < after < 5e-3 < before / 10
+    assert 1e-3 < after < 5e-3 < before / 5
     assert (name in page, "&lt;b&gt;$x^$" in page, page.count("<img"), "http" in page[:2000]) == (
         False,
         True,

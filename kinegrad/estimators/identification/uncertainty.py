@@ -1,8 +1,9 @@
 """Standard errors that allow for correlated residuals, and the directions that the data leave open.
 
-Each variance is the larger of two sandwich estimates. One takes each channel's residuals for a
+There are two sandwich estimates of each variance. One takes each channel's residuals for a
 first-order autoregression. The other assumes nothing within long blocks of windows, and measures
-how the blocks disagree (Bell and McCaffrey, 2002).
+how the blocks disagree (Bell and McCaffrey, 2002). The larger counts, unless the residuals are white
+and it is larger only by chance.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ class _Sums(NamedTuple):
     scores: np.ndarray  # (blocks, P)
     meat: np.ndarray  # (P, P): the covariance of the whole score, under the autoregression
     spent: int  # degrees of freedom, on the starts
+    correlated: bool  # whether any channel's residuals are, by more than chance
 
 
 def _sums(problem: Problem, at: Point, weighing: Weighing, basis: np.ndarray) -> _Sums:
@@ -71,7 +73,8 @@ def _sums(problem: Problem, at: Point, weighing: Weighing, basis: np.ndarray) ->
             shaped[:, 1:, c] *= np.sqrt(1 - memory[c] ** 2)
         free = np.multiply(shaped, np.sqrt(variance), out=shaped).reshape(count, -1)
         meat += free @ free.T
-    return _Sums(basis @ hessians @ basis.T, scores @ basis.T, basis @ meat @ basis.T, spent)
+    sums = basis @ hessians @ basis.T, scores @ basis.T, basis @ meat @ basis.T
+    return _Sums(*sums, spent, bool(np.any(memory > 4 / np.sqrt(counts))))
 
 
 def _split(hessian: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray]:
@@ -94,7 +97,11 @@ def _covariance(
         leverage, axes = np.linalg.eigh(share := root.T @ hessian @ root)
         pull = axes.T @ (root.T @ score - share @ centre) / np.sqrt(np.maximum(1 - leverage, 0.05))
         disagreement = disagreement + (root @ axes @ pull) ** 2 * (len(sums.scores) > 1)
-    return covariance, np.maximum(np.diag(covariance), disagreement), unseen
+    modelled = np.maximum(np.diag(covariance), 1e-300)
+    excess, chance = disagreement / modelled - 1, np.sqrt(2 / len(sums.scores))
+    credible = (excess.mean() > 2 * chance / np.sqrt(len(excess))) | (excess > 4 * chance)
+    credible |= sums.correlated
+    return covariance, np.where(credible, np.maximum(modelled, disagreement), modelled), unseen
 
 
 def _readable(directions: np.ndarray, least: float) -> np.ndarray:
