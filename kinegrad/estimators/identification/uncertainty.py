@@ -2,8 +2,8 @@
 
 There are two sandwich estimates of each variance. One takes each channel's residuals for a
 first-order autoregression. The other assumes nothing within long blocks of windows, and measures
-how the blocks disagree (Bell and McCaffrey, 2002). The larger counts, unless the residuals are white
-and it is larger only by chance.
+how the blocks disagree (Bell and McCaffrey, 2002). It rests on few numbers, so it is widened as
+Student's t would be. It counts where it is larger, unless white residuals explain that by chance.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 import scipy.signal
+import scipy.special
 
 from kinegrad.estimators.identification.least_squares import Point, Problem
 from kinegrad.estimators.identification.noise import Weighing, loss_terms, standardized
@@ -92,16 +93,20 @@ def _covariance(
     inverse = root @ root.T
     covariance = root @ (root.T @ (inflation * sums.meat + prior) @ root) @ root.T
     disagreement = np.einsum("ij,jk,ik->i", inverse, prior, inverse)
+    stated, shares = disagreement, []
     centre = root.T @ sums.scores.sum(0)  # which is not zero where a bound or a prior holds a value
     for hessian, score in zip(sums.hessians, sums.scores, strict=True):
         leverage, axes = np.linalg.eigh(share := root.T @ hessian @ root)
         pull = axes.T @ (root.T @ score - share @ centre) / np.sqrt(np.maximum(1 - leverage, 0.05))
         disagreement = disagreement + (root @ axes @ pull) ** 2 * (len(sums.scores) > 1)
+        shares.append(np.sum(root @ share * root, 1) + 1e-150)
+    freedom = np.maximum(np.sum(shares, 0) ** 2 / np.sum(np.square(shares), 0) - 1, 2)
+    widened = stated + (disagreement - stated) * (scipy.special.stdtrit(freedom, 0.975) / 1.96) ** 2
     modelled = np.maximum(np.diag(covariance), 1e-300)
     excess, chance = disagreement / modelled - 1, np.sqrt(2 / len(sums.scores))
     credible = (excess.mean() > 2 * chance / np.sqrt(len(excess))) | (excess > 4 * chance)
     credible |= sums.correlated
-    return covariance, np.where(credible, np.maximum(modelled, disagreement), modelled), unseen
+    return covariance, np.where(credible, np.maximum(modelled, widened), modelled), unseen
 
 
 def _readable(directions: np.ndarray, least: float) -> np.ndarray:
