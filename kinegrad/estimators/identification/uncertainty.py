@@ -103,9 +103,8 @@ def _covariance(
     freedom = np.maximum(np.sum(shares, 0) ** 2 / np.sum(np.square(shares), 0) - 1, 2)
     widened = stated + (disagreement - stated) * (scipy.special.stdtrit(freedom, 0.975) / 1.96) ** 2
     modelled = np.maximum(np.diag(covariance), 1e-300)
-    excess, chance = disagreement / modelled - 1, np.sqrt(2 / len(sums.scores))
-    credible = (excess.mean() > 2 * chance / np.sqrt(len(excess))) | (excess > 4 * chance)
-    credible |= sums.correlated
+    by_chance = modelled * scipy.special.chdtri(freedom, 1e-3) / freedom
+    credible = sums.correlated | (disagreement > by_chance)
     return covariance, np.where(credible, np.maximum(modelled, widened), modelled), unseen
 
 
