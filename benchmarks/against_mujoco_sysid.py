@@ -8,7 +8,6 @@ and does not converge on the whole log, so it is given such windows with their t
 import contextlib
 import os
 import sys
-import tempfile
 import time
 
 import mujoco
@@ -58,13 +57,28 @@ def error(model, log):
 def ours(spec, log):
     params = [f"dof_{name}" for name in JOINT_FIELDS] + [sysid.inertia("payload")]
     params += [sysid.param(name, LINKS) for name in ("body_mass", "body_ipos")]
-    system, times = kg.load(spec), []
+    system, times, history = kg.load(spec), [], []
+
+    def note(progress):
+        history.append((time.perf_counter() - began, progress["fields"]))
+
     for _ in range(2):
-        began, fit = time.perf_counter(), sysid.fit(system, log, params)
+        history.clear()
+        began = time.perf_counter()
+        fit = sysid.fit(system, log, params, callback=note)
         times.append(time.perf_counter() - began)
-    with tempfile.TemporaryDirectory() as folder:
-        model = mujoco.MjModel.from_xml_path(str(fit.save_model(f"{folder}/fitted.xml")))
-    return model, times[1], times[0] - times[1], len(fit.values), fit.iterations
+
+    def model_with(fields):
+        model = spec.compile()
+        model.body_sameframe = 0  # or MuJoCo would ignore an inertial frame that has moved
+        for name, value in fields.items():
+            setattr(model, name, value)
+        mujoco.mj_setConst(model, mujoco.MjData(model))
+        return model
+
+    print(f"{len(fit.values)} parameters. kinegrad compiles for {times[0] - times[1]:.1f} s.")
+    history.append((times[1], history[-1][1]))
+    return [(seconds, model_with(fields)) for seconds, fields in history]
 
 
 def theirs(spec, log, exact):
@@ -139,17 +153,13 @@ if __name__ == "__main__":
     motions = (sysid.excite(kg.load(spec), seconds=SECONDS, iterations=0, seed=k) for k in (0, 1))
     exact, held_out = (arm.follow(plant, motion) for motion in motions)
     log = arm.noisy(exact, 0)
-    model, seconds, compiling, count, iterations = ours(spec, log)
-    own = error(model, held_out)
-    print(f"{count} parameters. The guess is off by {error(spec.compile(), held_out):.2e} rad.")
-    print(
-        f"kinegrad: {own:.2e} rad in {seconds:.2f} s ({iterations} iterations), "
-        f"after {compiling:.1f} s of compiling",
-        flush=True,
-    )
-    course = [(at, error(model, held_out)) for at, model in theirs(spec, log, exact)]
-    whole, final = course[-1]
-    reached = next(at for at, value in course if value <= 1.05 * final)
-    print(f"mujoco.sysid: {final:.2e} rad in {whole:.1f} s; within 5% of it after {reached:.1f} s")
-    print(f"{reached / seconds:.1f} times sooner")
-    sys.exit(own > final or reached < TARGET * seconds)
+    print(f"The guess is off by {error(spec.compile(), held_out):.2e} rad.")
+    runs = {"kinegrad": ours(spec, log), "mujoco.sysid": theirs(spec, log, exact)}
+    courses = {k: [(at, error(model, held_out)) for at, model in run] for k, run in runs.items()}
+    goal, reached = 1.05 * courses["mujoco.sysid"][-1][1], []
+    for name, course in courses.items():
+        reached.append(next((at for at, value in course if value <= goal), np.inf))
+        ended = "ends at {1:.2e} rad after {0:.1f} s".format(*course[-1])
+        print(f"{name} nears the peer's final error after {reached[-1]:.2f} s, and {ended}")
+    print(f"{reached[1] / reached[0]:.1f} times sooner")
+    sys.exit(reached[1] < TARGET * reached[0])

@@ -66,7 +66,10 @@ def load(code: bytes, symbols: list[str], export: bool = False) -> list[int]:
     """The addresses of `symbols` in an object file. If exported, later files may call them."""
     with LOCK:
         llvm = _llvm()
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(host()))
+        # llvmlite's memory manager keeps the sections together. LLVM's own may put them over 2 GB
+        # apart in a large process, which 32-bit offsets cannot span, and then it aborts.
+        empty, machine = llvm.parse_assembly(""), _target_machine(host())
+        engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         addresses = [engine.get_function_address(name) for name in symbols]

@@ -43,7 +43,8 @@ def fit(
     loss: "squared", or "huber" or "cauchy" for logs with outliers.
     noise: the deviation of a signal, such as `{"qpos": 1e-3}`. By default, estimated.
     max_iterations: on the longest windows.
-    callback: gets the `iteration`, the `window` [s] and each channel's `rms`, after each iteration.
+    callback: after each iteration, gets the `iteration`, the `window` [s], each channel's `rms`,
+        and the `fields` so far, as for `sys.replace`.
     """
     window = checks.above_zero("window", window)
     max_iterations = checks.positive_integer("max_iterations", max_iterations)
@@ -61,7 +62,8 @@ def fit(
             def report(at: Point, seconds: float = seconds) -> None:
                 if callback:
                     rms = dict(zip(data.names, windows.rms(data, at.residuals), strict=True))
-                    callback({"iteration": at.iterations, "window": seconds, "rms": rms})
+                    progress = {"iteration": at.iterations, "window": seconds, "rms": rms}
+                    callback(progress | {"fields": space.fields(at.theta)})
 
             keys, last = [(id(w.track), w.rows.start) for w in cut], seconds == window
             fresh = [w for w, key in zip(cut, keys, strict=True) if key not in known]
