@@ -56,6 +56,9 @@ def _target_machine(target: Target) -> Any:
 
 def assemble(text: str, target: Target) -> bytes:
     """An object file. The graph is already simplified, so only the code generator runs."""
+    # The loader reserves whole pages for what a file declares, and forgets its table of outside
+    # functions. One writable word gives that table a page.
+    text += "\n@spare_page = global i64 1\n"
     with LOCK, _llvm().parse_assembly(text) as module, _target_machine(target) as machine:
         module.verify()
         module.triple = target.triple
