@@ -19,6 +19,7 @@ EXAMPLES = {
     **{"go2_stand": GO2, "go2_trot": GO2, "go2_estimation": GO2},
     **{"h1_push": H1, "ur5e_obstacle": UR5E},
     **dict.fromkeys(["cheetah_sprint", "acrobot_swing_up", "quadrotor_flip"]),
+    **dict.fromkeys(["push_block", "lift_cube", "rough_ground"]),
 }
 CASES = (*EXAMPLES, "recover_weights", "iteration", "memory")
 

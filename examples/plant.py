@@ -33,10 +33,11 @@ def start(model, rng, pose, noise=0.02):
     return data
 
 
-def run(controller, sys, model, data, seconds, *, period=0.02, latency=0.0, push=None):
+def run(controller, sys, model, data, seconds, *, period=0.02, latency=0.0, push=None, **task):
     """Replan every `period` seconds, and apply the plan's feedback once between replannings.
 
     Each control reaches the plant `latency` seconds after the measurement that it answers.
+    `task` goes to the controller's first call, as in `cost=...`.
     """
     controller.reset()
     steps = max(1, round(period / 2 / model.opt.timestep))
@@ -47,7 +48,7 @@ def run(controller, sys, model, data, seconds, *, period=0.02, latency=0.0, push
             state = sys.state(qpos=data.qpos.copy(), qvel=data.qvel.copy(), time=data.time)
             if k % (2 * steps) == 0:
                 began = time.perf_counter()
-                ctrl = controller(state)
+                ctrl = controller(state, **({} if k else task))
                 call_seconds.append(time.perf_counter() - began)
             else:
                 ctrl = controller.feedback(state)

@@ -4,9 +4,10 @@ import importlib
 from typing import Any
 
 from kinegrad import compiler, constraints, costs, envs, mpc, view
+from kinegrad.dynamics.contact.distances import geom_distance
 from kinegrad.dynamics.contact.reading import Contacts, contacts
 from kinegrad.dynamics.contact.softening import Softening
-from kinegrad.dynamics.loading import builtin_models, load
+from kinegrad.dynamics.loading import builtin_models, load, to_spec
 from kinegrad.dynamics.queries import (
     body_angular_velocity,
     body_orientation,
@@ -58,6 +59,7 @@ __all__ = [
     "contacts",
     "costs",
     "envs",
+    "geom_distance",
     "inverse_dynamics",
     "linearize",
     "load",
@@ -70,6 +72,7 @@ __all__ = [
     "site_position",
     "site_velocity",
     "step",
+    "to_spec",
     "view",
 ]
 

@@ -10,6 +10,7 @@ from kinegrad.control.constraint_library import (
     speed_bounds,
 )
 from kinegrad.control.constraint_terms import Constraint
+from kinegrad.control.spacing import separated as separation
 
 __all__ = [
     "Constraint",
@@ -19,5 +20,6 @@ __all__ = [
     "inequality",
     "joint_bounds",
     "reach",
+    "separation",
     "speed_bounds",
 ]

@@ -26,6 +26,7 @@ from kinegrad.control.legged_costs import (
     gait,
 )
 from kinegrad.control.references import reference
+from kinegrad.control.spacing import distance, separation
 from kinegrad.control.terms import Cost
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "center_of_mass",
     "center_of_mass_velocity",
     "control_rate",
+    "distance",
     "effort",
     "gait",
     "height",
@@ -46,6 +48,7 @@ __all__ = [
     "residual",
     "robust",
     "scalar",
+    "separation",
     "state",
     "track",
     "upright",

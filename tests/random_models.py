@@ -79,12 +79,16 @@ class Generator:
         names = [name for name, kind in self.joints if kind in ("hinge", "slide")]
         return self.rng.permutation(names)[: self.rng.integers(1, most + 1)]
 
-    def tendon(self):
-        uniform, name, joints = (
-            self.rng.uniform,
-            f"tendon{len(self.tendons)}",
-            self.scalar_joints(3),
-        )
+    def route(self):
+        """Through two or three sites, and maybe on through a pulley and two more."""
+        counts = [self.choose([2, 3]), 2][: self.choose([1, 1, 2])]
+        branches = (self.rng.permutation(self.sites)[:count] for count in counts)
+        paths = ("".join(tag("site", site=site) for site in sites) for sites in branches)
+        return tag("pulley", divisor=1.7).join(paths)
+
+    def tendon(self, spatial=False):
+        uniform, name = self.rng.uniform, f"tendon{len(self.tendons)}"
+        joints = [None] if spatial else self.scalar_joints(3)
         if not len(joints):
             return ""
         self.tendons.append(name)
@@ -99,6 +103,10 @@ class Generator:
             margin=0.1,
             actuatorfrcrange=[-1.5, 1],
         )
+        if spatial:
+            given |= self.some(0.4, springlength=[0, 0.3])  # a cable
+            given |= {"stiffness": [20, 1, 2]} if "springlength" in given else {}
+            return tag("spatial", self.route(), name=name, **given)
         path = "".join(tag("joint", joint=joint, coef=self.rng.normal()) for joint in joints)
         softness = self.softness("limit") | self.softness("friction")
         return tag("fixed", path, name=name, **given, **softness)
@@ -150,7 +158,8 @@ class Generator:
 def random_model(seed, integrator=None, bodies=(3, 1), actuators=5, coupled=False, **flags):
     """Trees of these numbers of bodies. `flags` are attributes of MJCF's flag element.
 
-    A `coupled` model also has tendons, equality constraints and a fluid.
+    A `coupled` model also has tendons, equality constraints and a fluid. If that argument is
+    "spatial", so are two more tendons.
     """
     make = Generator(seed)
     trees = "".join(make.body(count, True) for count in bodies)
@@ -163,7 +172,8 @@ def random_model(seed, integrator=None, bodies=(3, 1), actuators=5, coupled=Fals
     couplings = ""
     if coupled:
         options |= make.some(0.7, density=300, viscosity=0.5, wind=[1, -2, 0.5])
-        couplings = tag("tendon", make.tendon() + make.tendon())
+        kinds = [False, False, True, True][: 4 if coupled == "spatial" else 2]
+        couplings = tag("tendon", "".join(map(make.tendon, kinds)))
         couplings += tag("equality", make.equality() + make.equality())
     parts = [
         tag("compiler", angle="radian"),

@@ -2,13 +2,19 @@
 
 import functools
 
+import jax
+import jax.numpy as jnp
 import mujoco
 import numpy as np
 from oracle import exact
 from random_models import tag
+from scipy.spatial.transform import Rotation
+
+import kinegrad as kg
 
 KINDS = ("sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh")
 FLOOR = -64.0
+TURNS = Rotation.create_group("O")
 SIZES = ([0.125, 0.25, 0.1875], [0.0625, 0.125, 0.09375])  # exact in binary, as are the places
 PLACES = ([0, 2, 4, 8, 16, 32], [0, 1, 6, 11, 23, 44])  # along y on one body, and z on the other
 
@@ -24,10 +30,27 @@ def pebble(count, seed=0):
 
 
 @functools.cache
-def racks(cone="pyramidal"):
+def racks(multiccd="disable"):
     """A plane, and two free bodies that each carry one geom of every kind, far apart."""
-    bodies, meshes = tag("geom", type="plane", size=[1, 1, 1], pos=[0, 0, FLOOR]), ""
-    for k, vertices in enumerate([prism(4), pebble(40)]):
+    ground = tag("geom", type="plane", size=[1, 1, 1], pos=[0, 0, FLOOR])
+    return _carried(ground, "", [prism(4), pebble(40)], multiccd)
+
+
+def hills(rows=9, columns=7, size=(0.6, 0.7, 0.08, 0.2)):
+    """The asset and the geom of a rough height field."""
+    heights = np.random.default_rng(3).random(rows * columns)
+    asset = tag("hfield", name="hills", nrow=rows, ncol=columns, size=size, elevation=heights)
+    return asset, tag("geom", name="hills", type="hfield", hfield="hills")
+
+
+@functools.cache
+def rack_on_hills():
+    asset, geom = hills()
+    return _carried(geom, asset, [prism(5)], "enable")
+
+
+def _carried(bodies, meshes, hulls, multiccd):
+    for k, vertices in enumerate(hulls):
         meshes += tag("mesh", name=f"m{k}", vertex=np.ravel(vertices))
         parts = tag("freejoint") + tag("inertial", pos=[0, 0, 0], mass=2, diaginertia=[500] * 3)
         for kind, place in zip(KINDS, PLACES[k], strict=True):
@@ -36,8 +59,7 @@ def racks(cone="pyramidal"):
         bodies += tag("body", parts)
     option = tag(
         "option",
-        tag("flag", multiccd="disable"),
-        cone=cone,
+        tag("flag", multiccd=multiccd),
         ccd_tolerance=1e-12,
         ccd_iterations=500,
     )
@@ -74,3 +96,61 @@ def touching(m, geoms, rng, depth):
     apart *= 0.7 / np.linalg.norm(apart)
     gap, _, normal = distance(m, placed(m, geoms, [np.zeros(3), apart], quats), geoms)
     return placed(m, geoms, [np.zeros(3), apart - (gap + depth) * normal], quats)
+
+
+def nearly_flat(m, geoms, rng):
+    """A pose in which faces or edges of the two geoms are pressed together at a small angle."""
+    tilt = Rotation.from_rotvec(rng.normal(size=3) * 10 ** rng.uniform(-3, -0.5))
+    twist, (first, second) = (
+        Rotation.from_rotvec([0, 0, rng.uniform(0, 6)]),
+        rng.integers(24, size=2),
+    )
+    quats = [x.as_quat(scalar_first=True) for x in (TURNS[first], tilt * twist * TURNS[second])]
+    places, depth = (
+        np.array([[0, 0, 0], [*rng.uniform(-0.1, 0.1, 2), 0.6]]),
+        rng.uniform(2e-4, 3e-3),
+    )
+    for _ in range(20):
+        places[1, 2] -= distance(m, placed(m, geoms, places, quats), geoms)[0] + depth
+        places[1, 2] = max(places[1, 2], 0)
+    return placed(m, geoms, places, quats)
+
+
+def slopes_along(function, inputs, moves, h=3e-8):
+    """For a batch of `function`'s value and gradient: its slopes, and differences both ways."""
+    value, gradient = function(inputs)
+    assert all(np.isfinite(x).all() for x in gradient.values())
+    slope = sum(np.sum((gradient[k] * moves[k]).reshape(len(value), -1), 1) for k in inputs)
+    ends = (
+        (function({k: inputs[k] + x * moves[k] for k in inputs})[0] - value) / x for x in (h, -h)
+    )
+    return np.array([slope, *ends])
+
+
+def slopes_of(m):
+    """For a model of racks, a function like `slopes_along` of a step, in random directions."""
+    loaded = functools.cache(lambda: kg.load(m))
+
+    def outcome(inputs):
+        sys = loaded().replace(geom_size=inputs["size"])
+        after = kg.step(sys, sys.state(qpos=inputs["qpos"], qvel=inputs["qvel"]))
+        return jnp.sum(jnp.cos(np.arange(m.nv)) * after.qvel)
+
+    batch = jax.jit(jax.vmap(jax.value_and_grad(outcome)))
+
+    def slopes(qpos, qvel, rng, only=None):
+        loaded()
+        inputs = {"qpos": qpos, "qvel": qvel, "size": np.tile(m.geom_size, (len(qpos), 1, 1))}
+        moves = {name: rng.normal(size=x.shape) for name, x in inputs.items()}
+        moves["qpos"] *= np.resize([1, 1, 1, 0.01, 0.01, 0.01, 0.01], m.nq)  # the racks are long
+        if only is not None:
+            moves["qpos"], moves["size"] = moves["qpos"] * only, 0 * moves["size"]
+        return slopes_along(batch, inputs, moves)
+
+    return slopes
+
+
+def assert_right_where_smooth(slope, ahead, behind, share):
+    smooth = np.isclose(ahead, behind, rtol=1e-3, atol=1e-3)
+    assert smooth.mean() > share
+    np.testing.assert_allclose(slope[smooth], (ahead + behind)[smooth] / 2, rtol=1e-4, atol=1e-4)

@@ -16,6 +16,7 @@ CONTROLLED = {
     "acrobot_swing_up": None,
     "quadrotor_flip": None,
     "cheetah_sprint": None,
+    **dict.fromkeys(["push_block", "lift_cube", "rough_ground"]),
     "ur5e_obstacle": "universal_robots_ur5e/ur5e.xml",
     "go2_stand": GO2,
     "go2_trot": GO2,
@@ -41,6 +42,13 @@ def test_a_controller_does_its_task(name, example):
     module = example(name)
     path = robot(CONTROLLED[name]) if CONTROLLED[name] else module.MODEL
     passed, figures, _ = module.trial(path, *module.build(path), seed=0)
+    assert passed, figures
+
+
+def test_the_panda_reaches_past_itself_and_a_table(example):
+    module = example("panda_reach")
+    sys = module.build(module.panda_file())
+    passed, figures, _ = module.trial(sys)
     assert passed, figures
 
 

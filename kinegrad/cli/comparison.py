@@ -11,8 +11,10 @@ import jax
 import mujoco
 import numpy as np
 
-from kinegrad.dynamics.contact.keys import CONVEX, kind_of
+from kinegrad.dynamics.contact.colliders import Geom
+from kinegrad.dynamics.contact.keys import General, kind_of
 from kinegrad.dynamics.contact.pairs import enabled_pairs
+from kinegrad.dynamics.contact.reading import contacts
 from kinegrad.dynamics.loading import load
 from kinegrad.dynamics.simulation import step
 from kinegrad.dynamics.state import Flag, State
@@ -21,6 +23,8 @@ from kinegrad.dynamics.system import System
 STEP_TOLERANCE, GRADIENT_TOLERANCE = 1e-6, 1e-4
 _STEPS_BETWEEN_STATES = 5
 _GRADIENT_STATES = 5
+_OWN_CHOICE = (General.BOXES, General.CONVEX, General.TERRAIN, (Geom.CAPSULE, Geom.BOX))
+_SAME_POINT = np.repeat([1e-8, 1e-7, 1e-9], [3, 3, 1])  # position, normal and distance
 # A large difference may straddle a kink, and a small one drowns in rounding.
 _NUDGES = np.outer([1, -1], [1e-6, 1e-7, 1e-8])
 
@@ -28,7 +32,7 @@ _NUDGES = np.outer([1, -1], [1e-6, 1e-7, 1e-8])
 class Report(NamedTuple):
     states: int
     in_contact: int
-    general: int  # more states, whose contact points need not be MuJoCo's
+    general: int  # more states, whose contact points are not MuJoCo's
     overflowed: int  # states left out, because they had more contacts than slots
     step_error: float  # the largest, in any position, velocity or activation
     gradient_error: float  # the largest, relative to the derivative
@@ -85,14 +89,24 @@ class _State:
         return np.concatenate([d.qpos, d.qvel, d.act])
 
 
-def _has_other_points(m: Any, d: Any, known: _State) -> bool:
-    """Whether the general convex routine has a pair, at the first or the last stage of a step."""
+def has_same_points(sys: System, state: State, d: Any) -> bool:
+    """Whether the contacts at `state` are those of `d`, an MjData that has been evaluated there."""
+    ours, acts = jax.device_get(contacts(sys, state)), d.contact.exclude == 0
+    own = np.column_stack([ours.position, ours.normal, ours.distance])[ours.active]
+    theirs = np.column_stack([d.contact.pos, d.contact.frame[:, :3], d.contact.dist])[acts]
+    same = (np.abs(own[:, None] - theirs) < _SAME_POINT).all(2)
+    return bool(len(own) == len(theirs) and same.any(0).all() and same.any(1).all())
+
+
+def _has_other_points(sys: System, m: Any, d: Any, known: _State) -> bool:
+    """Whether a pair that need not have MuJoCo's points lacks them. Under RK4, whether it may."""
     found = []
-    for run in (mujoco.mj_forward, mujoco.mj_step):
+    for run in (mujoco.mj_step, mujoco.mj_forward):
         known.stepped(m, d, run)
-        acts = d.contact.exclude == 0
-        found += np.sort(m.geom_type[d.contact.geom[acts]]).tolist()
-    return any(kind_of(*types) == CONVEX for types in found)
+        found += np.sort(m.geom_type[d.contact.geom[d.contact.exclude == 0]]).tolist()
+    if not any(kind_of(*types) in _OWN_CHOICE for types in found):
+        return False
+    return sys.integrator == "rk4" or not has_same_points(sys, State.from_mujoco(sys, known), d)
 
 
 def _flat(state: State) -> Any:
@@ -119,7 +133,7 @@ def _gradient_error(sys: System, m: Any, states: list[Any], rng: np.random.Gener
         slope = sum(float(found[name] @ direction[name]) for name in names)
 
         moves = [{n: inputs[n] + h * direction[n] for n in names} for h in _NUDGES.ravel()]
-        if _has_other_points(m, d, known):
+        if _has_other_points(sys, m, d, known):
             ends = [_flat(step(sys, State.from_mujoco(sys, known).replace(**x))) for x in moves]
         else:
             ends = [known.stepped(m, d, **moved) for moved in moves]
@@ -142,7 +156,7 @@ def compare_steps(m: Any, collisions: str, count: int) -> tuple[list[float], int
             if found.flags & Flag.CONTACT_OVERFLOW.value:
                 continue
             usable.append(known)
-            if not _has_other_points(m, d, known):
+            if not _has_other_points(sys, m, d, known):
                 errors.append(np.abs(_flat(found) - known.stepped(m, d)).max(initial=0))
                 in_contact += d.ncon > 0
     return errors, in_contact, usable

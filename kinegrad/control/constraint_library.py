@@ -56,7 +56,7 @@ def _own(fn: Any, params: Any, is_equality: bool, final: Any) -> Constraint:
     return Constraint(name_of(fn), is_equality, bool(final), fitting[0], as_pytree(fn), params)
 
 
-def _built_in(name: str, fn: Any, params: Any, *, equal: bool = False, final: Any = False) -> Any:
+def built_in(name: str, fn: Any, params: Any, *, equal: bool = False, final: Any = False) -> Any:
     return Constraint(name, equal, bool(final), ("params",), as_pytree(fn), params)
 
 
@@ -127,7 +127,7 @@ def joint_bounds(
         if comparable and np.any(lowest > highest):
             raise ArgumentError("joint_bounds has a low above its high. Give the lower end first.")
     params = (*ends, _numbers("margin", margin, 0))
-    found: Constraint = _built_in("joint_bounds", _JointBounds(_names("joints", joints)), params)
+    found: Constraint = built_in("joint_bounds", _JointBounds(_names("joints", joints)), params)
     return found
 
 
@@ -150,7 +150,7 @@ def speed_bounds(limit: ArrayLike, *, joints: Names = None) -> Constraint:
     limit: a scalar, or one for each of those entries; infinite for no bound.
     """
     fn = _SpeedBounds(_names("joints", joints))
-    found: Constraint = _built_in("speed_bounds", fn, _numbers("limit", limit, 0))
+    found: Constraint = built_in("speed_bounds", fn, _numbers("limit", limit, 0))
     return found
 
 
@@ -166,7 +166,7 @@ def clearance(center: ArrayLike, radius: ArrayLike, *, of: Names = None) -> Cons
     checks.check_finite("radius", radii)
     if radii.ndim:
         checks.check_shape("radius", radii, centers.shape[:-1], "this center")
-    found: Constraint = _built_in("clearance", Clearance(_names("of", of)), (centers, radii))
+    found: Constraint = built_in("clearance", Clearance(_names("of", of)), (centers, radii))
     return found
 
 
@@ -179,7 +179,7 @@ def _to_within(error: Array, tolerance: Array | None) -> Array:
 
 def _at_end(name: str, fn: Any, target: Any, tolerance: Any) -> Constraint:
     band = None if tolerance is None else _numbers("tolerance", tolerance, 0)
-    found: Constraint = _built_in(name, fn, (target, band), equal=band is None, final=True)
+    found: Constraint = built_in(name, fn, (target, band), equal=band is None, final=True)
     return found
 
 

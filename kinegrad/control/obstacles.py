@@ -45,7 +45,7 @@ def _distance(kind: int, size: Array, points: Array) -> Array:
     return length(jnp.maximum(beyond, 0.0)) + jnp.minimum(beyond.max(-1), 0.0)
 
 
-def _solid_geoms(s: Structure, body: int) -> np.ndarray:
+def solid_geoms(s: Structure, body: int) -> np.ndarray:
     """A mesh that collides with nothing is only for show, unless the body has no other shape."""
     own = (s.geom_bodyid == body) & (s.geom_type >= Geom.SPHERE)
     solid = own & ((s.geom_type <= Geom.BOX) | np.isin(np.arange(s.ngeom), s.contact_pairs[:, :2]))
@@ -64,7 +64,7 @@ def _body_distances(sys: System, state: State, body: int, centers: Array) -> lis
     world_from_body = rotations.to_matrix(queries.body_orientation(sys, state, body))
     in_body = (centers - queries.body_position(sys, state, body)) @ world_from_body
     distances = []
-    for geom in _solid_geoms(s, body):
+    for geom in solid_geoms(s, body):
         body_from_geom = rotations.to_matrix(rotations.normalised(sys.geom_quat[geom]))
         in_geom = (in_body - sys.geom_pos[geom]) @ body_from_geom
         distances.append(_distance(s.geom_type[geom], sys.geom_size[geom], in_geom))

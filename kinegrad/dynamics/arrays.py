@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -37,6 +38,12 @@ def take(x: Any, index: Array) -> Array:
         jnp.asarray(x), index, keepdims=False, allow_negative_indices=False
     )
     return row
+
+
+def pick(condition: Any, yes: T, no: T) -> T:
+    """`jnp.where`, for each leaf of two pytrees."""
+    chosen: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+    return chosen
 
 
 def assemble(count: int, default: Any, *parts: tuple[np.ndarray, Array]) -> Array:
@@ -132,3 +139,16 @@ def tree_solve(matrix: Array, b: Array) -> Array:
             factor, x, left_side=True, lower=True, transpose_a=transposed
         )
     return x[::-1].reshape(b.shape)
+
+
+@jit
+def unsymmetric_solve(matrix: Array, b: Array) -> Array:
+    """Gauss's method, leaves first. Nothing is pivoted, so the diagonal must dominate enough."""
+    rest, reduced = cat(b[:, None], matrix), []
+    while len(rest):
+        reduced.append(rest[-1, :-1] * (1 / rest[-1, -1]))
+        rest = rest[:-1, :-1] - rest[:-1, -1:] * reduced[-1]
+    x = b[:0]
+    for row in reversed(reduced):
+        x = jnp.append(x, row[0] - dot(row[1:], x))
+    return x

@@ -13,9 +13,10 @@ from kinegrad.compiler import partial_jvp
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import equalities, tendons
 from kinegrad.dynamics.arrays import dot, rows, tree_solve
-from kinegrad.dynamics.kinematics import Configuration, point_jacobians
+from kinegrad.dynamics.kinematics import at_position, point_jacobians
 from kinegrad.dynamics.parameters import Model, Parameters, pinned_model
 from kinegrad.dynamics.rigid_body import mass_matrix, place_bodies
+from kinegrad.dynamics.structure import Structure
 from kinegrad.dynamics.topology import span
 
 DERIVED = ("dof_invweight0", "body_invweight0", "tendon_invweight0", "eq_data")
@@ -26,10 +27,9 @@ SOURCES = (
 )
 
 
-def at_position(model: Model, qpos: Array) -> Configuration:
-    """`qpos`, with mocap bodies where the model puts them."""
-    mocap = np.flatnonzero(model.structure.body_mocapid >= 0)
-    return Configuration(qpos, rows(model.body_pos, mocap), rows(model.body_quat, mocap))
+def sources(s: Structure) -> tuple[str, ...]:
+    """The fields from which others are derived."""
+    return SOURCES + ("site_pos",) * tendons.has_spatial(s)
 
 
 def _derive(model: Model) -> dict[str, Array]:
@@ -56,7 +56,7 @@ def _derive(model: Model) -> dict[str, Array]:
     return {
         "dof_invweight0": of_dofs,
         "body_invweight0": jnp.stack([jnp.where(point, of_point, moving), turning], 1),
-        "tendon_invweight0": along(tendons.jacobian(model)),
+        "tendon_invweight0": along(tendons.paths(model, rest).moment),
         "eq_data": equalities.settled_data(model, rest),
     }
 
@@ -71,7 +71,7 @@ def _stored(model: Model) -> dict[str, Any]:
 
 
 def _stored_tangent(args: Any, result: Any, tangents: Any) -> Any:
-    if all(getattr(tangents[0], name) is None for name in SOURCES):
+    if all(getattr(tangents[0], name) is None for name in sources(args[0].structure)):
         return dict.fromkeys(DERIVED)
     return partial_jvp(_derive, args, tangents)
 

@@ -122,17 +122,18 @@ def _range_rows(
     return [_limit_rows(s, tuning, moment, qvel, gap - margin) for moment, gap in sides]
 
 
-def _frictions(model: Model, qvel: Array) -> Iterator[Rows]:
+def _frictions(model: Model, configuration: Configuration, qvel: Array) -> Iterator[Rows]:
     s = model.structure
     tuning = Tuning(model.dof_solref, model.dof_solimp, model.dof_invweight0)
     yield _friction_rows(s, tuning, jnp.eye(s.nv), qvel, model.dof_frictionloss)
     if s.ntendon:
         tuning = Tuning(model.tendon_solref_fri, model.tendon_solimp_fri, model.tendon_invweight0)
-        yield _friction_rows(s, tuning, tendons.jacobian(model), qvel, model.tendon_frictionloss)
+        moment = tendons.paths(model, configuration).moment
+        yield _friction_rows(s, tuning, moment, qvel, model.tendon_frictionloss)
 
 
-def _limits(model: Model, qpos: Array, qvel: Array) -> Iterator[Rows]:
-    s, t = model.structure, model.structure.topology
+def _limits(model: Model, configuration: Configuration, qvel: Array) -> Iterator[Rows]:
+    s, t, qpos = model.structure, model.structure.topology, configuration.qpos
     tuning = Tuning(model.jnt_solref, model.jnt_solimp, rows(model.dof_invweight0, s.jnt_dofadr))
     if len(own := t.scalar[s.jnt_limited[t.scalar]]):
         bounds = (
@@ -151,7 +152,7 @@ def _limits(model: Model, qpos: Array, qvel: Array) -> Iterator[Rows]:
         yield _limit_rows(s, tuning.of(own), jacobian, qvel, error)
     if len(own := np.flatnonzero(s.tendon_limited)):
         tuning = Tuning(model.tendon_solref_lim, model.tendon_solimp_lim, model.tendon_invweight0)
-        extent, moment = rows(tendons.lengths(model, qpos), own), rows(tendons.jacobian(model), own)
+        extent, moment = (rows(x, own) for x in tendons.paths(model, configuration))
         bounds = extent, rows(model.tendon_range, own), rows(model.tendon_margin, own)
         yield from _range_rows(s, tuning.of(own), moment, qvel, *bounds)
 
@@ -171,8 +172,8 @@ def constraint_rows(model: Model, configuration: Configuration, qvel: Array) -> 
     s = model.structure
     kinds = {
         Disable.EQUALITY: _equalities(model, configuration, qvel),
-        Disable.FRICTIONLOSS: _frictions(model, qvel),
-        Disable.LIMIT: _limits(model, configuration.qpos, qvel),
+        Disable.FRICTIONLOSS: _frictions(model, configuration, qvel),
+        Disable.LIMIT: _limits(model, configuration, qvel),
     }
     groups = [Rows(jnp.zeros((0, s.nv)), *[jnp.zeros(0)] * 4)]
     for flag, found in kinds.items():

@@ -10,16 +10,17 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics import manifold, rotations, tendons
-from kinegrad.dynamics.arrays import cat, columns, dot, halves, length, matvec, rows
+from kinegrad.dynamics.arrays import cat, columns, dot, length, matvec, rows
 from kinegrad.dynamics.kinematics import (
     Configuration,
+    at_position,
+    ball_axis_drift,
     body_quaternions,
     kinematics,
     point_jacobians,
 )
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.structure import Equality, Structure
-from kinegrad.dynamics.topology import Joint
 
 _SITE = 6  # mjOBJ_SITE
 
@@ -40,21 +41,21 @@ def violations(model: Model, configuration: Configuration, qvel: Array) -> list[
     for kind in Equality:
         if len(own := np.flatnonzero((s.eq_type == kind) & s.eq_active0)):
             if kind in (Equality.JOINT, Equality.TENDON):
-                found.append(_couplings(model, configuration.qpos, own, kind))
+                found.append(_couplings(model, configuration, own, kind))
             else:
                 found.append(_attachments(model, configuration, qvel, own, kind))
     return found
 
 
-def _couplings(model: Model, qpos: Array, own: np.ndarray, kind: Equality) -> Violations:
+def _couplings(model: Model, at: Configuration, own: np.ndarray, kind: Equality) -> Violations:
     """One joint or tendon follows a quartic in another, or stays put if there is no other."""
     s = model.structure
     if kind == Equality.JOINT:
-        travel = rows(qpos - model.qpos0, s.jnt_qposadr)
+        travel = rows(at.qpos - model.qpos0, s.jnt_qposadr)
         moment, invweight = jnp.eye(s.nv)[s.jnt_dofadr], rows(model.dof_invweight0, s.jnt_dofadr)
     else:
-        travel = tendons.lengths(model, qpos - model.qpos0)
-        moment, invweight = tendons.jacobian(model), model.tendon_invweight0
+        (extent, moment), invweight = tendons.paths(model, at), model.tendon_invweight0
+        travel = extent - tendons.paths(model, at_position(model, model.qpos0)).length
     first, second = (
         1.0 * (ids[own, None] == np.arange(len(travel))) for ids in (s.eq_obj1id, s.eq_obj2id)
     )
@@ -114,7 +115,7 @@ def _attachments(
 
     (error, jacobian), (_, jacobian_rate) = jax.jvp(measure, (jnp.zeros(s.nv),), (qvel,))
     count = error.shape[1]
-    extra = _drift_of_ball_axes(model, configuration, qvel, bodies)
+    extra = jnp.subtract(*ball_axis_drift(s, kinematics(model, configuration), qvel, bodies))
     drift = dot(jacobian_rate, qvel) + jnp.pad(extra, ((0, 0), (0, count - 3)))
     invweight = rows(model.body_invweight0, bodies).sum(0).repeat(3, 1)[:, :count]
     return Violations(
@@ -125,19 +126,6 @@ def _attachments(
         drift.ravel(),
         invweight.ravel(),
     )
-
-
-def _drift_of_ball_axes(
-    model: Model, configuration: Configuration, qvel: Array, bodies: np.ndarray
-) -> Array:
-    """(n, 3): `mj_jacDot` moves a ball joint's axes with any slide after it in the same body."""
-    s = model.structure
-    later = (s.dof_bodyid[:, None] == s.dof_bodyid) * s.topology.carries.T
-    later *= (s.jnt_type[s.dof_jntid] == Joint.BALL)[:, None]
-    if not later.any():
-        return jnp.zeros((bodies.shape[1], 3))
-    spin, speed = halves(kinematics(model, configuration).axes * qvel[:, None])
-    return jnp.matmul(np.subtract(*s.topology.moves[bodies]), rotations.cross(later @ speed, spin))
 
 
 def settled_data(model: Model, rest: Configuration) -> Array:

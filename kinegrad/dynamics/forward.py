@@ -22,9 +22,10 @@ from kinegrad.compiler import partial_jvp
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import fluid, passive, rigid_body, solver
 from kinegrad.dynamics.actuators import Actuation, actuation
-from kinegrad.dynamics.arrays import assemble, jit, rows, tree_solve
+from kinegrad.dynamics.arrays import assemble, jit, rows, tree_solve, unsymmetric_solve
 from kinegrad.dynamics.constraints import constraint_rows
 from kinegrad.dynamics.contact import detection, response, slots
+from kinegrad.dynamics.contact.keys import is_filled
 from kinegrad.dynamics.kinematics import Configuration, Kinematics
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rigid_body import Bodies
@@ -66,7 +67,7 @@ def balance(model: Model, state: State, qacc: Array) -> Balance:
     driven, lift = drive(model, state, bodies.kin)
     force = driven.joint_force + lift + state.qfrc_applied
     dampers, damper_slope = passive.joint_dampers(model, state.qvel)
-    of_tendons, tendon_damping = passive.tendon_forces(model, state.qpos, state.qvel)
+    of_tendons, tendon_damping = passive.tendon_forces(model, configuration, state.qvel)
     drag, fluid_damping = fluid.drag(model, bodies.kin, state.qvel)
     force += passive.spring_force(model, state.qpos) + dampers + of_tendons
     force -= rigid_body.newton_euler(
@@ -74,7 +75,12 @@ def balance(model: Model, state: State, qacc: Array) -> Balance:
     )
 
     damping = jnp.zeros((s.nv, s.nv)) if _is_explicit(s) else jnp.diag(damper_slope)
-    if s.integrator == "implicitfast":
+    if s.integrator == "implicit":
+        slope = rigid_body.bias_slope(model, bodies, state.qvel)
+        damping += jnp.where(
+            s.topology.related, driven.damping + tendon_damping + fluid_damping + slope, 0.0
+        )
+    elif s.integrator == "implicitfast":
         kept = s.stored_couplings
         kept.flat[_blocks(s)] = True
         damping += jnp.where(kept, driven.damping + tendon_damping + fluid_damping, 0.0)
@@ -98,7 +104,9 @@ def _gyroscopic_damping(model: Model, bodies: Bodies, qvel: Array) -> Any:
 
 
 def _damped_solve(s: Structure, matrix: Array, force: Array) -> Array:
-    """Solve with M + h D, which is symmetric except in the blocks of lone free bodies."""
+    """Solve with M + h D. Under `implicitfast` it is symmetric, but for lone free bodies."""
+    if s.integrator == "implicit":
+        return unsymmetric_solve(matrix, force)
     dofs = s.topology.lone_free_dofs
     if s.integrator != "implicitfast" or not len(dofs):
         return tree_solve(matrix, force)
@@ -118,7 +126,7 @@ def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
     mass = rigid_body.mass_matrix(model, bodies)
     constraints = constraint_rows(model, configuration_of(state), state.qvel)
 
-    keys, overflow = jnp.zeros(0, jnp.int32), jnp.array(False)
+    keys, overflow = jnp.zeros((0, 1), jnp.int32), jnp.array(False)
     if len(s.contact_pairs):
         keys, overflow = detection.detect(model, bodies.kin)
 
@@ -130,7 +138,7 @@ def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
         return qacc, mass @ qacc
 
     qacc, total = jax.lax.cond(
-        constraints.engaged() | jnp.any(keys[:1] >= 0),
+        constraints.engaged() | jnp.any(is_filled(keys[:1])),
         constrained,
         lambda: (tree_solve(mass, force), force),
     )
@@ -179,7 +187,7 @@ def _implicit_tangent(
     rubs = [d_model.dof_frictionloss, *[d_model.tendon_frictionloss] * (s.ntendon > 0)]
     engaged = (
         constraints.engaged()
-        | jnp.any(keys[:1] >= 0)
+        | jnp.any(is_filled(keys[:1]))
         | any(tangent is not None for tangent in rubs)
     )
     d_qacc, d_constraint = jax.lax.cond(

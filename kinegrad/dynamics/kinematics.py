@@ -19,13 +19,19 @@ from kinegrad.dynamics.arrays import assemble, cat, halves, jit, matmul, matvec,
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rotations import cross
 from kinegrad.dynamics.structure import Structure
-from kinegrad.dynamics.topology import span
+from kinegrad.dynamics.topology import Joint, span
 
 
 class Configuration(NamedTuple):
     qpos: Array
     mocap_pos: Array
     mocap_quat: Array
+
+
+def at_position(model: Model, qpos: Array) -> Configuration:
+    """`qpos`, with mocap bodies where the model puts them."""
+    mocap = np.flatnonzero(model.structure.body_mocapid >= 0)
+    return Configuration(qpos, rows(model.body_pos, mocap), rows(model.body_quat, mocap))
 
 
 class Kinematics(NamedTuple):
@@ -147,6 +153,28 @@ def body_twists(s: Structure, kin: Kinematics, rates: Array) -> Array:
     """(nbody, 6): the motion of each body under these joint velocities or accelerations."""
     twists: Array = s.topology.moves @ (kin.axes * rates[:, None])
     return twists
+
+
+def spatial_accelerations(s: Structure, kin: Kinematics, qvel: Array, qacc: Array) -> Array:
+    """(nbody, 6): the rate of each body's twist."""
+    t, twist = s.topology, kin.axes * qvel[:, None]
+    (spin, speed), (angular, linear) = halves(t.carries @ twist), halves(twist)
+    drift = cat(cross(spin, angular), cross(spin, linear) + cross(speed, angular))
+    rates: Array = t.moves @ (drift + kin.axes * qacc[:, None])
+    return rates
+
+
+def ball_axis_drift(s: Structure, kin: Kinematics, qvel: Array, bodies: np.ndarray) -> Array:
+    """(..., 3): what `mj_jacDot` adds to the accelerations of points on these bodies.
+
+    It moves a ball joint's axes with any slide after it in the same body.
+    """
+    later = (s.dof_bodyid[:, None] == s.dof_bodyid) * s.topology.carries.T
+    later *= (s.jnt_type[s.dof_jntid] == Joint.BALL)[:, None]
+    if not later.any():
+        return jnp.zeros((*bodies.shape, 3))
+    spin, speed = halves(kin.axes * qvel[:, None])
+    return jnp.matmul(s.topology.moves[bodies], cross(later @ speed, spin))
 
 
 def point_jacobians(

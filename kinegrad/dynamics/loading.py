@@ -12,10 +12,10 @@ import numpy as np
 
 from kinegrad import checks
 from kinegrad.dynamics import looks
-from kinegrad.dynamics.contact import keys
-from kinegrad.dynamics.contact.hulls import hull_tables
+from kinegrad.dynamics.contact.hull_tables import hull_tables
 from kinegrad.dynamics.contact.pairs import COLLISIONS, default_max_contacts, pair_table
 from kinegrad.dynamics.parameters import FIELDS, OPTIONS, find_pins
+from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.structure import SIZES, TABLES, Structure
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError, ModelError, UnsupportedError
@@ -103,11 +103,19 @@ def load(
         noslip=bool(m.opt.noslip_iterations),
         looks=looks.of_model(m, visuals, leaves, _origin(source, m, is_urdf)),
     )
-    if not keys.all_fit(structure):
-        raise UnsupportedError(
-            f"{len(pairs):,} pairs of geoms are too many for meshes this fine. Set maxhullvert."
-        )
     return System(structure, **leaves)
+
+
+def to_spec(sys: System) -> Any:
+    """A `mujoco.MjSpec` of the system as it is now, to add a scene to and load again.
+
+    It holds the physics, and the shapes of geoms. It lacks cameras, lights, textures and the visual
+    shapes of a URDF.
+    """
+    from kinegrad.dynamics import saving
+
+    check_system(sys)
+    return saving.to_spec(sys)
 
 
 def _origin(source: Any, m: Any, is_urdf: bool) -> looks.Origin:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.dynamics import manifold, tendons
-from kinegrad.dynamics.arrays import assemble, columns, length, rows
-from kinegrad.dynamics.kinematics import Kinematics
+from kinegrad.dynamics.arrays import assemble, columns, length, pick, rows
+from kinegrad.dynamics.kinematics import Configuration, Kinematics
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rigid_body import joint_forces
 from kinegrad.dynamics.topology import span
@@ -38,19 +39,32 @@ def joint_dampers(model: Model, qvel: Array) -> tuple[Array, Array]:
     return _damper(model.dof_damping, model.dof_dampingpoly, qvel)
 
 
-def tendon_forces(model: Model, qpos: Array, qvel: Array) -> tuple[Array, Array]:
+def _cable(spring: Array, damper: Array) -> Array:
+    """The tension, which never pushes and stays under three times that of the spring alone."""
+    taut, scale = spring > 0, jnp.where(damper > 0, 2.0, 1.0)
+    size_sq = jnp.where(taut, (scale * spring) ** 2 + damper**2, 1.0)
+    return jnp.where(taut, spring * (1 + scale * damper * jax.lax.rsqrt(size_sq)), 0.0)
+
+
+def tendon_forces(model: Model, configuration: Configuration, qvel: Array) -> tuple[Array, Array]:
     """The joint force of tendons' springs and dampers, and their implicit damping (nv, nv)."""
     s = model.structure
     if not s.ntendon:
         return jnp.zeros(s.nv), jnp.zeros((s.nv, s.nv))
-    moment, extent = tendons.jacobian(model), tendons.lengths(model, qpos)
+    extent, moment = tendons.paths(model, configuration)
     low, high = columns(model.tendon_lengthspring)
     stretch = jnp.where(extent >= high, extent - high, jnp.where(extent <= low, extent - low, 0.0))
     square, cube = columns(model.tendon_stiffnesspoly)
     spring = -stretch * (model.tendon_stiffness + stretch * (square + stretch * cube))
     damper, slope = _damper(model.tendon_damping, model.tendon_dampingpoly, moment @ qvel)
+    force = spring + damper
+    if tendons.has_spatial(s):
+        pull = jnp.where(extent > high, -spring, 0.0)
+        tension, growth = jax.jvp(lambda x: _cable(pull, x), (-damper,), (slope,))
+        is_cable = ~s.is_fixed_tendon & (low == 0) & (high > 0)
+        force, slope = pick(is_cable, (-tension, growth), (force, slope))
     slope = jnp.where(tendons.spans_branches(s), 0.0, slope)
-    return (spring + damper) @ moment, (moment.T * slope) @ moment
+    return force @ moment, (moment.T * slope) @ moment
 
 
 def gravity_compensation(model: Model, kin: Kinematics) -> Array:

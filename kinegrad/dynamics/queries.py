@@ -19,9 +19,8 @@ from kinegrad import checks
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import kinematics, rigid_body, rotations
 from kinegrad.dynamics.arrays import jit, matvec, rows
-from kinegrad.dynamics.constants import at_position
 from kinegrad.dynamics.forward import configuration_of
-from kinegrad.dynamics.kinematics import Configuration
+from kinegrad.dynamics.kinematics import Configuration, at_position
 from kinegrad.dynamics.parameters import pinned_model
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.state import State, checked
@@ -143,16 +142,21 @@ class _Question(tuple[str, int, str]):
         return super().__new__(cls, (kind, index, quantity))
 
 
-@jit
-def _answer(sys: System, states: State, question: _Question) -> Array:
+def over_states(sys: System, states: State, query: Callable[[State], Array]) -> Array:
+    """`query`, mapped over any leading axes."""
+
     def one(state: State) -> Array:
-        state = checked(sys.structure, state)
-        return _evaluate(sys, configuration_of(state), state.qvel, question)
+        return query(checked(sys.structure, state))
 
     batched: Callable[[State], Array] = one
     for _ in jnp.shape(states.time):
         batched = jax.vmap(batched)
     return batched(states)
+
+
+@jit
+def _answer(sys: System, states: State, question: _Question) -> Array:
+    return over_states(sys, states, lambda x: _evaluate(sys, configuration_of(x), x.qvel, question))
 
 
 @library_kernel

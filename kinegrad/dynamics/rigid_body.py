@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,6 +17,7 @@ from kinegrad.dynamics.kinematics import (
     at_point,
     body_twists,
     kinematics,
+    spatial_accelerations,
 )
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rotations import cross, skew
@@ -44,13 +46,16 @@ def joint_forces(model: Model, kin: Kinematics, force: Array, torque: Any) -> Ar
     return dot(kin.axes, model.structure.topology.moves.T @ wrench)
 
 
-def spatial_accelerations(s: Structure, kin: Kinematics, qvel: Array, qacc: Array) -> Array:
-    """(nbody, 6): the rate of each body's twist."""
-    t, twist = s.topology, kin.axes * qvel[:, None]
-    (spin, speed), (angular, linear) = halves(t.carries @ twist), halves(twist)
-    drift = cat(cross(spin, angular), cross(spin, linear) + cross(speed, angular))
-    rates: Array = t.moves @ (drift + kin.axes * qacc[:, None])
-    return rates
+def _of_bodies(
+    model: Model, bodies: Bodies, qvel: Array, qacc: Array, external: Array, gravity: Array
+) -> Array:
+    s, (kin, inertia) = model.structure, bodies
+    omega, velocity = at_point(body_twists(s, kin, qvel), kin.com)
+    alpha, acceleration = at_point(spatial_accelerations(s, kin, qvel, qacc), kin.com)
+    force = model.body_mass[:, None] * (acceleration + cross(omega, velocity) - gravity)
+    torque = matvec(inertia, alpha) + cross(omega, matvec(inertia, omega))
+    push, twist_on = halves(external)
+    return joint_forces(model, kin, force - push, torque - twist_on)
 
 
 @jit
@@ -58,15 +63,18 @@ def newton_euler(
     model: Model, bodies: Bodies, qvel: Array, qacc: Array, external: Array, gravity: Array
 ) -> Array:
     """The joint forces that give `qacc`, beside gravity and `external` (as `xfrc_applied`)."""
-    s, (kin, inertia) = model.structure, bodies
-    omega, velocity = at_point(body_twists(s, kin, qvel), kin.com)
-    alpha, acceleration = at_point(spatial_accelerations(s, kin, qvel, qacc), kin.com)
-    force = model.body_mass[:, None] * (acceleration + cross(omega, velocity) - gravity)
-    torque = matvec(inertia, alpha) + cross(omega, matvec(inertia, omega))
-    push, twist_on = halves(external)
-    return (
-        joint_forces(model, kin, force - push, torque - twist_on) + tendons.armature(model) @ qacc
-    )
+    force = _of_bodies(model, bodies, qvel, qacc, external, gravity)
+    if tendons.has_spatial(model.structure):
+        force += tendons.armature_bias(model, bodies.kin, qvel)
+    return force + tendons.armature(model, bodies.kin) @ qacc
+
+
+@jit
+def bias_slope(model: Model, bodies: Bodies, qvel: Array) -> Array:
+    """(nv, nv): the derivative in velocity of the Coriolis and centripetal forces."""
+    rest = jnp.zeros_like(qvel), jnp.zeros((model.structure.nbody, 6)), jnp.zeros(3)
+    slope: Array = jax.jacfwd(_of_bodies, 2)(model, bodies, qvel, *rest)
+    return slope
 
 
 def mass_times(model: Model, bodies: Bodies, qacc: Array) -> Array:
@@ -93,7 +101,9 @@ def mass_matrix(model: Model, bodies: Bodies) -> Array:
         matvec(inertia, angular) + cross(moment, linear),
         mass[:, None] * linear + cross(angular, moment),
     )
-    return _from_momenta(model.structure, bodies.kin, momentum) + tendons.armature(model)
+    return _from_momenta(model.structure, bodies.kin, momentum) + tendons.armature(
+        model, bodies.kin
+    )
 
 
 def _from_momenta(s: Structure, kin: Kinematics, momentum: Array) -> Array:

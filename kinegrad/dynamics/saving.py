@@ -19,6 +19,7 @@ from kinegrad import archives
 from kinegrad.dynamics import rebuilding, support
 from kinegrad.dynamics.constants import DERIVED
 from kinegrad.dynamics.contact.pairs import pair_table
+from kinegrad.dynamics.looks import Origin
 from kinegrad.dynamics.parameters import FIELDS, OPTIONS
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ModelError
@@ -27,11 +28,15 @@ _WRITTEN = tuple(name for name in FIELDS if name not in DERIVED or name == "eq_d
 _SHAPE_INERTIA = ("body_mass", "body_i", "geom_pos", "geom_quat", "geom_size")  # prefixes
 
 
-def save(sys: System, path: Path, comment: str = "") -> Path:
-    archives.check_destination(path, "model.xml")
+def _origin(sys: System) -> Origin:
     if sys.structure.looks is None or (sys.softening and not sys.softening.derivatives_only):
         raise ModelError("MJCF cannot hold a softened model. Use sys.replace(softening=None).")
-    loaded, source = sys.structure.looks.origin
+    return sys.structure.looks.origin
+
+
+def save(sys: System, path: Path, comment: str = "") -> Path:
+    archives.check_destination(path, "model.xml")
+    loaded, source = _origin(sys)
     wanted, text = copy.copy(loaded), None
     changed = _apply(sys, wanted)
     if source is not None:
@@ -44,6 +49,14 @@ def save(sys: System, path: Path, comment: str = "") -> Path:
     with archives.replacing(path) as file:
         file.write(text.encode())
     return path
+
+
+def to_spec(sys: System) -> Any:
+    wanted = copy.copy(_origin(sys).model)
+    _apply(sys, wanted)
+    spec = rebuilding.spec_of(wanted)
+    _exclude_unused_pairs(sys, spec, wanted)
+    return spec
 
 
 def _field(m: Any, name: str) -> Any:

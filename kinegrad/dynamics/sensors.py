@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.compiler.api import library_kernel
-from kinegrad.dynamics import forward, kinematics, rigid_body, rotations, tendons
+from kinegrad.dynamics import forward, kinematics, rotations, tendons
 from kinegrad.dynamics.arrays import clamp, jit, matvec
 from kinegrad.dynamics.constants import resolve
 from kinegrad.dynamics.contact import touch
@@ -69,7 +69,7 @@ def choose(s: Structure, sensors: Any) -> Chosen:
         elif s.sensor_history[k, 0]:
             what = "has a delay or an interval, a feature"
         elif kind in (Sensor.TENDONPOS, Sensor.TENDONVEL):
-            what = "" if s.is_fixed_tendon[s.sensor_objid[k]] else "is on a spatial tendon, a part"
+            what = "" if s.is_plain_tendon[s.sensor_objid[k]] else "is on a wrapped tendon, a part"
         if what:
             raise UnsupportedError(
                 f"The sensor '{s.names['sensor'][k] or k}' {what} that kinegrad cannot read. Name "
@@ -152,7 +152,7 @@ class _Scene:
 
     @cached_property
     def accelerations(self) -> Array:
-        return rigid_body.spatial_accelerations(self.s, self.kin, self.state.qvel, self.qacc)
+        return kinematics.spatial_accelerations(self.s, self.kin, self.state.qvel, self.qacc)
 
     def frame(self, kind: int, index: int) -> _Frame:
         body, point, turn, local = index, jnp.zeros(3), jnp.array(rotations.IDENTITY), jnp.eye(3)
@@ -178,9 +178,9 @@ class _Scene:
             case Sensor.JOINTACTFRC:
                 return forward.drive(model, state, self.kin)[0].joint_force[s.jnt_dofadr[index]]
             case Sensor.TENDONPOS:
-                return tendons.lengths(model, state.qpos)[index]
+                return tendons.paths(model, self.configuration).length[index]
             case Sensor.TENDONVEL:
-                return tendons.jacobian(model)[index] @ state.qvel
+                return tendons.paths(model, self.configuration).moment[index] @ state.qvel
             case Sensor.ACTUATORPOS | Sensor.ACTUATORVEL:
                 length, moment = transmissions(model, self.configuration, self.kin)
                 return length[index] if kind == Sensor.ACTUATORPOS else moment[index] @ state.qvel

@@ -17,8 +17,8 @@ from kinegrad.dynamics.contact.softening import Softening
 from kinegrad.dynamics.looks import Looks
 from kinegrad.dynamics.topology import Topology
 
-_FIXED_TENDON = 0
-INTEGRATORS = ("euler", "implicitfast", "rk4")
+_FIXED_TENDON, _SPATIAL_TENDON = 0, 1
+INTEGRATORS = ("euler", "implicit", "implicitfast", "rk4")
 SIZES = (
     "nq",
     "nv",
@@ -46,6 +46,8 @@ TABLES = (
     *("geom_type", "geom_bodyid", "geom_priority", "body_rootid", "site_type", "site_size"),
     *("sensor_type", "sensor_objtype", "sensor_objid", "sensor_reftype", "sensor_refid"),
     *("sensor_dim", "sensor_cutoff", "sensor_noise", "sensor_history"),
+    *("geom_dataid", "hfield_size", "hfield_nrow", "hfield_ncol", "hfield_adr", "hfield_data"),
+    *("mesh_vert", "mesh_vertadr", "mesh_vertnum", "wrap_type", "wrap_capstan"),
 )
 
 
@@ -66,6 +68,7 @@ class Disable(IntFlag):
     ACTUATION = 2048
     REFSAFE = 4096
     EULERDAMP = 32768
+    MULTICCD = 524288
 
 
 class Transmission(IntEnum):
@@ -73,6 +76,12 @@ class Transmission(IntEnum):
     JOINTINPARENT = 1
     TENDON = 3
     SITE = 4
+
+
+class Wrap(IntEnum):
+    JOINT = 1
+    PULLEY = 2
+    SITE = 3
 
 
 class Equality(IntEnum):
@@ -87,6 +96,14 @@ class Activation(IntEnum):
     INTEGRATOR = 1
     FILTER = 2
     FILTEREXACT = 3
+
+
+def plain_tendons(m: Any) -> np.ndarray:
+    """(ntendon,), for an MjModel or a `Structure`: those with no wrapping and no capstan."""
+    other = ~np.isin(m.wrap_type, list(Wrap)) | (m.wrap_capstan != 0)
+    owners = np.repeat(np.arange(m.ntendon), m.tendon_num)[other]
+    plain: np.ndarray = ~np.isin(np.arange(m.ntendon), owners) & (m.tendon_type <= _SPATIAL_TENDON)
+    return plain
 
 
 @jax.tree_util.register_static
@@ -160,6 +177,15 @@ class Structure:
     def is_fixed_tendon(self) -> np.ndarray:
         fixed: np.ndarray = self.tendon_type == _FIXED_TENDON
         return fixed
+
+    @property
+    def wrap_tendon(self) -> np.ndarray:
+        """The tendon that each entry of a path belongs to."""
+        return np.repeat(np.arange(self.ntendon), self.tendon_num)
+
+    @property
+    def is_plain_tendon(self) -> np.ndarray:
+        return plain_tendons(self)
 
     @property
     def stored_couplings(self) -> np.ndarray:

@@ -10,11 +10,36 @@ import numpy as np
 
 from kinegrad.dynamics.contact.colliders import Geom
 from kinegrad.dynamics.contact.pairs import pair_table
-from kinegrad.dynamics.structure import INTEGRATORS, Activation, Disable, Equality, Transmission
+from kinegrad.dynamics.parameters import OPTIONS
+from kinegrad.dynamics.structure import (
+    INTEGRATORS,
+    Activation,
+    Disable,
+    Equality,
+    Transmission,
+    plain_tendons,
+)
+from kinegrad.dynamics.topology import Joint
 
 # Flags that concern only sensors, how MuJoCo does its work, or contacts (see `_contacts`).
-_HARMLESS_DISABLE = ("SENSOR", "MIDPHASE", "AUTORESET", "NATIVECCD", "ISLAND", "MULTICCD")
+_HARMLESS_DISABLE = ("SENSOR", "MIDPHASE", "AUTORESET", "NATIVECCD", "ISLAND")
 _HARMLESS_ENABLE = ("OVERRIDE", "ENERGY", "FWDINV", "INVDISCRETE", "SPECULATIVE", "PRIMALNOSLIP")
+# Every solver and layout of Jacobians leads to the same converged answer, so any will do.
+_CHOICES = {
+    "integrator": (mujoco.mjtIntegrator, [name.upper() for name in INTEGRATORS]),
+    "cone": (mujoco.mjtCone, ["PYRAMIDAL", "ELLIPTIC"]),
+    "solver": (mujoco.mjtSolver, ["PGS", "CG", "NEWTON"]),
+    "jacobian": (mujoco.mjtJacobian, ["DENSE", "SPARSE", "AUTO"]),
+    "fricmix": (mujoco.mjtFricMix, ["MAX", "GEOMETRIC", "MIN"]),
+    "solmix": (mujoco.mjtSolMix, ["AVERAGE", "SERIES"]),
+}
+# Those that are simulated, are judged below, or cannot change the motion. Any other is newer.
+_KNOWN_OPTIONS = {
+    *(*_CHOICES, *OPTIONS, "timestep", "disableflags", "enableflags", "disableactuator"),
+    *("iterations", "tolerance", "ls_iterations", "ls_tolerance", "ccd_iterations"),
+    *("ccd_tolerance", "noslip_iterations", "noslip_tolerance", "sdf_initpoints", "sdf_iterations"),
+    *("sleep_tolerance", "magnetic", "o_friction", "o_margin", "o_solimp", "o_solref"),
+}
 _ACTUATOR_TYPES = {
     "trntype": (mujoco.mjtTrn, [kind.name for kind in Transmission]),
     "dyntype": (mujoco.mjtDyn, [kind.name for kind in Activation]),
@@ -25,7 +50,8 @@ _ACTUATOR_TYPES = {
 
 def enum_word(enum: Any, value: int) -> str:
     """A member's name without its prefix, such as "EULER" for `mjINT_EULER`."""
-    return str(enum(int(value)).name).partition("_")[2]
+    names = {int(x): name.partition("_")[2] for name, x in enum.__members__.items() if "_" in name}
+    return names.get(int(value), f"number {value}")
 
 
 def integrator_name(m: Any) -> str:
@@ -47,8 +73,13 @@ def unsupported_features(m: Any, collisions: str) -> list[str]:
 
 
 def _options(m: Any) -> Iterator[str]:
-    if (integrator := integrator_name(m)) not in INTEGRATORS:
-        yield f'integrator="{integrator}" is not supported. Use Euler, implicitfast or RK4.'
+    for name, (enum, choices) in _CHOICES.items():
+        if (word := enum_word(enum, getattr(m.opt, name))) not in choices:
+            others = ", ".join(choices).lower()
+            yield f'{name}="{word.lower()}" is not supported. Choose from: {others}.'
+    for name in sorted({name for name in dir(m.opt) if name[0] != "_"} - _KNOWN_OPTIONS):
+        if not np.array_equal(getattr(m.opt, name), getattr(mujoco.MjOption(), name)):
+            yield f"The option {name} is not supported. Leave it at its default."
     flags = [
         (m.opt.disableflags, mujoco.mjtDisableBit, (*Disable.__members__, *_HARMLESS_DISABLE)),
         (m.opt.enableflags, mujoco.mjtEnableBit, _HARMLESS_ENABLE),
@@ -70,10 +101,10 @@ def _contacts(m: Any, collisions: str) -> Iterator[str]:
     pairs = pair_table(m, collisions)[:, :2]
     for geom in np.unique(pairs):
         kind, name = m.geom_type[geom], element(m, "geom", geom)
-        if kind not in list(Geom) or kind == Geom.HFIELD:
+        if kind not in list(Geom):
             yield (
                 f"Contact with the {enum_word(mujoco.mjtGeom, kind).lower()} {name} is not "
-                'supported. Use a plane or convex shapes, or load with collisions="none".'
+                'supported. Use convex shapes or a height field, or load with collisions="none".'
             )
         elif kind == Geom.MESH and m.mesh_graphadr[m.geom_dataid[geom]] < 0:
             yield f"The mesh {name} has no hull. Set its contype before the model is compiled."
@@ -119,6 +150,7 @@ def _elements(m: Any) -> Iterator[str]:
             m.tendon_springyield > 0,
             "has a springyield, which is not supported. Remove it.",
         ),
+        ("joint", ~np.isin(m.jnt_type, list(Joint)), "is of a type that is not supported."),
         ("flex", np.ones(m.nflex), "is not supported. Use rigid bodies."),
         ("body", m.body_plugin >= 0, "has a plugin, which is not supported. Remove the plugin."),
         ("joint", m.jnt_springyield > 0, "has a springyield, which is not supported. Remove it."),
@@ -128,15 +160,18 @@ def _elements(m: Any) -> Iterator[str]:
 
 
 def _tendons(m: Any) -> Iterator[str]:
-    """A spatial tendon that exerts no force is only a sensor or a decoration."""
+    """A tendon that exerts no force is only a sensor or a decoration."""
     fields = ["limited", "stiffness", "stiffnesspoly", "damping", "dampingpoly", "armature"]
     fields += ["frictionloss"]
     coupled = _active(m) & (m.eq_type == Equality.TENDON)
     pulled = m.actuator_trnid[m.actuator_trntype == Transmission.TENDON, 0]
     used = {*m.eq_obj1id[coupled], *m.eq_obj2id[coupled], *pulled}
-    for k in np.flatnonzero(m.tendon_type != mujoco.mjtTendon.mjTENDON_FIXED):
+    for k in np.flatnonzero(~plain_tendons(m)):
         if k in used or any(np.any(getattr(m, f"tendon_{name}")[k]) for name in fields):
-            yield f"The spatial {element(m, 'tendon', k)} is not supported. Use a fixed tendon."
+            yield (
+                f"The {element(m, 'tendon', k)} has wrapping round a geom, or capstan friction, "
+                "which is not supported. Lead it through plain sites."
+            )
 
 
 def _actuators(m: Any) -> Iterator[str]:

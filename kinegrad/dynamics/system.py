@@ -98,7 +98,7 @@ class System(Parameters):
                 dataclasses.replace(structure, pins=pins, tables=tables), options
             )
         changed = dataclasses.replace(self, structure=structure, **values)
-        if any(name in examined for name in constants.SOURCES):
+        if any(name in examined for name in constants.sources(structure)):
             changed = dataclasses.replace(changed, **constants.derive_constants(changed))
         return changed
 
@@ -109,9 +109,9 @@ class System(Parameters):
             raise ArgumentError(f"{name} is fixed at load. Edit the model and load it again.")
         if name not in FIELDS:
             raise checks.unknown_name("replaceable field", name, (*_REPLACEABLE, *_OPTIONS))
-        if name.startswith(("tendon_", "wrap_")) and not self.structure.is_fixed_tendon.all():
+        if name.startswith(("tendon_", "wrap_")) and not self.structure.is_plain_tendon.all():
             raise ArgumentError(
-                f"{name} cannot be replaced while there are spatial tendons. Remove them."
+                f"{name} cannot be replaced while a tendon wraps a geom or a capstan. Remove it."
             )
         if name.endswith("frictionloss") and self.structure.noslip:
             raise ArgumentError(f"{name} needs the option noslip_iterations set to 0 at load.")

@@ -89,8 +89,8 @@ def _tendons(
     model: Model, configuration: Configuration, kin: Kinematics, own: np.ndarray
 ) -> Transmissions:
     gear, pulled = rows(model.actuator_gear, own)[:, 0], model.structure.actuator_trnid[own, 0]
-    length = gear * rows(tendons.lengths(model, configuration.qpos), pulled)
-    return Transmissions(length, gear[:, None] * rows(tendons.jacobian(model), pulled))
+    length, moment = (rows(x, pulled) for x in tendons.paths(model, configuration))
+    return Transmissions(gear * length, gear[:, None] * moment)
 
 
 def _turning_joints(

@@ -1,29 +1,34 @@
 """General convex shapes and meshes: points against MuJoCo, and slopes against differences."""
 
-import functools
 import itertools
 
 import jax
-import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
 from oracle import assert_state_equals, centred_jacobians, exact, stepped
 from random_models import tag
 from scipy.spatial.transform import Rotation
-from shape_racks import FLOOR, KINDS, distance, geoms_of, pebble, placed, prism, racks, touching
+from shape_racks import (
+    FLOOR,
+    KINDS,
+    TURNS,
+    assert_right_where_smooth,
+    distance,
+    geoms_of,
+    pebble,
+    placed,
+    prism,
+    racks,
+    slopes_of,
+    touching,
+)
 
 import kinegrad as kg
 
 COUPLES = list(itertools.product(KINDS, repeat=2))
-TURNS = Rotation.create_group("O")
 CORNER_DOWN = Rotation.align_vectors([0, 0, -1], [1, 1, 1])[0]
 TILTS = [Rotation.identity()] * 3 + [Rotation.from_rotvec([np.pi / 4, 0, 0]), CORNER_DOWN]
-
-
-@functools.cache
-def system():
-    return kg.load(racks())
 
 
 @jax.jit
@@ -34,7 +39,8 @@ def first_contacts(sys, qpos):
 @pytest.mark.parametrize("x64", [True, False])
 def test_points_of_all_shapes_equal_mujocos(x64):
     m, rng = racks(), np.random.default_rng(0)
-    cases = [geoms_of(*kinds) for kinds in COUPLES for _ in range(20)]
+    lone = [kinds for kinds in COUPLES if {*kinds} not in ({"box"}, {"box", "capsule"})]
+    cases = [geoms_of(*kinds) for kinds in lone for _ in range(20)]
     qpos = np.array([touching(m, geoms, rng, 10 ** rng.uniform(-3, -1.7)) for geoms in cases])
     with jax.enable_x64(x64):
         found = jax.device_get(first_contacts(kg.load(m), qpos))
@@ -50,41 +56,12 @@ def test_points_of_all_shapes_equal_mujocos(x64):
     assert np.max(errors, 0)[0] < 3e-4
 
 
-def outcome(inputs):
-    sys = system().replace(geom_size=inputs["size"])
-    after = kg.step(sys, sys.state(qpos=inputs["qpos"], qvel=inputs["qvel"]))
-    return jnp.sum(jnp.cos(np.arange(12)) * after.qvel)
-
-
-values_and_gradients = jax.jit(jax.vmap(jax.value_and_grad(outcome)))
-
-
-def slopes(qpos, qvel, rng, only=None):
-    """Along random directions: the gradient, and the differences forwards and backwards."""
-    inputs = {"qpos": qpos, "qvel": qvel, "size": np.tile(racks().geom_size, (len(qpos), 1, 1))}
-    moves = {name: rng.normal(size=x.shape) for name, x in inputs.items()}
-    moves["qpos"] *= np.tile([1, 1, 1, 0.01, 0.01, 0.01, 0.01], 2)  # the racks are long
-    if only is not None:
-        moves["qpos"], moves["size"] = moves["qpos"] * only, 0 * moves["size"]
-    value, gradient = values_and_gradients(inputs)
-    assert all(np.isfinite(x).all() for x in gradient.values())
-    slope = sum(np.sum((gradient[k] * moves[k]).reshape(len(qpos), -1), 1) for k in inputs)
-
-    def difference(h):
-        moved = values_and_gradients({k: inputs[k] + h * moves[k] for k in inputs})[0]
-        return (moved - value) / h
-
-    return np.array([slope, difference(3e-8), difference(-3e-8)])
-
-
 def test_gradients_of_all_shapes_equal_differences():
     m, rng = racks(), np.random.default_rng(1)
     qpos = np.array([touching(m, geoms_of(*kinds), rng, 0.004) for kinds in COUPLES * 20])
-    slope, ahead, behind = slopes(qpos, 0.002 * rng.normal(size=(len(qpos), 12)), rng)
+    slope, ahead, behind = slopes_of(m)(qpos, 0.002 * rng.normal(size=(len(qpos), 12)), rng)
     assert np.median(np.abs(slope)) > 0.5
-    smooth = np.isclose(ahead, behind, rtol=1e-3, atol=1e-3)
-    assert smooth.mean() > 0.99
-    np.testing.assert_allclose(slope[smooth], (ahead + behind)[smooth] / 2, rtol=1e-4, atol=1e-4)
+    assert_right_where_smooth(slope, ahead, behind, 0.99)
 
 
 def degenerate_poses(rng):
@@ -108,8 +85,9 @@ def degenerate_poses(rng):
     return np.array(found)
 
 
-def test_gradients_in_degenerate_geometry_are_finite_and_right_where_they_exist():
-    rng = np.random.default_rng(2)
+@pytest.mark.parametrize("multiccd", ["disable", "enable"])
+def test_gradients_in_degenerate_geometry_are_finite_and_right_where_they_exist(multiccd):
+    rng, slopes = np.random.default_rng(2), slopes_of(racks(multiccd))
     qpos = degenerate_poses(rng)
     qvel = 0.002 * rng.normal(size=(len(qpos), 12)) * rng.integers(2, size=(len(qpos), 1))
     # Flat faces have no derivative as they tilt, but they have one as they are pressed together.
@@ -119,7 +97,7 @@ def test_gradients_in_degenerate_geometry_are_finite_and_right_where_they_exist(
         assert exists.mean() > least
         np.testing.assert_allclose(slope[exists], ahead[exists], rtol=1e-3, atol=1e-3)
     with jax.enable_x64(False):
-        sys = kg.load(racks())
+        sys = kg.load(racks(multiccd))
         gradient = jax.grad(lambda q, v: kg.step(sys, sys.state(qpos=q, qvel=v)).qvel.sum(), (0, 1))
         assert np.isfinite(np.hstack(jax.jit(jax.vmap(gradient))(qpos, qvel))).all()
 

@@ -28,6 +28,13 @@ def test_jacobians_of_random_trees(seed):
         assert_jacobians_match(m, random_data(m, k, spread=0.1 if m.neq else 0.5))
 
 
+@pytest.mark.parametrize("integrator", ["implicit", "implicitfast"])
+def test_jacobians_with_spatial_tendons(integrator):
+    m = converged(random_model(len(integrator), integrator, coupled="spatial"))
+    for k in range(3):
+        assert_jacobians_match(m, random_data(m, k, spread=0.1))
+
+
 @pytest.mark.parametrize("name", [*ARMS, "quadrotor"])
 def test_jacobians_of_robots(name):
     m = named_model(name)
@@ -61,7 +68,7 @@ def edited_score(m, d, name, change, steps):
     return float(score(stepped(m, d, steps)))
 
 
-@pytest.mark.parametrize(("seed", "coupled"), [(3, False), (4, False), (10, True)])
+@pytest.mark.parametrize(("seed", "coupled"), [(3, False), (4, False), (10, "spatial")])
 def test_every_parameter_gradient_equals_differences_of_edited_models(seed, coupled):
     m, rng, steps = converged(random_model(seed, coupled=coupled)), np.random.default_rng(seed), 3
     sys, d = kg.load(m), random_data(m, 1)

@@ -33,19 +33,21 @@ def test_every_kind_of_source_gives_the_same_system(tmp_path):
     assert (loaded.body_mass[1], loaded.jnt_type[1]) == (1, 3), "the system shares m's memory"
 
 
-TENDON = """<worldbody><site name="w" pos="1 1 1"/></worldbody>
-    <tendon><spatial name="t" {}><site site="s"/><site site="w"/></spatial></tendon>"""
+TENDON = """<worldbody><site name="w" pos="1 1 1"/>
+    <geom name="g" pos=".5 .5 .5" size=".1" contype="0" conaffinity="0"/></worldbody>
+    <tendon><spatial name="t" {}><site site="s"/><geom geom="g"/><site site="w"/>
+    </spatial></tendon>"""
 REFUSED = {
-    'integrator="implicit"': spec('<option integrator="implicit"/>'),
+    'integrator="discrete"': spec('<option integrator="discrete"/>'),
     "flag sleep": spec('<option><flag sleep="enable"/></option>'),
     "geom 0 .* ellipsoid fluid model": spec(
         '<option viscosity=".1"><flag contact="disable"/></option>'
         '<worldbody><geom size="1" fluidshape="ellipsoid"/></worldbody>'
     ),
     "noslip": spec('<option noslip_iterations="3"/>', 'frictionloss="1"'),
-    "spatial tendon 't'": spec(TENDON.format('stiffness="1"')),
+    "tendon 't' has wrapping": spec(TENDON.format('stiffness="1"')),
     "joint 'a' has a springyield": spec(joint='stiffness="1" springyield="1"'),
-    "spatial tendon 't' is not": spec(
+    "tendon 't' has wrapping round a geom": spec(
         TENDON.format("") + '<actuator><motor tendon="t"/></actuator>'
     ),
     "actuator 'm' has trntype=\"body\"": spec(
@@ -57,9 +59,24 @@ REFUSED = {
     "actuator 0 has a delay": spec(
         '<actuator><motor joint="a" delay=".01" nsample="9"/></actuator>'
     ),
-    "the hfield geom 'hill' is not supported.*collisions=\"none\"": spec(
-        '<asset><hfield name="h" nrow="2" ncol="2" size="1 1 1 1"/></asset>'
-        '<worldbody><geom name="hill" type="hfield" hfield="h"/></worldbody>'
+    "the sdf geom 'nut' is not supported.*collisions=\"none\"": spec(
+        '<asset><mesh name="m" builtin="sphere" params="1"/></asset>'
+        '<worldbody><geom name="nut" type="sdf" mesh="m"/></worldbody>'
+    ),
+    "tendon 'rope' has .* capstan friction": spec(
+        '<worldbody><site name="v" pos="1 0 1"/><site name="w" pos="1 1 1"/></worldbody>'
+        '<tendon><spatial name="rope" stiffness="1"><site site="s"/><site site="v" capstan=".3"/>'
+        '<site site="w"/></spatial></tendon>'
+    ),
+    "actuator 'p' has dyntype=\"pid\"|actuator 'p' has gaintype=\"pid\"": spec(
+        '<actuator><pid name="p" joint="a" kp="1" ki="1"/></actuator>'
+    ),
+    "actuator 'd' has .*dcmotor": spec(
+        '<actuator><dcmotor name="d" joint="a" motorconst="1" resistance="1"/></actuator>'
+    ),
+    "flex 'cloth' is not supported": spec(
+        '<worldbody><flexcomp name="cloth" type="grid" count="2 2 1" dim="2" spacing="1 1 1">'
+        '<edge damping="1"/></flexcomp></worldbody>'
     ),
     "Contact with noslip_iterations": spec(
         '<option noslip_iterations="2"/><worldbody><geom type="plane" size="1 1 1"/></worldbody>'
@@ -165,7 +182,7 @@ BAD_CALLS = {
     "gravity has a NaN": lambda: SYS.replace(gravity=[0, 0, np.nan]),
     "timestep must be a positive": lambda: SYS.replace(timestep=0),
     "timestep is static": lambda: jax.grad(lambda h: SYS.replace(timestep=h).gravity[0])(0.01),
-    "Choose from: euler, implicitfast, rk4": lambda: SYS.replace(integrator="verlet"),
+    "Choose from: euler, implicit, implicitfast, rk4": lambda: SYS.replace(integrator="verlet"),
 }
 
 

@@ -44,6 +44,17 @@ def test_random_trees_with_tendons_equalities_and_a_fluid(seed):
     assert_steps_match(converged(random_model(seed, coupled=True)), spread=0.1)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_spatial_tendons_under_every_integrator(seed):
+    integrator = ["Euler", "implicit", "implicitfast", "RK4"][seed % 4]
+    assert_steps_match(converged(random_model(seed, integrator, coupled="spatial")), spread=0.1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_implicit_integrator(seed):
+    assert_steps_match(converged(random_model(seed, "implicit")))
+
+
 def test_disabling_equalities_and_passive_forces_acts_as_in_mujoco():
     for flags in ("equality spring", "damper limit", "spring damper frictionloss"):
         disabled = dict.fromkeys(flags.split(), "disable")
@@ -101,13 +112,20 @@ SPECIAL = {
         <body name="b"><joint type="slide"/><geom size=".1"/></body>
         <body name="c"><joint/><geom size=".1"/></body><body name="d" mocap="true"/></worldbody>
         <equality><weld body1="a" body2="b"/><weld body1="c" body2="d"/></equality>""",
+    "a damped cable and a rotor on an aligned free body": """
+        <worldbody><site name="top" pos="0 0 1"/><body><freejoint/><geom size=".1"/>
+        <site name="hook" pos=".1 0 .1"/></body></worldbody><tendon>
+        <spatial springlength="0 .8" stiffness="300" damping="20 3 1"><site site="top"/>
+        <site site="hook"/></spatial><spatial armature="2" damping="4"><site site="top"/>
+        <site site="hook"/></spatial></tendon>""",
     "no joints": '<worldbody><body><geom size=".1"/></body></worldbody>',
 }
 
 
+@pytest.mark.parametrize("integrator", ["implicit", "implicitfast"])
 @pytest.mark.parametrize("name", SPECIAL)
-def test_special_cases(name):
-    xml = f'<mujoco><option integrator="implicitfast"/>{SPECIAL[name]}</mujoco>'
+def test_special_cases(name, integrator):
+    xml = f'<mujoco><option integrator="{integrator}"/>{SPECIAL[name]}</mujoco>'
     assert_steps_match(converged(mujoco.MjModel.from_xml_string(xml)), states=4)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.arrays import clamp, dot, length, matvec
+from kinegrad.dynamics.contact import capsule_box
 from kinegrad.dynamics.rotations import cross
 
 FAR = 1e9  # m: the distance of a candidate that does not count
@@ -181,6 +182,28 @@ def _capsule_capsule(a: Shape, b: Shape) -> Points:
     return points
 
 
+def _capsule_box(capsule: Shape, box: Shape) -> Points:
+    line = (capsule.pos - box.pos) @ box.rot, capsule.axis @ box.rot, capsule.size[1], box.size
+
+    def outside() -> Points:
+        places, both = capsule_box.outside(*line)
+        ends = [
+            _sphere_box(capsule._replace(pos=capsule.pos + t * capsule.axis), box) for t in places
+        ]
+        distance, pos, normal = (jnp.concatenate([x[k] for x in ends]) for k in range(3))
+        return Points(
+            jnp.where(both | (np.arange(2) == 0), distance, FAR), pos, normal, jnp.zeros(3)
+        )
+
+    def inside() -> Points:
+        places, heights, outward = capsule_box.inside(*line)
+        centres, normal = capsule.pos + places[:, None] * capsule.axis, -matvec(box.rot, outward)
+        return _from_sphere(centres, capsule.size[0], heights, jnp.tile(normal, (2, 1)))
+
+    points: Points = jax.lax.cond(capsule_box.pierces(*line), inside, outside)
+    return points
+
+
 Collider = Callable[[Shape, Shape], Points]
 COLLIDERS: dict[tuple[int, int], tuple[Collider, int]] = {  # each with its number of points
     (Geom.PLANE, Geom.SPHERE): (_plane_sphere, 1),
@@ -193,4 +216,5 @@ COLLIDERS: dict[tuple[int, int], tuple[Collider, int]] = {  # each with its numb
     (Geom.SPHERE, Geom.CYLINDER): (_sphere_cylinder, 1),
     (Geom.SPHERE, Geom.BOX): (_sphere_box, 1),
     (Geom.CAPSULE, Geom.CAPSULE): (_capsule_capsule, 2),
+    (Geom.CAPSULE, Geom.BOX): (_capsule_box, 2),
 }

@@ -39,17 +39,11 @@ class Features(NamedTuple):
     slides: Array  # (2,): whether an edge is real, and not just a tangent. Real ones come first.
 
 
-def _scales(s: Structure, solid: Solid, on_cap: Array) -> tuple[Array, Array]:
-    """What multiplies an anchor, and the radii of what stays curved."""
-    straight = jnp.where(solids.is_hull(s, solid), 1.0, solid.straight)
-    return straight + jnp.where(on_cap, solid.curved, 0.0), jnp.where(on_cap, 0.0, solid.curved)
-
-
 def _gap_vector(s: Structure, couple: Couple, f: Features, normal: Array) -> tuple[Array, Array]:
     """The anchored point of the first core, and the way from there to that of the second."""
     points = []
     for k, outward in enumerate([normal, -normal @ couple.rot]):
-        straight, curved = _scales(s, couple[:2][k], f.on_cap[k])
+        straight, curved = solids.scales(s, couple[:2][k], f.on_cap[k])
         points.append(straight * f.anchors[k] + solids.bulge(curved, outward))
     return points[0], couple.pos + matvec(couple.rot, points[1]) - points[0]
 
@@ -81,6 +75,9 @@ def _correction(s: Structure, couple: Couple, f: Features, tilt: Array, error: A
 
 def _lean(s: Structure, solid: Solid, outward: Array) -> tuple[Array, Array]:
     """Three straight directions (3, 3) of a shape, and how far each is from square to `outward`."""
+    if solid.prism is not None:
+        sides = direction(solids.prism_edges(solid.prism, outward)[1], 0.0)
+        return sides, jnp.abs(dot(sides, outward))
     rim = jnp.where(solid.curved[2] == 0, length(outward[:2]), 1.0)
     leans = jnp.where(solid.straight > 0, jnp.abs(outward), jnp.where(solid.curved > 0, rim, 1.0))
     if not solids.has_hulls(s):
@@ -166,7 +163,7 @@ def identify(s: Structure, couple: Couple) -> Features:
     )
 
     on_cap = leans[:, 0] < _square(normal)
-    straight = jnp.stack([_scales(s, couple[:2][k], on_cap[k])[0] for k in range(2)])
+    straight = jnp.stack([solids.scales(s, couple[:2][k], on_cap[k])[0] for k in range(2)])
     anchors = points / jnp.where(straight > 0, straight, jnp.inf)
     rough = Features(normal, anchors, on_cap, edges, slides & (chosen & seconds).any(1), slides)
     return rough._replace(normal=_polished(s, couple, rough, gap))

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.arrays import dot, halves, length, matmul, matvec, rows, take
+from kinegrad.dynamics.arrays import cat, dot, halves, length, matmul, matvec, rows, take
 from kinegrad.dynamics.contact import keys, narrow, solids
-from kinegrad.dynamics.contact.colliders import Geom, Shape
+from kinegrad.dynamics.contact.colliders import FAR, Geom, Shape
 from kinegrad.dynamics.contact.mixing import margin_of
 from kinegrad.dynamics.kinematics import Kinematics
 from kinegrad.dynamics.parameters import Model
+from kinegrad.dynamics.structure import Structure
 
 
 class _Bounds(NamedTuple):
@@ -45,7 +46,7 @@ def _placed(model: Model, kin: Kinematics) -> tuple[Shape, _Bounds]:
     pos = rows(kin.origin + kin.pos, bodies) + matvec(above, rows(model.geom_pos, geoms))
     rot = matmul(above, rows(model.geom_rot, geoms))
 
-    _, straight, curved, radius = solids.solid(s, jnp.asarray(geoms, np.int32), size)
+    _, straight, curved, radius, _ = solids.solid(s, jnp.asarray(geoms, np.int32), size)
     middle, half = halves(jnp.asarray(s.hulls["box"][geoms]))
     straight += half
     is_round = s.geom_type[geoms] == Geom.ELLIPSOID
@@ -68,7 +69,10 @@ def _only_if(condition: Array, change: Any, found: _Found) -> _Found:
 
 
 def _insert(found: _Found, key: Array, clearance: Array) -> _Found:
-    """Into the next slot or, once all are full, in place of a shallower point."""
+    """Into the next slot or, once all are full, in place of a shallower point.
+
+    A key without corners leaves those in the slot as they are.
+    """
     count, held, clearances = found
 
     def shallowest() -> Array:
@@ -77,51 +81,83 @@ def _insert(found: _Found, key: Array, clearance: Array) -> _Found:
 
     place = jax.lax.cond(count < len(held), lambda: count, shallowest)
     here = np.arange(len(held), dtype=np.int32) == place
-    return _Found(count + 1, jnp.where(here, key, held), jnp.where(here, clearance, clearances))
+    held = cat(jnp.where(here[:, None], key, held[:, : len(key)]), held[:, len(key) :])
+    return _Found(count + 1, held, jnp.where(here, clearance, clearances))
 
 
-def detect(model: Model, kin: Kinematics) -> tuple[Array, Array]:
-    """The keys (slots,) of the points that touch, and whether shallower ones had to be dropped."""
-    s, (shapes, bounds) = model.structure, _placed(model, kin)
-    kinds, kind_of_pair = keys.kinds(s)
-    slots, (first, second, _, explicit) = keys.slot_count(s), s.contact_pairs.T
-    places = [np.searchsorted(np.unique([first, second]), x).astype("i4") for x in (first, second)]
+def _groups(s: Structure) -> list[np.ndarray]:
+    """The pairs of each loop. Those of one loop have the same bounds, and results of like size."""
+    kinds, places = keys.kinds(s)
+    general = np.array([isinstance(kind, keys.General) for kind in kinds])[places]
+    types = s.geom_type[s.contact_pairs[:, 0]]
+    label = np.where(types <= Geom.HFIELD, types, 2 + general)
+    return [np.flatnonzero(label == k).astype(np.int32) for k in np.unique(label)]
+
+
+def _candidates(s: Structure, kinds: list[keys.Kind], which: Array, *args: Any) -> Any:
+    most, width = max(keys.most_points(s, kind) for kind in kinds), keys.width(kinds)
+
+    def padded(kind: keys.Kind) -> tuple[Array, Array]:
+        distances, features = narrow.candidates(s, kind, *args)
+        more = (0, most - len(distances)), (0, width - features.shape[1])
+        return jnp.pad(distances, more[0], constant_values=FAR), jnp.pad(features, more)
+
+    return jax.lax.switch(which, [functools.partial(padded, kind) for kind in kinds])
+
+
+def _add(found: _Found, pair: Array, clearances: Array, features: Array) -> _Found:
+    def add(found: _Found, point: tuple[Array, Array]) -> tuple[_Found, None]:
+        clearance, feature = point
+        key = feature.at[0].set(keys.first_entry(pair, feature[0]))
+        return _only_if(clearance < 0, lambda f: _insert(f, key, clearance), found), None
+
+    def add_all(found: _Found) -> _Found:
+        return jax.lax.scan(add, found, (clearances, features))[0]
+
+    return _only_if(jnp.any(clearances < 0), add_all, found)
+
+
+def _search(
+    model: Model, placed: tuple[Shape, _Bounds], pairs: np.ndarray, found: _Found
+) -> _Found:
+    s, radii = model.structure, placed[1].radius
+    every_kind, kind_of_pair = keys.kinds(s)
+    used, which = np.unique(kind_of_pair[pairs], return_inverse=True)
+    first, second, _, explicit = s.contact_pairs[pairs].T
+    geoms, flat = np.unique(s.contact_pairs[:, :2]), s.geom_type[first[0]] == Geom.PLANE
+    places = [np.searchsorted(geoms, x).astype(np.int32) for x in (first, second)]
 
     def spacing(pair: Any) -> tuple[Array, Array]:
         margin = margin_of(model, *pair[:3])
-        return margin, margin + take(bounds.radius, pair[3]) + take(bounds.radius, pair[4])
+        return margin, margin + take(radii, pair[3]) + take(radii, pair[4])
 
     def visit(found: _Found, inputs: Any) -> tuple[_Found, None]:
-        pair, kind, flat, (margin, reach), *ends = inputs
+        pair, kind, (margin, reach), *ends = inputs
         (a, box_a), (b, box_b) = (
-            jax.tree.map(functools.partial(take, index=end), (shapes, bounds)) for end in ends
+            jax.tree.map(functools.partial(take, index=end), placed) for end in ends
         )
         apart = box_b.centre - box_a.centre
 
         def collide(found: _Found) -> _Found:
-            colliders = [functools.partial(narrow.distances, s, kind) for kind in kinds]
-            distances, features = jax.lax.switch(kind, colliders, a, b, margin)
-
-            def add(found: _Found, point: tuple[Array, Array]) -> tuple[_Found, None]:
-                key, clearance = keys.key_of(s, pair, point[1]), point[0] - margin
-                return _only_if(clearance < 0, lambda f: _insert(f, key, clearance), found), None
-
-            def add_all(found: _Found) -> _Found:
-                return jax.lax.scan(add, found, (distances, features))[0]
-
-            return _only_if(jnp.any(distances < margin), add_all, found)
+            distances, features = _candidates(s, [every_kind[k] for k in used], kind, a, b, margin)
+            return _add(found, pair, distances - margin, features)
 
         def look_closer(found: _Found) -> _Found:
-            meet = jax.lax.cond(flat, lambda: True, lambda: _boxes_meet(a, b, box_a, box_b, margin))
-            return _only_if(meet, collide, found)
+            return _only_if(_boxes_meet(a, b, box_a, box_b, margin), collide, found)
 
-        near = jax.lax.cond(
-            flat, lambda: dot(apart, a.axis) < reach, lambda: dot(apart, apart) < reach * reach
-        )
-        return _only_if(near, look_closer, found), None
+        if flat:
+            return _only_if(dot(apart, a.axis) < reach, collide, found), None
+        return _only_if(dot(apart, apart) < reach * reach, look_closer, found), None
 
     spacings = jax.lax.map(spacing, (first, second, explicit, *places))
-    pairs = (np.arange(len(first), dtype=np.int32), kind_of_pair, s.geom_type[first] == Geom.PLANE)
-    empty = _Found(jnp.int32(0), jnp.full(slots, -1, jnp.int32), jnp.zeros(slots))
-    found = jax.lax.scan(visit, empty, (*pairs, spacings, *places))[0]
+    return jax.lax.scan(visit, found, (pairs, which.astype(np.int32), spacings, *places))[0]
+
+
+def detect(model: Model, kin: Kinematics) -> tuple[Array, Array]:
+    """The keys (slots, width) of the points that touch, and whether shallower ones were dropped."""
+    s, placed = model.structure, _placed(model, kin)
+    slots, width = keys.slot_count(s), keys.width(keys.kinds(s)[0])
+    found = _Found(jnp.int32(0), jnp.full((slots, width), -1, jnp.int32), jnp.zeros(slots))
+    for pairs in _groups(s):
+        found = _search(model, placed, pairs, found)
     return found.keys, found.total > slots

@@ -1,11 +1,14 @@
-"""Every point that a pair could make has a number, its *key*: the pair, and a feature within it.
+"""Every point that a pair could make has a *key*, from which derivatives rebuild it.
 
-A slot holds a key, or -1. Filled slots come first. The feature is a vertex of a hull that rests on
-a plane, and otherwise the point's place among those of its collider.
+A key is a short row of integers. The first holds the pair and a *feature*, or is -1 in an empty
+slot. Filled slots come first. For a closed form, the feature is the point's place among those of
+its collider. Other colliders add two *corners*, one for each shape, as `patches.py` describes. For
+a hull on a plane, the first of those is a vertex.
 """
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,43 +16,72 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.contact.colliders import COLLIDERS, Geom
-from kinegrad.dynamics.structure import Structure
+from kinegrad.dynamics.structure import Disable, Structure
 
-MOST_POINTS = 4  # of one pair
-RESTING_HULL, CONVEX = (int(Geom.PLANE), int(Geom.MESH)), (-1, -1)
+_FEATURE_BITS = 3
+_ROUND = (Geom.SPHERE, Geom.ELLIPSOID)
 
 
-def kind_of(first: int, second: int) -> tuple[int, int]:
+class General(Enum):
+    """The kinds of collider whose keys have corners."""
+
+    RESTING_HULL, BOXES, CONVEX, TERRAIN = range(4)
+
+
+Kind = tuple[int, int] | General
+
+
+def kind_of(first: int, second: int) -> Kind:
     """For two types of geom, in order."""
-    types = first, second
-    return types if types in COLLIDERS or types == RESTING_HULL else CONVEX
+    if (first, second) in COLLIDERS:
+        return first, second
+    if first in (Geom.PLANE, Geom.HFIELD):
+        return General.RESTING_HULL if first == Geom.PLANE else General.TERRAIN
+    return General.BOXES if first == second == Geom.BOX else General.CONVEX
 
 
-def kinds(s: Structure) -> tuple[list[tuple[int, int]], np.ndarray]:
+def kinds(s: Structure) -> tuple[list[Kind], np.ndarray]:
     """The kinds of collider that a model needs, and each pair's place in that list."""
     own = [kind_of(*types) for types in s.geom_type[s.contact_pairs[:, :2]].tolist()]
-    found = sorted(set(own))
+    found = list(dict.fromkeys(own))
     return found, np.array([found.index(kind) for kind in own], np.int32)
+
+
+def patch_size(s: Structure, kind: General) -> int:
+    """The most points between two convex shapes, of which one may be a prism of a height field."""
+    found, places = kinds(s)
+    types = s.geom_type[s.contact_pairs[places == found.index(kind), :2]]
+    flat = (~np.isin(types, _ROUND)).all(1).any()
+    return 4 if flat and s.enabled(Disable.MULTICCD) else 1
+
+
+def most_points(s: Structure, kind: Kind) -> int:
+    """Of one pair."""
+    if not isinstance(kind, General):
+        return COLLIDERS[kind][1]
+    if kind == General.CONVEX:
+        return patch_size(s, kind)
+    return {General.RESTING_HULL: 4, General.BOXES: 8, General.TERRAIN: 24}[kind]
 
 
 def slot_count(s: Structure) -> int:
     found, places = kinds(s)
-    points = [COLLIDERS[k][1] if k in COLLIDERS else 1 if k == CONVEX else 4 for k in found]
-    return min(int(np.array(points, int)[places].sum()), s.max_contacts)
+    points = np.array([most_points(s, kind) for kind in found], int)
+    return min(int(points[places].sum()), s.max_contacts)
 
 
-def _feature_bits(s: Structure) -> int:
-    features = len(s.hulls["edgeadr"]) - 1 if RESTING_HULL in kinds(s)[0] else MOST_POINTS
-    return (features - 1).bit_length()
+def width(among: list[Kind]) -> int:
+    return 3 if any(isinstance(kind, General) for kind in among) else 1
 
 
-def all_fit(s: Structure) -> bool:
-    return len(s.contact_pairs) << _feature_bits(s) <= 1 << 31
+def is_filled(keys: Array) -> Array:
+    return keys[..., 0] >= 0
 
 
-def key_of(s: Structure, pair: Array, feature: Any) -> Array:
-    return jnp.asarray((pair << _feature_bits(s)) + feature, jnp.int32)
+def first_entry(pair: Array, feature: Any) -> Array:
+    return jnp.asarray((pair << _FEATURE_BITS) + feature, jnp.int32)
 
 
-def split(s: Structure, key: Array) -> tuple[Array, Array]:
-    return key >> _feature_bits(s), key & ((1 << _feature_bits(s)) - 1)
+def split(key: Array) -> tuple[Array, Array]:
+    """The pair, and the feature followed by any corners."""
+    return key[0] >> _FEATURE_BITS, key.at[0].set(key[0] & ((1 << _FEATURE_BITS) - 1))

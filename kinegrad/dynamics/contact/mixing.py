@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.arrays import clamp, rows, take
+from kinegrad.dynamics.arrays import clamp, pick, rows, take
 from kinegrad.dynamics.contact.softening import Softening
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.structure import Structure
@@ -71,11 +70,6 @@ def _mixed(model: Model, a: Material, b: Material) -> Material:
     return Material(friction, solref, solimp, a.solreffriction)
 
 
-def _choose(condition: Array, yes: Material, no: Material) -> Material:
-    chosen: Material = jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-    return chosen
-
-
 def _softened(s: Structure, first: Array, second: Array) -> Array:
     roots = (take(s.body_rootid[s.geom_bodyid], geom) for geom in (first, second))
     return jnp.not_equal(*roots)
@@ -108,7 +102,7 @@ def material(model: Model, first: Array, second: Array, explicit: Array) -> Mate
 
     a, b, priority = of_geom(first), of_geom(second), model.structure.geom_priority
     lead = take(priority, first) - take(priority, second)
-    found = _choose(lead == 0, _mixed(model, a, b), _choose(lead > 0, a, b))
+    found = pick(lead == 0, _mixed(model, a, b), pick(lead > 0, a, b))
     if len(model.pair_margin):
         given = (
             model.pair_friction,
@@ -116,7 +110,7 @@ def material(model: Model, first: Array, second: Array, explicit: Array) -> Mate
             model.pair_solimp,
             model.pair_solreffriction,
         )
-        found = _choose(explicit < 0, found, Material(*(take(x, explicit) for x in given)))
+        found = pick(explicit < 0, found, Material(*(take(x, explicit) for x in given)))
     if (softening := model.structure.softening) and not softening.derivatives_only:
-        found = _choose(_softened(model.structure, first, second), _soft(softening, found), found)
+        found = pick(_softened(model.structure, first, second), _soft(softening, found), found)
     return found._replace(friction=clamp(found.friction, _LEAST_FRICTION, jnp.inf))

@@ -1,51 +1,112 @@
-"""One interface to the three kinds of collider: closed forms, a hull on a plane, and the rest."""
+"""One interface to all kinds of collider."""
 
 from __future__ import annotations
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.arrays import dot, matvec
-from kinegrad.dynamics.contact import convex, hulls, solids
+from kinegrad.dynamics.contact import (
+    boxes,
+    convex,
+    hulls,
+    keys,
+    manifolds,
+    patches,
+    solids,
+    terrain,
+)
 from kinegrad.dynamics.contact.colliders import COLLIDERS, FAR, Points, Shape, on_plane
-from kinegrad.dynamics.contact.keys import CONVEX, MOST_POINTS, RESTING_HULL
+from kinegrad.dynamics.contact.keys import General, Kind
 from kinegrad.dynamics.contact.separation import separate
+from kinegrad.dynamics.contact.solids import Couple
 from kinegrad.dynamics.structure import Structure
 
-Kind = tuple[int, int]
+SEARCHED = (General.CONVEX, General.TERRAIN)  # these may have points of `convex.py`
 
 
-def distances(s: Structure, kind: Kind, a: Shape, b: Shape, margin: Array) -> tuple[Array, Array]:
-    """(4,) each: the distance and the feature of each point. One over `margin` may be too small."""
-    features = jnp.arange(MOST_POINTS, dtype=np.int32)
-    if kind == CONVEX:
-        couple = solids.couple(s, a, b)
-        radii = couple.first.radius + couple.second.radius
-        found = (separate(s, couple, margin + radii, thorough=False).gap - radii)[None]
-    elif kind == RESTING_HULL:
+def candidates(s: Structure, kind: Kind, a: Shape, b: Shape, margin: Array) -> tuple[Array, Array]:
+    """The distance (k,) of each point, and (k, 1) or (k, 3): its feature and any corners.
+
+    A distance over `margin` only shows that the point does not touch.
+    """
+    most = keys.most_points(s, kind)
+    if not isinstance(kind, General):
+        return COLLIDERS[kind][0](a, b).distance, jnp.arange(most, dtype=np.int32)[:, None]
+    if kind == General.TERRAIN:
+        return terrain.collide(s, a, b, margin, keys.patch_size(s, kind), most)
+    if kind == General.RESTING_HULL:
         up = a.axis @ b.rot
-        features = hulls.resting_vertices(s, b.geom, -up)
-        heights = jnp.stack([dot(hulls.vertex(s, number), up) for number in features])
-        counts = (features >= 0) & ((heights <= 0) | (np.arange(MOST_POINTS) == 0))
-        found = jnp.where(counts, heights + dot(b.pos - a.pos, a.axis), FAR)
-    else:
-        found = COLLIDERS[kind][0](a, b).distance
-    return jnp.pad(found, (0, MOST_POINTS - len(found)), constant_values=FAR), features
+        vertices = hulls.resting_vertices(s, b.geom, -up)
+        heights = jnp.stack([dot(hulls.vertex(s, number), up) for number in vertices])
+        counts = (vertices >= 0) & ((heights <= 0) | (np.arange(most) == 0))
+        features = vertices[:, None] * np.array([0, 1, 0], np.int32)
+        return jnp.where(counts, heights + dot(b.pos - a.pos, a.axis), FAR), features
+    couple = solids.couple(s, a, b)
+    if kind == General.BOXES:
+        return boxes.collide(s, couple, margin)[:2]
+    enough = margin + couple.first.radius + couple.second.radius
+    found = separate(s, couple, enough, thorough=most > 1)
+    if most == 1:
+        return manifolds.single(couple, found, most)[:2]
+    patch: patches.Patch = jax.lax.cond(
+        found.gap < enough,
+        lambda: manifolds.of_separation(s, couple, found, margin, most),
+        lambda: patches.nothing(most),
+    )
+    return patch[:2]
+
+
+def _couple(s: Structure, kind: Kind, a: Shape, b: Shape, feature: Array) -> tuple[Couple, Array]:
+    """The solids that make a point, and the origin of their frame in that of `a`."""
+    whole = solids.couple(s, a, b)
+    if kind == General.TERRAIN:
+        return terrain.piece(s, whole, feature[1] >> 2)
+    return whole, jnp.zeros(3)
+
+
+def identify(s: Structure, kind: Kind, a: Shape, b: Shape, feature: Array) -> convex.Features:
+    """For a point whose feature is `patches.SINGLE`."""
+    return convex.identify(s, _couple(s, kind, a, b, feature)[0])
 
 
 def point(
     s: Structure, kind: Kind, a: Shape, b: Shape, feature: Array, touch: convex.Features | None
 ) -> Points:
-    """One differentiable point, without the leading axis. Only `CONVEX` reads `touch`."""
-    if kind == CONVEX:
-        assert touch is not None
-        distance, pos, normal = convex.point(s, solids.couple(s, a, b), touch)
-        return Points(distance, a.pos + matvec(a.rot, pos), matvec(a.rot, normal), jnp.zeros(3))
-    if kind == RESTING_HULL:
-        found = on_plane(a, (b.pos + matvec(b.rot, hulls.vertex(s, feature)))[None])
-    else:
+    """One differentiable point, without the leading axis. `touch` is from `identify`."""
+    if not isinstance(kind, General):
         found = COLLIDERS[kind][0](a, b)
-    wanted = (np.arange(len(found.distance)) == feature) | (len(found.distance) == 1)
+    elif kind == General.RESTING_HULL:
+        found = on_plane(a, (b.pos + matvec(b.rot, hulls.vertex(s, feature[1])))[None])
+    else:
+        return _of_solids(s, kind, a, b, feature, touch)
+    wanted = (np.arange(len(found.distance)) == feature[0]) | (len(found.distance) == 1)
     distance, pos, normal = (jnp.where(wanted, x.T, 0.0).sum(-1) for x in found[:3])
     return Points(distance, pos, normal, found.tangent)
+
+
+def _of_solids(
+    s: Structure, kind: General, a: Shape, b: Shape, feature: Array, touch: convex.Features | None
+) -> Points:
+    couple, origin = _couple(s, kind, a, b, feature)
+    if kind == General.TERRAIN:
+        feature = feature.at[1].set(feature[1] & 3)
+
+    def searched() -> tuple[Array, Array, Array]:
+        assert touch is not None
+        return convex.point(s, couple, touch)
+
+    def in_patch() -> tuple[Array, Array, Array]:
+        return patches.point(s, couple, feature)
+
+    if kind == General.BOXES:
+        distance, pos, normal = in_patch()
+    elif kind == General.CONVEX and keys.most_points(s, kind) == 1:
+        distance, pos, normal = searched()
+    else:
+        distance, pos, normal = jax.lax.cond(feature[0] == patches.SINGLE, searched, in_patch)
+    return Points(
+        distance, a.pos + matvec(a.rot, origin + pos), matvec(a.rot, normal), jnp.zeros(3)
+    )

@@ -63,4 +63,5 @@ def default_max_contacts(m: Any) -> int:
     solid = np.flatnonzero(m.geom_contype | m.geom_conaffinity)
     geoms = np.concatenate([solid, m.pair_geom1, m.pair_geom2])
     bodies = np.unique(m.body_weldid[m.geom_bodyid[geoms]])
-    return 8 + 2 * int(np.count_nonzero(m.body_dofnum[bodies])) + 4 * int(m.ntree)
+    per_tree = 24 if Geom.HFIELD in m.geom_type[geoms] else 4
+    return 8 + 2 * int(np.count_nonzero(m.body_dofnum[bodies])) + per_tree * int(m.ntree)

@@ -17,6 +17,7 @@ from kinegrad.dynamics import forward
 from kinegrad.dynamics.arrays import halves, jit, matvec
 from kinegrad.dynamics.constants import resolve
 from kinegrad.dynamics.contact import slots
+from kinegrad.dynamics.contact.keys import is_filled
 from kinegrad.dynamics.kinematics import body_twists, kinematics
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.state import State, checked
@@ -78,6 +79,6 @@ def _describe(sys: System, state: State, solution: forward.Accelerations) -> tup
 
     def row(slot: tuple[Array, Any]) -> Any:
         zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-        return slots.only_if(slot[0] >= 0, one, *slot, otherwise=zeros)
+        return slots.only_if(is_filled(slot[0]), one, *slot, otherwise=zeros)
 
-    return keys >= 0, *jax.lax.map(row, (keys, slots.touches(model, kin, keys)))
+    return is_filled(keys), *jax.lax.map(row, (keys, slots.touches(model, kin, keys)))

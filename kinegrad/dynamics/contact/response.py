@@ -31,6 +31,7 @@ from kinegrad.dynamics.arrays import (
 )
 from kinegrad.dynamics.contact import cones, slots
 from kinegrad.dynamics.contact.cones import Cone
+from kinegrad.dynamics.contact.keys import is_filled
 from kinegrad.dynamics.kinematics import Kinematics, at_point, body_twists
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rotations import cross
@@ -117,8 +118,8 @@ def gather(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> Slots:
         return owner, frame, moments, slots.only_if(coupled, jacobian, contact), cone
 
     def one(slot: tuple[Array, Any]) -> Slots:
-        owner, *rest = slots.only_if(slot[0] >= 0, describe, *slot)
-        return Slots(jnp.where(slot[0] >= 0, owner, _EMPTY), *rest)
+        owner, *rest = slots.only_if(is_filled(slot[0]), describe, *slot)
+        return Slots(jnp.where(is_filled(slot[0]), owner, _EMPTY), *rest)
 
     found: Slots = jax.lax.map(one, (keys, slots.touches(model, kin, keys)))
     return found

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.arrays import clamp, dot, rows, take
+from kinegrad.dynamics.arrays import clamp, dot, pick, rows, take
 from kinegrad.dynamics.contact.colliders import direction
 from kinegrad.dynamics.contact.solids import Couple, extent, facing
 from kinegrad.dynamics.rotations import cross
@@ -35,10 +35,6 @@ class Separation(NamedTuple):
     gap: Array
     first: Array  # the nearest point of the first core
     across: Array  # from there to that of the second
-
-
-def _choose(condition: Array, yes: Any, no: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
 def _nearest_face(old: Array, new: Array, size: Array) -> tuple[Array, Array, Array, Array]:
@@ -71,7 +67,7 @@ def _nearest_face(old: Array, new: Array, size: Array) -> tuple[Array, Array, Ar
     options = [(distance_sq[k], jnp.int32(k), shares[k], point[k]) for k in range(3)]
     best = options[0]
     for option in options[1:]:
-        best = _choose(option[0] < best[0], option, best)
+        best = pick(option[0] < best[0], option, best)
     whole = dot(area[0], edge[2])
     parts = jnp.append(-volumes, whole + volumes.sum()) * jnp.where(whole < 0, -1.0, 1.0)
     return *best[1:], (parts > 16 * eps * size**3).all()
@@ -109,7 +105,7 @@ def _climb(
         shift = jnp.where(again, _push_for(gap, near) * c.normal, c.shift)
 
         face, shares, point, encloses = _nearest_face(corners[:, 1] + shift, new[1] + shift, size)
-        kept = _choose(face == 0, corners[:2], _choose(face == 1, corners[1:], corners[::-2]))
+        kept = pick(face == 0, corners[:2], pick(face == 1, corners[1:], corners[::-2]))
         distance = jnp.sqrt(dot(point, point))
         apart = ~encloses & (distance > near)
         done = (settled & ~again) | (gap >= enough) | (c.steps == _MOST_ITERATIONS)
@@ -125,7 +121,7 @@ def _climb(
             jnp.append(shares, 1 - shares.sum()),
             distance,
             point / distance,
-            _choose(gap < c.best.gap - tolerance, c.best, found),
+            pick(gap < c.best.gap - tolerance, c.best, found),
         )
 
     far, corners = jnp.full_like(size, jnp.inf), jnp.zeros((3, 2, 3))
@@ -146,11 +142,13 @@ def _best_axis(s: Structure, couple: Couple, found: Separation) -> Separation:
     """Among the axes of the two frames and their cross products, which settle a pair of boxes."""
     own, other = jnp.eye(3), couple.rot.T
     axes = jnp.concatenate([own, other, cross(own[:, None], other).reshape(9, 3)])
+    if (prism := couple.first.prism) is not None:
+        axes = jnp.concatenate([axes, cross(prism[1] - prism[0], prism[2] - prism[0])[None]])
 
     def look(best: Separation, axis: Array) -> tuple[Separation, None]:
         normal = direction(jnp.where(dot(axis, couple.pos) < 0, -axis, axis), best.normal)
         gap = dot(normal, facing(s, couple, normal)[1])
-        return _choose(gap > best.gap, best._replace(normal=normal, gap=gap), best), None
+        return pick(gap > best.gap, best._replace(normal=normal, gap=gap), best), None
 
     return jax.lax.scan(look, found, axes)[0]
 
@@ -160,15 +158,14 @@ def separate(
 ) -> Separation:
     """If the cores are more than `enough` apart, the result only shows that they are.
 
-    Unless the search is `thorough`, cores that overlap may be found a little too deep.
+    Unless the search is `thorough`, cores that overlap may be found a little too deep. A prism of a
+    height field tries no other starts, since they would only find its hidden walls.
     """
     size = extent(s, couple.first) + extent(s, couple.second)
     eps = np.finfo(size.dtype).eps
-    near, finely, last = (
-        np.sqrt(eps) * size,
-        4 * eps**0.8 * size,
-        len(_STARTS) + 2 if thorough else 1,
-    )
+    near, finely = np.sqrt(eps) * size, 4 * eps**0.8 * size
+    rivals = len(_STARTS) if couple.first.prism is None else 0
+    last = rivals + 2 if thorough else 1
 
     # One loop holds every stage, so that there is one copy of the code: the plain algorithm, a
     # rough climb from the best axis and from each start, and a fine one from the best of those.
@@ -176,7 +173,7 @@ def separate(
         stage, best, _ = carry
         best = jax.lax.cond(stage == 1, lambda: _best_axis(s, couple, best), lambda: best)
         start = direction(take(_STARTS, stage - 2).astype(float), 0.0)
-        rival = (stage > 1) & (stage < len(_STARTS) + 2)
+        rival = (stage > 1) & (stage < rivals + 2)
         push = jnp.where(stage == 0, 0.0, _push_for(best.gap, near))
         final = ~rival & (stage != 1)
         tolerance = jnp.where(final, finely, _ROUGHLY * push)
@@ -184,7 +181,7 @@ def separate(
         base = jnp.where(stage == 0, jnp.inf, jnp.where(rival, -push, best.gap))
         found = _climb(s, couple, shift, base, tolerance, enough)
         better = final | (found.gap > best.gap + finely)
-        return stage + 1, _choose(better, found, best), (found.gap < near) & (stage < last)
+        return stage + 1, pick(better, found, best), (found.gap < near) & (stage < last)
 
     start = (
         jnp.int32(0),

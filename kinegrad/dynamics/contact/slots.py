@@ -13,11 +13,12 @@ from jax import Array
 
 from kinegrad.compiler.api import library_kernel, unread
 from kinegrad.dynamics.arrays import cat, dot, halves, matmul, matvec, take
-from kinegrad.dynamics.contact import cones, convex, keys, narrow, solids
+from kinegrad.dynamics.contact import cones, keys, narrow
 from kinegrad.dynamics.contact.colliders import Shape, direction, tangents_of
 from kinegrad.dynamics.contact.cones import Cone
 from kinegrad.dynamics.contact.convex import Features
 from kinegrad.dynamics.contact.mixing import margin_of, material
+from kinegrad.dynamics.contact.patches import SINGLE
 from kinegrad.dynamics.kinematics import Kinematics, at_point, body_twists
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rotations import cross
@@ -73,21 +74,25 @@ def only_if(condition: Array, compute: Callable[..., T], *args: Any, otherwise: 
 def _touches(model: Model, kin: Kinematics, all_keys: Array) -> tuple[Array, ...]:
     s, (kinds, kind_of_pair) = model.structure, keys.kinds(model.structure)
 
-    def identify(pair: Array) -> Features:
+    searched = [kind for kind in narrow.SEARCHED if kind in kinds]
+
+    def identify(key: Array) -> Features:
+        pair, feature = keys.split(key)
         shapes = (shape_of(model, kin, geom) for geom in take(s.contact_pairs, pair)[:2])
-        return convex.identify(s, solids.couple(s, *shapes))
+        is_last = take(kind_of_pair, pair) == kinds.index(searched[-1])
+        branches = [functools.partial(narrow.identify, s, kind) for kind in searched]
+        found: Features = jax.lax.switch(is_last.astype(jnp.int32), branches, *shapes, feature)
+        return found
 
     def one(key: Array) -> Features:
-        pair = keys.split(s, key)[0]
-        needed = (key >= 0) & (take(kind_of_pair, pair) == kinds.index(keys.CONVEX))
-        return only_if(needed, identify, pair)
+        return only_if(keys.is_filled(key) & (keys.split(key)[1][0] == SINGLE), identify, key)
 
     return tuple(jax.lax.map(one, all_keys))
 
 
 def touches(model: Model, kin: Kinematics, all_keys: Array) -> Features | None:
-    """For each slot of two general convex shapes, the features that touch."""
-    if keys.CONVEX not in keys.kinds(model.structure)[0]:
+    """For each slot with the one point of two general convex shapes, the features that touch."""
+    if not {*narrow.SEARCHED} & {*keys.kinds(model.structure)[0]}:
         return None
     return Features(*_touches(*jax.lax.stop_gradient((model, kin)), all_keys))
 
@@ -97,7 +102,7 @@ def rebuild(
 ) -> tuple[Contact, Cone]:
     """The contact with this key, as a differentiable function of poses and body velocities."""
     s, (kinds, kind_of_pair) = model.structure, keys.kinds(model.structure)
-    pair, feature = keys.split(s, key)
+    pair, feature = keys.split(key)
     first, second, condim, explicit = take(s.contact_pairs, pair)
     distance, pos, normal, hint = jax.lax.switch(
         take(kind_of_pair, pair),
@@ -149,7 +154,9 @@ def wrenches(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: 
     @jax.checkpoint  # so that reverse mode recomputes a slot, and stores nothing for it
     def add(total: Array, slot: tuple[Array, Any]) -> tuple[Array, None]:
         return jax.lax.cond(
-            slot[0] >= 0, lambda: total + _slot_wrenches(model, kin, twists, *slot), lambda: total
+            keys.is_filled(slot[0]),
+            lambda: total + _slot_wrenches(model, kin, twists, *slot),
+            lambda: total,
         ), None
 
     filled = all_keys, touches(model, kin, all_keys)

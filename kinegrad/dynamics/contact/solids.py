@@ -1,7 +1,8 @@
 """Every convex shape in one form, with its support function.
 
 A solid is the sum of a box, an ellipsoid, a hull and a ball, any of which may be flat or a point.
-All but the ball is its *core*. A cylinder, for one, is a line along z plus a disc.
+All but the ball is its *core*. A cylinder, for one, is a line along z plus a disc. A piece of a
+height field is an upright prism instead.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ class Solid(NamedTuple):
     straight: Array  # (3,): the half sizes of the box
     curved: Array  # (3,): the radii of the ellipsoid
     radius: Array
+    prism: Array | None = None  # (4, 3): the corners of its top, then (0, 0, z) of its base
 
 
 class Couple(NamedTuple):
@@ -59,11 +61,26 @@ def couple(s: Structure, a: Shape, b: Shape) -> Couple:
 
 
 def has_hulls(s: Structure) -> bool:
-    return len(s.hulls["vert"]) > 0
+    return len(s.hulls["start"]) > 0
 
 
 def is_hull(s: Structure, solid: Solid) -> Array:
-    return take(s.hulls["of_geom"], solid.geom) >= 0
+    return (take(s.hulls["of_geom"], solid.geom) >= 0) | (solid.prism is not None)
+
+
+def scales(s: Structure, solid: Solid, on_cap: Array) -> tuple[Array, Array]:
+    """What multiplies a point of the unit shape, and the radii of what stays curved."""
+    straight = jnp.where(is_hull(s, solid), 1.0, solid.straight)
+    return straight + jnp.where(on_cap, solid.curved, 0.0), jnp.where(on_cap, 0.0, solid.curved)
+
+
+def prism_edges(prism: Array, direction: Array) -> tuple[Array, Array]:
+    """The vertex (3,) that lies furthest along `direction`, and the edges (3, 3) that leave it."""
+    ring = jnp.where((np.arange(3) == 2) & (direction[2] < 0), prism[3], prism[:3])
+    heights = dot(ring, direction)
+    turned = jnp.where(heights[1] > heights[0], jnp.roll(ring, -1, 0), ring)
+    first, second, third = jnp.where(heights[2] > heights[:2].max(), jnp.roll(ring, 1, 0), turned)
+    return first, jnp.stack([second - first, third - first, jnp.eye(3)[2]])
 
 
 def bulge(radii: Array, direction: Array) -> Array:
@@ -76,6 +93,8 @@ def bulge(radii: Array, direction: Array) -> Array:
 
 def support(s: Structure, solid: Solid, direction: Array) -> Array:
     """The point of the core that lies furthest along a unit `direction`, in its own frame."""
+    if solid.prism is not None:
+        return prism_edges(solid.prism, direction)[0]
     point = jnp.where(direction < 0, -solid.straight, solid.straight)
     point += bulge(solid.curved, direction)
     if not has_hulls(s):
@@ -92,5 +111,7 @@ def facing(s: Structure, couple: Couple, normal: Array) -> tuple[Array, Array]:
 
 def extent(s: Structure, solid: Solid) -> Array:
     """About how far the solid reaches from its origin."""
+    if solid.prism is not None:
+        return jnp.abs(solid.prism).max()
     reach = solid.straight.max() + solid.curved.max() + solid.radius
     return reach + take(np.abs(s.hulls["box"]).max(1), solid.geom)

@@ -14,7 +14,7 @@ from jax import Array
 from kinegrad import checks
 from kinegrad.dynamics import holding, manifold, sensors
 from kinegrad.dynamics.arrays import cat, clamp, rows
-from kinegrad.dynamics.constants import DERIVED, SOURCES, derive_constants, resolve
+from kinegrad.dynamics.constants import DERIVED, derive_constants, resolve, sources
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
@@ -96,7 +96,7 @@ class Process:
     def system(self, parameters: Array) -> System:
         fields = self.space.traced_fields(self.bounded(parameters))
         sys = dataclasses.replace(self.sys, **fields)
-        if fields.keys() & SOURCES:  # their tangents come from the sources
+        if fields.keys() & sources(sys.structure):  # their tangents come from the sources
             derived = derive_constants(jax.lax.stop_gradient(sys))
             sys = dataclasses.replace(sys, **{k: derived[k] for k in DERIVED if k not in fields})
         return sys

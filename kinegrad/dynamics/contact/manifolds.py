@@ -1,0 +1,50 @@
+"""From the direction that separates two convex shapes to their points: a patch, or just one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.dynamics.arrays import dot, matvec, pick
+from kinegrad.dynamics.contact import faces, patches
+from kinegrad.dynamics.contact.patches import Patch
+from kinegrad.dynamics.contact.separation import Separation
+from kinegrad.dynamics.contact.solids import Couple
+from kinegrad.dynamics.structure import Structure
+
+
+def single(couple: Couple, found: Separation, most: int) -> Patch:
+    distance = found.gap - couple.first.radius - couple.second.radius
+    pos = found.first + (couple.first.radius + distance / 2) * found.normal
+    return patches.lone(most, distance, np.array([patches.SINGLE, 0, 0], "i4"), pos, found.normal)
+
+
+def of_separation(
+    s: Structure, couple: Couple, found: Separation, margin: Array, most: int, on_first: Any = False
+) -> Patch:
+    """As in MuJoCo, a patch has the normal of the second face if that is nearly right.
+
+    on_first: take the first face's normal whatever `found` says, and give nothing but a patch.
+    """
+    normal, lone = found.normal, single(couple, found, most)
+    both = (
+        faces.facing(s, couple.first, normal),
+        faces.facing(s, couple.second, -normal @ couple.rot),
+    )
+    of_second = (-dot(normal, matvec(couple.rot, both[1].normal)) > faces.ALIGNED) & ~jnp.array(
+        on_first
+    )
+
+    def spread() -> Patch:
+        patch = patches.find(s, couple, both, of_second, margin, most)
+        # It can miss the deepest place, such as where a cylinder's rim overhangs its polygon.
+        deep_enough = patch.distance[0] - margin < (lone.distance[0] - margin) / 2
+        return pick(deep_enough | on_first, patch, lone)
+
+    flat = of_second | (dot(normal, both[0].normal) > faces.ALIGNED) | on_first
+    chosen: Patch = jax.lax.cond(flat, spread, lambda: lone)
+    return chosen
