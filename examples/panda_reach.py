@@ -1,4 +1,4 @@
-"""The Panda plans a reach from over a table to under it, clear of the table and of itself.
+"""The Panda plans a reach from over a table to its own foot, clear of the table and of itself.
 
 pip install example-robot-data
 python examples/panda_reach.py
@@ -16,8 +16,8 @@ import kinegrad as kg
 from kinegrad import constraints, costs, mpc
 
 HAND, TARGET, MARGIN = "panda_hand_tcp", np.array([0.45, 0.0, 0.1]), 0.01
-START = [0, -0.5, 0, -2.0, 0, 1.6, 0.8, 0.02, 0.02]
-# By design, these are always within the margin of each other.
+START = [0, 0.1, 0, -1.8, 0, 1.9, 0.8, 0.02, 0.02]
+# These may close on each other.
 NEIGHBOURS = [("panda_leftfinger", "panda_rightfinger")]
 
 
@@ -29,7 +29,7 @@ def build(path):
     spec = kg.to_spec(kg.load(path))
     box = mujoco.mjtGeom.mjGEOM_BOX
     spec.worldbody.add_geom(name="table", type=box, pos=[0.65, 0, 0.3], size=[0.25, 0.4, 0.015])
-    return kg.load(spec).replace(timestep=0.02)
+    return kg.load(spec).replace(timestep=0.01, integrator="implicitfast")
 
 
 def clearances(sys, states):
@@ -52,10 +52,14 @@ def clearances(sys, states):
 
 def trial(sys):
     start = sys.state(qpos=START)
-    smooth = costs.joint_velocity(0.3) + costs.control_rate(1e-3)
-    limits = [constraints.separation(MARGIN, ignore=NEIGHBOURS), constraints.joint_bounds()]
-    cost = costs.reach(HAND, TARGET, 100.0) + smooth
-    plan = mpc.plan(sys, start, 50, substeps=2, cost=cost, constraints=limits)
+    cost = (
+        costs.robust(costs.reach(HAND, TARGET, 100.0), 0.1)
+        + costs.posture(start, [0.05] * 7 + [1000.0] * 2)
+        + costs.joint_velocity([1.0] * 7 + [100.0] * 2)
+        + costs.control_rate(0.01)
+    )
+    apart = constraints.separation(MARGIN, ignore=NEIGHBOURS)
+    plan = mpc.plan(sys, start, 50, substeps=4, cost=cost, constraints=[apart])
 
     table, itself = clearances(sys, plan.states)
     figures = {

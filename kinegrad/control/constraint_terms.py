@@ -35,6 +35,7 @@ class Constraint:
     arguments: tuple[str, ...] = field(metadata={"static": True})  # of `fn`, after sys and state
     fn: Callable[..., Any]
     params: Any
+    unit: float = field(default=1.0, metadata={"static": True})  # a violation that is large
 
     def __call__(self, sys: System, state: State, ctrl: Any = None) -> Array:
         ctrl = state.ctrl if ctrl is None else checks.as_floats("ctrl", ctrl, (sys.nu,))
@@ -102,6 +103,10 @@ class ConstraintSet:
     @property
     def equalities(self) -> np.ndarray:
         return self._per_row([part.is_equality for part in self.parts])
+
+    @property
+    def unit(self) -> float:
+        return min((part.unit for part in self.parts), default=1.0)
 
     def applies(self, horizon: int) -> np.ndarray:
         """(horizon + 1, p): whether each row applies at each knot."""

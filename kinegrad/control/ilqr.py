@@ -43,7 +43,7 @@ class ILQR(Solver):
 
     def solve(self, problem: Problem, guess: Guess) -> Solution:
         score, equalities = problem.score(guess.trajectory), problem.equalities
-        duals = lagrangian.started(guess.memory.duals, score, equalities, self)
+        duals = lagrangian.started(guess.memory.duals, score, problem, self)
         merit, zero = lagrangian.merit(score, duals, equalities), jnp.int32(0)
         unsolved, memory = jnp.int32(Status.MAX_ITERATIONS), guess.memory._replace(duals=duals)
         first = Solution(

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.control.options import Solver
-from kinegrad.control.problem import Duals, Score, Status
+from kinegrad.control.problem import Duals, Problem, Score, Status
 from kinegrad.control.trees import select
 
 PATIENCE = 5  # fruitless updates in a row, after which the constraints are taken to be impossible
@@ -72,10 +72,10 @@ def stiffness(score: Score, duals: Duals) -> Array:
     return jnp.maximum(duals.penalty / _scale(score), 1.0) if score.values.size else jnp.ones(())
 
 
-def started(duals: Duals, score: Score, equalities: np.ndarray, solver: Solver) -> Duals:
+def started(duals: Duals, score: Score, problem: Problem, solver: Solver) -> Duals:
     """The duals to begin with, from those of an earlier plan and the score of the guess."""
-    squares = jnp.sum(excess(score.values, equalities) ** 2)
-    natural = _FIRST_PENALTY * _scale(score) / jnp.maximum(squares, 1.0)
+    squares = jnp.sum(excess(score.values, problem.equalities) ** 2)
+    natural = _FIRST_PENALTY * _scale(score) / jnp.maximum(squares, problem.unit**2)
     natural = jnp.where(jnp.isfinite(natural) & (natural > 0), natural, 1.0)
     # A stiff penalty shortens steps. So an inherited one relaxes while the constraints are met,
     # and gives way if the problem has changed so that they are far from it.

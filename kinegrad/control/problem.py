@@ -131,6 +131,10 @@ class Problem(Protocol):
     def equalities(self) -> np.ndarray:
         """(p,): which constraints must be zero. The others must be at most zero."""
 
+    @property
+    def unit(self) -> float:
+        """The violation that counts as large, which sets the first penalty."""
+
     def bounds(self) -> tuple[Array, Array]:
         """The lowest and the highest control, (m,) each."""
 

@@ -81,7 +81,7 @@ class Shooting(Solver):
             ~jnp.isfinite(found[1].cost), lambda _: tried(guess.fallback), found
         )
         memory, equalities = guess.memory, problem.equalities
-        duals = lagrangian.started(memory.duals, score, equalities, self)
+        duals = lagrangian.started(memory.duals, score, problem, self)
         sound = jnp.isfinite(lagrangian.merit(score, duals, equalities))
         status = jnp.where(sound, Status.MAX_ITERATIONS, Status.NON_FINITE).astype(jnp.int32)
         gains, memory = jnp.zeros_like(guess.gains), memory._replace(duals=duals)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 
 Pairs = Sequence[tuple[str, str]]
+_SIGHT = 0.05  # m: a pair this far outside its margin is not measured, as it cannot matter
+_LARGE = 0.01  # m
 _Named = tuple[tuple[str, str], ...]
 
 
@@ -91,7 +94,7 @@ class _Intrusion:
         return kept
 
     def __call__(self, sys: System, state: State, margin: Array) -> Array:
-        return margin - distances.between(sys, state, self.geoms(sys.structure))
+        return margin - distances.between(sys, state, self.geoms(sys.structure), margin + _SIGHT)
 
 
 @jax.tree_util.register_static
@@ -127,4 +130,5 @@ def separated(
 ) -> Constraint:
     """Each pair of geoms stays at least `margin` [m] apart. See `costs.separation`."""
     found: Constraint = built_in("separation", *_intrusion(margin, pairs, ignore))
-    return found
+    # Under a gentler first penalty the geoms would come to touch, and a plan stalls in contact.
+    return dataclasses.replace(found, unit=_LARGE)

@@ -60,6 +60,10 @@ class RobotProblem:
         return self.constraints.equalities
 
     @property
+    def unit(self) -> float:
+        return self.constraints.unit
+
+    @property
     def term_names(self) -> tuple[str, ...]:
         """Those of `Score.terms`. A name that recurs is numbered."""
         names = [term.name for term in self.running_cost.terms]

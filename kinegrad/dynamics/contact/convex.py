@@ -20,7 +20,7 @@ from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.arrays import clamp, dot, length, matvec
 from kinegrad.dynamics.contact import hulls, solids
 from kinegrad.dynamics.contact.colliders import direction, tangents_of
-from kinegrad.dynamics.contact.separation import separate
+from kinegrad.dynamics.contact.separation import Separation
 from kinegrad.dynamics.contact.solids import Couple, Solid
 from kinegrad.dynamics.rotations import cross
 from kinegrad.dynamics.structure import Structure
@@ -139,8 +139,8 @@ def _centred(s: Structure, couple: Couple, points: Array, level: Array) -> tuple
     return ordered(centred), ordered(jnp.stack([jnp.ones(3), jnp.where(large == wanted, 0.0, 2)]))
 
 
-def identify(s: Structure, couple: Couple) -> Features:
-    normal, gap, first, across = separate(s, couple)
+def identify(s: Structure, couple: Couple, found: Separation) -> Features:
+    normal, gap, first, across = found
     points = jnp.stack([first, (first + across - couple.pos) @ couple.rot])
     sides = (_lean(s, couple.first, normal), _lean(s, couple.second, -normal @ couple.rot))
     edges, leans = (jnp.stack(x) for x in zip(*sides, strict=True))

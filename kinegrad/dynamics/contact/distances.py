@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.compiler.api import library_kernel
-from kinegrad.dynamics.arrays import dot, jit, length, matvec, pick, take
+from kinegrad.dynamics.arrays import dot, jit, length, matvec, pick
 from kinegrad.dynamics.contact import convex, solids, terrain
 from kinegrad.dynamics.contact.colliders import Geom, Shape
 from kinegrad.dynamics.contact.hull_tables import wrapped_tables
@@ -153,7 +153,7 @@ def _least(s: Structure, couple: Couple) -> Array:
     """A cheap lower bound on the distance: between the spheres round the bounding boxes."""
     centres, radii = [], []
     for solid in couple[:2]:
-        middle, half = jnp.split(take(s.hulls["box"], solid.geom).astype(float), 2)
+        middle, half = solids.hull_box(s, solid)
         centres.append(middle)
         radii.append(length(solid.straight + solid.curved + half) + solid.radius)
     return length(couple.pos + matvec(couple.rot, centres[1]) - centres[0]) - radii[0] - radii[1]
@@ -169,8 +169,12 @@ def _nearest(sys: System, at: Configuration, cutoff: Array, pairs: _Pairs) -> tu
         whole, prism = _couple(model, kin, pair, None), None
         if s.geom_type[pairs[0][0]] == Geom.HFIELD:
             prism = _nearest_prism(s, whole, cutoff)
+        couple = _couple(model, kin, pair, prism)
+        enough = cutoff + couple.first.radius + couple.second.radius
         near = jnp.array(True) if prism is not None else ~(_least(s, whole) > cutoff)
-        features = only_if(near, lambda: convex.identify(s, _couple(model, kin, pair, prism)))
+        found = only_if(near, lambda: separate(s, couple, enough))
+        near &= ~(found.gap >= enough)  # so that a NaN survives
+        features = only_if(near, lambda: convex.identify(s, couple, found))
         return near, jnp.int32(0) if prism is None else prism, *features
 
     found: tuple[Array, ...] = jax.lax.map(one, np.array(pairs, np.int32))

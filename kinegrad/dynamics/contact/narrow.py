@@ -69,7 +69,8 @@ def _couple(s: Structure, kind: Kind, a: Shape, b: Shape, feature: Array) -> tup
 
 def identify(s: Structure, kind: Kind, a: Shape, b: Shape, feature: Array) -> convex.Features:
     """For a point whose feature is `patches.SINGLE`."""
-    return convex.identify(s, _couple(s, kind, a, b, feature)[0])
+    couple = _couple(s, kind, a, b, feature)[0]
+    return convex.identify(s, couple, separate(s, couple))
 
 
 def point(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.arrays import dot, matmul, matvec, take
+from kinegrad.dynamics.arrays import dot, halves, matmul, matvec, take
 from kinegrad.dynamics.contact import hulls
 from kinegrad.dynamics.contact.colliders import Geom, Shape
 from kinegrad.dynamics.structure import Structure
@@ -66,6 +66,11 @@ def has_hulls(s: Structure) -> bool:
 
 def is_hull(s: Structure, solid: Solid) -> Array:
     return (take(s.hulls["of_geom"], solid.geom) >= 0) | (solid.prism is not None)
+
+
+def hull_box(s: Structure, solid: Solid) -> list[Array]:
+    """The middle (3,) and the half sizes (3,) of a box round its hull. Without one, zeros."""
+    return halves(take(s.hulls["box"], solid.geom).astype(float))
 
 
 def scales(s: Structure, solid: Solid, on_cap: Array) -> tuple[Array, Array]:

@@ -81,9 +81,20 @@ def piece(s: Structure, whole: Couple, prism: Array) -> tuple[Couple, Array]:
     return whole._replace(first=whole.first._replace(prism=shape), pos=whole.pos - centre), centre
 
 
+def _may_touch(s: Structure, couple: Couple, top: Array, enough: Array) -> Array:
+    """Whether neither a prism's top nor a face of the solid's own bounding box separates them."""
+    prism, (middle, half) = couple.first.prism, solids.hull_box(s, couple.second)
+    assert prism is not None
+    corners = jnp.concatenate([prism[:3], prism[:3].at[:, 2].set(prism[3, 2])])
+    local = (corners - couple.pos) @ couple.rot - middle
+    reach = half + couple.second.straight + couple.second.curved + enough
+    overlap = (local.min(0) < reach) & (local.max(0) > -reach)
+    return overlap.all() & (dot(top, solids.facing(s, couple, top)[1]) < enough)
+
+
 def bounds(s: Structure, whole: Couple) -> tuple[Array, Array]:
     """The lowest and the highest corner (3,) of a box round the second solid."""
-    middle, half = jnp.split(take(s.hulls["box"], whole.second.geom).astype(float), 2)
+    middle, half = solids.hull_box(s, whole.second)
     reach = matvec(jnp.abs(whole.rot), whole.second.straight + half) + whole.second.radius
     reach += length(whole.rot * whole.second.curved)
     centre = whole.pos + matvec(whole.rot, middle)
@@ -150,7 +161,6 @@ def collide(
     def visit(kept: _Kept, prism: Array) -> _Kept:
         couple, centre = piece(s, whole, prism)
         top = faces.facing(s, couple.first, jnp.zeros(3)).normal
-        height = dot(top, solids.facing(s, couple, top)[1])
 
         def touch(found: Separation) -> _Kept:
             outer = _is_outer(field, found, top, centre, couple.pos)
@@ -169,7 +179,7 @@ def collide(
             found = separate(s, couple, enough)
             return jax.lax.cond(found.gap < enough, touch, lambda _: kept, found)
 
-        after: _Kept = jax.lax.cond(height < enough, look, lambda: kept)
+        after: _Kept = jax.lax.cond(_may_touch(s, couple, top, enough), look, lambda: kept)
         return after
 
     vectors = [jnp.full((most, 3), FAR, float), jnp.zeros((most, 3))]
