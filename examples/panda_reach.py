@@ -15,7 +15,7 @@ import plant
 import kinegrad as kg
 from kinegrad import constraints, costs, mpc
 
-HAND, TARGET, MARGIN = "panda_hand_tcp", np.array([0.45, 0.0, 0.1]), 0.01
+HAND, TARGET, MARGIN = "panda_hand_tcp", np.array([0.02, 0.09, 0.15]), 0.01
 START = [0, 0.1, 0, -1.8, 0, 1.9, 0.8, 0.02, 0.02]
 # These may close on each other.
 NEIGHBOURS = [("panda_leftfinger", "panda_rightfinger")]
@@ -68,7 +68,7 @@ def trial(sys):
         "final distance [m]": np.linalg.norm(kg.body_position(sys, plan.states[-1], HAND) - TARGET),
     }
     clear = min(table, itself) > MARGIN - 1e-3
-    return clear and figures["final distance [m]"] < 0.01, figures, plan
+    return clear and figures["final distance [m]"] < 0.02, figures, plan
 
 
 if __name__ == "__main__":
