@@ -181,6 +181,8 @@ def take(g: Algebra, x: Array, index: Sequence[Index]) -> Ids:
     moving = tuple(k for k, i in enumerate(index) if isinstance(i, Dynamic))
     if not moving:
         return np.asarray(x[tuple(index)])
+    if x.ndim == 1 and all(i == g.const(k, INDEX) for k, i in enumerate(x.tolist())):
+        return index_nodes(g, index[0])  # an `arange`
     x = collapse(x)
     index = [0 if length == 1 else i for length, i in zip(x.shape, index, strict=True)]
     fixed = tuple(0 if k in moving else i for k, i in enumerate(index))

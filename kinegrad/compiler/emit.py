@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from kinegrad.compiler import runtime
 from kinegrad.compiler.graph import BOOL, INDEX, Graph
-from kinegrad.compiler.instructions import Writer, integers, literal, mangled, type_of
+from kinegrad.compiler.instructions import Writer, literal, type_of
 from kinegrad.compiler.machine import Target
 from kinegrad.compiler.matmul import matmul_function
 from kinegrad.compiler.schedule import cost, schedule
@@ -85,7 +85,7 @@ class _Module:
             label, counter = w.open_count()
             _Steps(self, w).assign(s.control, counter)
             self._statements(w, s.body)
-            w.close_count(label, counter, s.count)
+            w.close_count(label, counter, s.count, self._below_limit(w, s))
             return
         test = w.name()
         w.do(f"br label %{test}")
@@ -97,6 +97,18 @@ class _Module:
         w.do(f"br label %{test}")
         w.start(done)
 
+    def _below_limit(self, w: Writer, s: Repeat) -> str:
+        """Whether some lane has work in the next iteration."""
+        if s.limit is None:
+            return "true"
+        lanes, steps = self.lanes_of(s.limit), _Steps(self, w)
+        after = w.operate(
+            "add", [steps.value(s.control, lanes), literal(1, INDEX, lanes)], INDEX, lanes
+        )
+        return w.any_lane(
+            w.operate("lt", [after, steps.value(s.limit, lanes)], INDEX, lanes), lanes
+        )
+
 
 class _Steps:
     """Straight-line code, which remembers the values that it holds in registers."""
@@ -104,6 +116,7 @@ class _Steps:
     def __init__(self, module: _Module, w: Writer) -> None:
         self.module, self.g, self.w = module, module.g, w
         self.held: dict[tuple[int, int], str] = {}
+        self.places: dict[tuple[int, int], list[str]] = {}
 
     def run(self, steps: Sequence[Step]) -> None:
         for kind, target, sources, detail in steps:
@@ -210,18 +223,28 @@ class _Steps:
             start = start if index in g.value else self._anywhere(start, index, element)
             value = w.let(f"load {kind}, ptr {w.offset(start, g.attr[i], element)}")
             return w.convert(value, stored, g.dtype[i], lanes)
-        offsets, indices = type_of(INDEX, lanes), self.value(index, lanes)
-        indices = w.let(f"add {offsets} {indices}, {literal(g.attr[i], INDEX, lanes)}")
-        if self.module.lanes_of(buffer) > 1:
-            indices = w.let(f"mul {offsets} {indices}, {literal(lanes, INDEX, lanes)}")
-            indices = w.let(f"add {offsets} {indices}, {integers(range(lanes))[len(offsets) :]}")
-        places = w.let(f"getelementptr {type_of(stored)}, ptr {start}, {offsets} {indices}")
-        value = w.let(
-            f"call {kind} @llvm.masked.gather.{mangled(stored, lanes)}.v{lanes}p0("
-            f"<{lanes} x ptr> {places}, i32 {stored[1]}, "
-            f"{type_of(BOOL, lanes)} {literal(True, BOOL, lanes)}, {kind} poison)"
-        )
+        # One load for each lane. The gather instructions of x86 take about three times as long.
+        value, scalar = "poison", type_of(stored)
+        for lane, place in enumerate(self._lane_places(buffer, index, lanes)):
+            item = w.let(f"load {scalar}, ptr {w.offset(place, g.attr[i], element)}")
+            value = w.let(f"insertelement {kind} {value}, {scalar} {item}, i32 {lane}")
         return w.convert(value, stored, g.dtype[i], lanes)
+
+    def _lane_places(self, buffer: int, index: int, lanes: int) -> list[str]:
+        """Where each lane's element at `index` lies."""
+        if (buffer, index) not in self.places:
+            w, indices, places = self.w, self.value(index, lanes), []
+            own = self.module.lanes_of(buffer) > 1
+            for lane in range(lanes):
+                start = w.offset(
+                    self._address(buffer), lane * own, type_of(stored_dtype(self.g.dtype[buffer]))
+                )
+                step = w.let(f"extractelement {type_of(INDEX, lanes)} {indices}, i32 {lane}")
+                places.append(
+                    w.let(f"getelementptr {self._element_type(buffer)}, ptr {start}, i32 {step}")
+                )
+            self.places[buffer, index] = places
+        return self.places[buffer, index]
 
     def _anywhere(self, start: str, index: int, element: str) -> str:
         """A step that may leave the buffer, before a fixed offset brings it back."""

@@ -32,6 +32,24 @@ def _chain(
     return (chain, masks) if chain and g.op[chain[-1]] == "choice" else ([], [])
 
 
+def idle_from(g: Graph, placement: Placement, unit: int) -> int | None:
+    """The node `n`, if all that a counted loop does is under one test `index < n`."""
+    loop = g.attr[unit]
+    effects = [(loop.following[c], c) for c in placement.carries(unit) if loop.following[c] != c]
+    for stack in (i for i in placement.members[unit] if g.op[i] == "stack"):
+        effects += [(i, g.unread(g.dtype[i])) for i in g.args[stack][1:]]
+    tests = {
+        g.args[g.args[i][0]][0] if g.op[i] == "choice" and g.args[i][2] == rest else None
+        for i, rest in effects
+        if i not in g.value or i != rest
+    }
+    test = tests.pop() if len(tests) == 1 else None
+    if test is None or g.op[test] != "lt" or g.args[test][0] != loop.index:
+        return None
+    limit: int = g.args[test][1]
+    return None if g.loops[limit] & loop.bit else limit
+
+
 def write_in_place(
     g: Graph, placement: Placement, unit: int, body: list[Statement]
 ) -> list[Statement]:

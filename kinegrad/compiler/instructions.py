@@ -87,9 +87,10 @@ class Writer:
         self.start(label)
         return label, self.let(f"phi i32 [0, %{label}.before], [%{label}.next, %{label}.latch]")
 
-    def close_count(self, label: str, counter: str, count: int | str) -> None:
+    def close_count(self, label: str, counter: str, count: int | str, also: str = "true") -> None:
         self.do(f"br label %{label}.latch\n{label}.latch:\n%{label}.next = add i32 {counter}, 1")
         more = self.let(f"icmp slt i32 %{label}.next, {count}")
+        more = more if also == "true" else self.let(f"and i1 {more}, {also}")
         self.do(f"br i1 {more}, label %{label}, label %{label}.end")
         self.start(f"{label}.end")
 

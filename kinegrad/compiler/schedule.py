@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kinegrad.compiler.graph import Graph
-from kinegrad.compiler.in_place import write_in_place
+from kinegrad.compiler.in_place import idle_from, write_in_place
 from kinegrad.compiler.placement import MEMBERS, Placement, Region
 from kinegrad.compiler.steps import Repeat, Segment, Statement, Step, When
 
@@ -113,7 +113,10 @@ class _Orderer:
         moves = [Step("move", c, (loop.following[c],)) for c in carries if loop.following[c] != c]
         body = self.region(self.placement.bodies[unit][0], stores + moves, late=len(moves))
         body = write_in_place(g, self.placement, unit, body)
-        yield Repeat(loop.going if loop.count is None else loop.index, loop.count, body)
+        if loop.count is None:
+            yield Repeat(loop.going, None, body)
+        else:
+            yield Repeat(loop.index, loop.count, body, idle_from(g, self.placement, unit))
 
     def _branch(self, unit: int) -> Iterator[Step | Statement]:
         g, members = self.g, self.placement.members[unit][::-1]

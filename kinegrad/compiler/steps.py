@@ -33,11 +33,15 @@ class Segment:
 
 @dataclass(eq=False)
 class Repeat:
-    """`count` times with `control` as the counter, or else while `control` holds in any lane."""
+    """`count` times with `control` as the counter, or else while `control` holds in any lane.
+
+    A counted loop ends early once its counter has reached `limit` in every lane.
+    """
 
     control: int
     count: int | None
     body: list[Statement]
+    limit: int | None = None
 
 
 @dataclass(eq=False)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +16,7 @@ from kinegrad.dynamics.kinematics import Configuration
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.structure import Disable, Structure
 
+T = TypeVar("T")
 _IMPEDANCE_RANGE = (1e-4, 0.9999)
 _TINY = 1e-15
 
@@ -50,6 +52,32 @@ class Rows(NamedTuple):
 
     def engaged(self) -> Array:
         return jnp.any(self.low < self.high)
+
+
+class Constraints(NamedTuple):
+    """Most of the time no limit is reached, and their rows are skipped."""
+
+    steady: Rows
+    limits: Rows
+
+    def total(self, of: Callable[[Rows], T]) -> T:
+        """The sum of `of` for both, leaf by leaf. For truth values, whether either holds."""
+        found = of(self.steady)
+        if not len(self.limits.low):
+            return found
+        nothing = jax.tree.map(jnp.zeros_like, found)
+        more = jax.lax.cond(self.limits.engaged(), lambda: of(self.limits), lambda: nothing)
+        both: T = jax.tree.map(jnp.add, found, more)
+        return both
+
+    def joint_force(self, qacc: Array) -> Array:
+        return self.total(lambda rows: rows.joint_force(qacc))
+
+    def hessian(self, qacc: Array) -> Array:
+        return self.total(lambda rows: rows.hessian(qacc))
+
+    def engaged(self) -> Array:
+        return self.steady.engaged() | self.limits.engaged()
 
 
 class Tuning(NamedTuple):
@@ -168,14 +196,18 @@ def _equalities(model: Model, configuration: Configuration, qvel: Array) -> Iter
 
 
 @jit
-def constraint_rows(model: Model, configuration: Configuration, qvel: Array) -> Rows:
+def constraint_rows(model: Model, configuration: Configuration, qvel: Array) -> Constraints:
     s = model.structure
     kinds = {
         Disable.EQUALITY: _equalities(model, configuration, qvel),
         Disable.FRICTIONLOSS: _frictions(model, configuration, qvel),
         Disable.LIMIT: _limits(model, configuration, qvel),
     }
-    groups = [Rows(jnp.zeros((0, s.nv)), *[jnp.zeros(0)] * 4)]
-    for flag, found in kinds.items():
-        groups += found if s.enabled(Disable.CONSTRAINT | flag) else []
-    return Rows(*map(jnp.concatenate, zip(*groups, strict=True)))
+
+    def joined(*flags: Disable) -> Rows:
+        groups = [Rows(jnp.zeros((0, s.nv)), *[jnp.zeros(0)] * 4)]
+        for flag in flags:
+            groups += kinds[flag] if s.enabled(Disable.CONSTRAINT | flag) else []
+        return Rows(*map(jnp.concatenate, zip(*groups, strict=True)))
+
+    return Constraints(joined(Disable.EQUALITY, Disable.FRICTIONLOSS), joined(Disable.LIMIT))

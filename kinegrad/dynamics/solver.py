@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.arrays import tree_solve
-from kinegrad.dynamics.constraints import Rows
-from kinegrad.dynamics.contact import cones, response
-from kinegrad.dynamics.contact.response import Slots
+from kinegrad.dynamics.constraints import Constraints, Rows
+from kinegrad.dynamics.contact import cones, response, slots
+from kinegrad.dynamics.contact.response import Contacts, Slots
 from kinegrad.dynamics.kinematics import Kinematics
 from kinegrad.dynamics.structure import Structure
 
@@ -35,16 +35,17 @@ def solve(
     kin: Kinematics,
     mass: Array,
     force: Array,
-    rows: Rows,
-    contacts: Slots | None,
+    rows: Constraints,
+    contacts: Contacts | None,
     guess: Array,
 ) -> Array:
     eps = np.finfo(guess.dtype).eps
 
     def iterate(carry: Any) -> Any:
         qacc, _, count = carry
-        momentum, hessian = mass @ qacc, mass + rows.hessian(qacc)
-        gradient, line = momentum - force - rows.joint_force(qacc), None
+        held, stiffening = rows.total(lambda x: (x.joint_force(qacc), x.hessian(qacc)))
+        momentum, hessian = mass @ qacc, mass + stiffening
+        gradient, line = momentum - force - held, None
         if contacts is None:
             direction = -tree_solve(hessian, gradient)
         else:
@@ -72,15 +73,13 @@ def solve(
 
 def _probe(
     s: Structure,
-    rows: Rows,
-    line: tuple[Slots, Array, Array] | None,  # the contacts, their motion and its change
+    constraints: Constraints,
+    line: tuple[Contacts, Array, Array] | None,  # the contacts, their motion and its change
     qacc: Array,
     direction: Array,
     slope: Array,
     inertia: Array,
 ) -> _Probe:
-    pull, rate = rows.pull(qacc), rows.jacobian @ direction
-
     def probe(length: Array) -> tuple[Array, Array, Array]:
         def add(total: Any, slot: Slots, before: Array, change: Array) -> Any:
             cone, after = slot.cone, before + length * change
@@ -88,16 +87,23 @@ def _probe(
             bent = cones.bends(s, cone, before, after)
             return total[0] - change @ force, total[1] - change @ growth, total[2] | bent
 
-        moved = pull - length * rows.weight * rate
-        crossed = ((pull < rows.low) != (moved < rows.low)) | (
-            (pull > rows.high) != (moved > rows.high)
+        def of_rows(rows: Rows) -> tuple[Array, Array, Array]:
+            pull, rate = rows.pull(qacc), rows.jacobian @ direction
+            moved = pull - length * (rows.weight * rate)
+            below, above = (
+                (pull < rows.low) != (moved < rows.low),
+                (pull > rows.high) != (moved > rows.high),
+            )
+            crossed = jnp.any((below | above) & (rows.low < rows.high))
+            return rate @ rows.bounded(moved), rate @ (rows.stiffness(moved) * rate), crossed
+
+        work, curvature, crossed = constraints.total(of_rows)
+        total = slope + length * inertia - work, inertia + curvature, crossed
+        return (
+            total
+            if line is None
+            else slots.fold(line[0].count, add, total, line[0].slots, *line[1:])
         )
-        total = (
-            slope + length * inertia - rate @ rows.bounded(moved),
-            inertia + rate @ (rows.stiffness(moved) * rate),
-            jnp.any(crossed & (rows.low < rows.high)),
-        )
-        return total if line is None else response.fold(line[0], add, total, *line[1:])
 
     return probe
 

@@ -15,7 +15,7 @@ from kinegrad.compiler.program import Equation, NotCompilableError
 from kinegrad.compiler.rules.shapes import overlay, window
 from kinegrad.compiler.scalarize import lowers
 
-_BRANCHED_WINDOW = 12  # elements from which skipping a write is cheaper than masking it
+_BRANCHED_WINDOW = 6  # elements from which skipping a write is cheaper than masking it
 _COMBINE: dict[str, Callable[[Algebra, int, int], int]] = {
     "scatter": lambda g, old, new: new,
     "scatter-add": Algebra.add,

@@ -18,6 +18,7 @@ from kinegrad.compiler.rules.shapes import reshape, transpose
 from kinegrad.compiler.scalarize import lowers
 
 _LOOPED_PRODUCT = 500  # multiplications from which a dense product is a loop
+_LOOPED_WITH_VECTOR = 4000  # there, copying the matrix to memory costs as much as the product
 _LARGEST_PRODUCT = 1 << 22  # beyond this XLA's blocked and threaded products win
 Matrix = list[list[int]]
 
@@ -64,7 +65,9 @@ def _product(g: Algebra, a: Array, b: Array, dtype: str) -> Array:
         return _masked_sums(g, masks[0], arrays.dense(g, b), dtype)
     if masks[1] is not None:
         return _masked_sums(g, masks[1], arrays.dense(g, a), dtype).T
-    if dtype[0] == "f" and m * k * n >= _LOOPED_PRODUCT and filled[0] * filled[1] > 0.4:
+    of_vector = min(m, n) == 1 and not isinstance(a, Lazy) and not isinstance(b, Lazy)
+    looped = m * k * n >= (_LOOPED_WITH_VECTOR if of_vector else _LOOPED_PRODUCT)
+    if dtype[0] == "f" and looped and filled[0] * filled[1] > 0.4:
         buffers = (arrays.buffer_of(g, x, dtype) for x in (a, transpose(g, b, (1, 0))))
         product = g.buffer("matmul", dtype, tuple(buffers), (m, k, n), m * n)
         return arrays.in_memory(g, product, (m, n))

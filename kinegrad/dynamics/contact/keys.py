@@ -78,6 +78,10 @@ def is_filled(keys: Array) -> Array:
     return keys[..., 0] >= 0
 
 
+def count(keys: Array) -> Array:
+    return jnp.sum(is_filled(keys), dtype=jnp.int32)
+
+
 def first_entry(pair: Array, feature: Any) -> Array:
     return jnp.asarray((pair << _FEATURE_BITS) + feature, jnp.int32)
 

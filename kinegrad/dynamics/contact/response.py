@@ -7,8 +7,7 @@ costs O(1) and the Hessian keeps the tree's sparsity. A contact between two movi
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,14 +30,13 @@ from kinegrad.dynamics.arrays import (
 )
 from kinegrad.dynamics.contact import cones, slots
 from kinegrad.dynamics.contact.cones import Cone
-from kinegrad.dynamics.contact.keys import is_filled
+from kinegrad.dynamics.contact.keys import count
 from kinegrad.dynamics.kinematics import Kinematics, at_point, body_twists
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rotations import cross
 from kinegrad.dynamics.structure import Structure
 
-T = TypeVar("T")
-_COUPLED, _EMPTY = -1, -2
+_COUPLED = -1
 
 
 class Slots(NamedTuple):
@@ -54,6 +52,12 @@ class Slots(NamedTuple):
         """For one slot, (dimension, 6): from its body's twist to the motion in its frame."""
         linear, angular = cat(self.moments, self.frame), cat(self.frame, jnp.zeros((3, 3)))
         return jnp.concatenate([linear, angular])[: len(self.cone.reference)]
+
+
+class Contacts(NamedTuple):
+    slots: Slots
+    count: Array  # of those that are filled
+    any_coupled: Array
 
 
 class Stiffness(NamedTuple):
@@ -97,7 +101,7 @@ def _is_coupled(s: Structure, slot: Slots) -> Any:
     return slot.owner == _COUPLED if _coupled_rows(s) else False
 
 
-def gather(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> Slots:
+def gather(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> Contacts:
     s, velocities = model.structure, body_twists(model.structure, kin, qvel)
     owners = np.full(s.nbody, _COUPLED, np.int32)
     owners[_anchored_bodies(s)] = np.arange(len(_anchored_bodies(s)))
@@ -108,24 +112,22 @@ def gather(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> Slots:
         motion = cat(matvec(contact.frame, linear), matvec(contact.frame, angular))
         return motion.T[: _coupled_rows(s)] * sign
 
-    def describe(key: Array, touch: Any) -> Any:
+    def describe(key: Array, touch: Any) -> Slots:
         contact, cone = slots.rebuild(model, kin, velocities, key, touch)
         first, second = (take(s.topology.carrier, body) for body in contact.bodies)
         coupled, body = (first > 0) & (second > 0), jnp.maximum(first, second)
         frame = jnp.where(first > second, -contact.frame, contact.frame)
         moments = cross(contact.pos - take(kin.origin, body), frame)
         owner = jnp.where(coupled, _COUPLED, take(owners, body))
-        return owner, frame, moments, slots.only_if(coupled, jacobian, contact), cone
+        return Slots(owner, frame, moments, slots.only_if(coupled, jacobian, contact), cone)
 
-    def one(slot: tuple[Array, Any]) -> Slots:
-        owner, *rest = slots.only_if(is_filled(slot[0]), describe, *slot)
-        return Slots(jnp.where(is_filled(slot[0]), owner, _EMPTY), *rest)
-
-    found: Slots = jax.lax.map(one, (keys, slots.touches(model, kin, keys)))
-    return found
+    filled = count(keys)
+    found = slots.each(filled, describe, keys, slots.touches(model, kin, keys))
+    coupled = slots.fold(filled, lambda x, slot: x | _is_coupled(s, slot), jnp.array(False), found)
+    return Contacts(found, filled, coupled)
 
 
-def motions(s: Structure, kin: Kinematics, contacts: Slots, rates: Array) -> Array:
+def motions(s: Structure, kin: Kinematics, contacts: Contacts, rates: Array) -> Array:
     """(slots, dimension): each contact's share of these joint accelerations, in its frame."""
     twists = rows(body_twists(s, kin, rates), _anchored_bodies(s))
 
@@ -140,23 +142,13 @@ def motions(s: Structure, kin: Kinematics, contacts: Slots, rates: Array) -> Arr
             return coupled(slot)
         return jax.lax.cond(_is_coupled(s, slot), coupled, anchored, slot)
 
-    found: Array = jax.lax.map(lambda x: slots.only_if(x.owner != _EMPTY, filled, x), contacts)
+    found: Array = slots.each(contacts.count, filled, contacts.slots)
     return found
 
 
-def fold(contacts: Slots, add: Callable[..., T], start: T, *values: Array, where: Any = None) -> T:
-    """Apply `add(total, slot, *values)` for each filled slot, or for those `where(slot)`."""
-
-    def visit(total: T, inputs: Any) -> tuple[T, None]:
-        wanted = where(inputs[0]) if where else inputs[0].owner != _EMPTY
-        if wanted is False:
-            return total, None
-        return jax.lax.cond(wanted, lambda: add(total, *inputs), lambda: total), None
-
-    return jax.lax.scan(visit, start, (contacts, *values))[0]
-
-
-def linearize(s: Structure, kin: Kinematics, contacts: Slots, at: Array) -> tuple[Array, Stiffness]:
+def linearize(
+    s: Structure, kin: Kinematics, contacts: Contacts, at: Array
+) -> tuple[Array, Stiffness]:
     """The joint force and the stiffness, where the contacts accelerate by `at`, from `motions`."""
     bodies, used = _anchored_bodies(s), _coupled_rows(s)
 
@@ -166,24 +158,29 @@ def linearize(s: Structure, kin: Kinematics, contacts: Slots, at: Array) -> tupl
         values = cat(cones.force(s, slot.cone, acceleration) @ basis, pack_lower(spatial))
         return totals.at[slot.owner].add(values, mode="drop", wrap_negative_indices=False)
 
-    def add_force(total: Any, slot: Slots, acceleration: Array) -> Any:
-        return total[0] + cones.force(s, slot.cone, acceleration)[:used] @ slot.jacobian, True
+    def add_force(total: Array, slot: Slots, acceleration: Array) -> Array:
+        return total + cones.force(s, slot.cone, acceleration)[:used] @ slot.jacobian
 
     def add_stiffness(total: Array, slot: Slots, acceleration: Array) -> Array:
         weighted = matmul(cones.stiffness(s, slot.cone, acceleration)[:used, :used], slot.jacobian)
         first, second = np.tril_indices(s.nv)
         return total + dot(rows(slot.jacobian.T, first), rows(weighted.T, second))
 
-    def over(kind: Any, add: Any, start: Any) -> Any:
-        return fold(contacts, add, start, at, where=lambda slot: kind(s, slot))
+    def over(kind: Any, add: Any, start: Array) -> Array:
+        def visit(total: Array, slot: Slots, acceleration: Array) -> Any:
+            if (wanted := kind(s, slot)) is False:
+                return total
+            return jax.lax.cond(wanted, lambda: add(total, slot, acceleration), lambda: total)
+
+        return slots.fold(contacts.count, visit, start, contacts.slots, at)
 
     totals = over(_is_anchored, add_anchored, jnp.zeros((len(bodies), 27)))
     wrenches, spatial = jnp.split(assemble(s.nbody, np.zeros(27), (bodies, totals)), [6], 1)
-    force, any_coupled = over(_is_coupled, add_force, (jnp.zeros(s.nv), jnp.array(False)))
+    force = over(_is_coupled, add_force, jnp.zeros(s.nv))
     coupled = over(_is_coupled, add_stiffness, jnp.zeros(s.nv * (s.nv + 1) // 2))
     anchored = rigid_body.from_spatial(s, kin, unpack_lower(spatial))
     force += dot(kin.axes, s.topology.moves.T @ wrenches)
-    return force, Stiffness(anchored, unpack_lower(coupled), any_coupled)
+    return force, Stiffness(anchored, unpack_lower(coupled), contacts.any_coupled)
 
 
 @library_kernel  # so that all the columns of a Jacobian share one result

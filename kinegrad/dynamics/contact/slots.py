@@ -70,6 +70,27 @@ def only_if(condition: Array, compute: Callable[..., T], *args: Any, otherwise: 
     return found
 
 
+def each(count: Array, compute: Callable[..., T], *rows: Any) -> T:
+    """`compute` for the first `count` of these rows. The results for the others must not be read.
+
+    A kernel ends such a loop at `count`.
+    """
+    places = np.arange(len(jax.tree.leaves(rows)[0]), dtype=np.int32)
+    found: T = jax.lax.map(lambda x: only_if(x[0] < count, compute, *x[1]), (places, rows))
+    return found
+
+
+def fold(count: Array, add: Callable[..., T], start: T, *rows: Any) -> T:
+    """Apply `add(total, *row)` for the first `count` of these rows."""
+
+    @jax.checkpoint  # so that reverse mode recomputes a slot, and stores nothing for it
+    def visit(total: T, x: Any) -> tuple[T, None]:
+        return jax.lax.cond(x[0] < count, lambda: add(total, *x[1]), lambda: total), None
+
+    places = np.arange(len(jax.tree.leaves(rows)[0]), dtype=np.int32)
+    return jax.lax.scan(visit, start, (places, rows))[0]
+
+
 @library_kernel
 def _touches(model: Model, kin: Kinematics, all_keys: Array) -> tuple[Array, ...]:
     s, (kinds, kind_of_pair) = model.structure, keys.kinds(model.structure)
@@ -130,37 +151,26 @@ def force_in_frame(
     return contact, jnp.pad(force, (0, 6 - len(force)))
 
 
-def _slot_wrenches(
-    model: Model, kin: Kinematics, twists: Any, key: Array, touch: Features | None
-) -> Array:
-    contact, local = force_in_frame(model, kin, twists, key, touch)
-    force, torque = (matvec(contact.frame.T, part) for part in halves(local))
-    first, second = (
-        jnp.where(
-            (np.arange(model.structure.nbody) == body)[:, None],
-            cat(torque + cross(contact.pos - take(kin.origin, body), force), force),
-            0.0,
-        )
-        for body in contact.bodies
-    )
-    return second - first
-
-
 def wrenches(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: Array) -> Array:
     """(nbody, 6): what all contacts do to each body at this acceleration, about its origin."""
     s = model.structure
     twists = body_twists(s, kin, qvel), body_twists(s, kin, qacc)
 
-    @jax.checkpoint  # so that reverse mode recomputes a slot, and stores nothing for it
-    def add(total: Array, slot: tuple[Array, Any]) -> tuple[Array, None]:
-        return jax.lax.cond(
-            keys.is_filled(slot[0]),
-            lambda: total + _slot_wrenches(model, kin, twists, *slot),
-            lambda: total,
-        ), None
+    def add(totals: list[Array], key: Array, touch: Features | None) -> list[Array]:
+        contact, local = force_in_frame(model, kin, twists, key, touch)
+        force, torque = (matvec(contact.frame.T, part) for part in halves(local))
+        arms = (contact.pos - take(kin.origin, body) for body in contact.bodies)
+        return [
+            total.at[body].add(
+                cat(torque + cross(arm, force), force), mode="drop", wrap_negative_indices=False
+            )
+            for total, body, arm in zip(totals, contact.bodies, arms, strict=True)
+        ]
 
-    filled = all_keys, touches(model, kin, all_keys)
-    return jax.lax.scan(add, jnp.zeros((s.nbody, 6)), filled)[0]
+    # One sum for each side, so that each is written once for a slot, and so in place.
+    nothing, filled = [jnp.zeros((s.nbody, 6))] * 2, (all_keys, touches(model, kin, all_keys))
+    on_first, on_second = fold(keys.count(all_keys), add, nothing, *filled)
+    return on_second - on_first
 
 
 def joint_force(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: Array) -> Array:

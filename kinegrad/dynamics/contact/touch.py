@@ -12,7 +12,7 @@ from jax import Array
 from kinegrad.dynamics.arrays import dot, matvec
 from kinegrad.dynamics.contact import slots
 from kinegrad.dynamics.contact.colliders import Geom
-from kinegrad.dynamics.contact.keys import is_filled
+from kinegrad.dynamics.contact.keys import count
 from kinegrad.dynamics.kinematics import Kinematics, body_twists
 from kinegrad.dynamics.parameters import Model
 
@@ -64,7 +64,5 @@ def normal_force(
         inside = _hits(s.site_type[site], s.site_size[site], *local)
         return jnp.where(jnp.any(contact.bodies == body) & inside, force[0], 0.0)
 
-    def add(total: Array, slot: tuple[Array, Any]) -> tuple[Array, None]:
-        return jax.lax.cond(is_filled(slot[0]), lambda: total + felt(*slot), lambda: total), None
-
-    return jax.lax.scan(add, jnp.zeros(()), (keys, slots.touches(model, kin, keys)))[0]
+    filled = keys, slots.touches(model, kin, keys)
+    return slots.fold(count(keys), lambda total, *slot: total + felt(*slot), jnp.zeros(()), *filled)
