@@ -102,7 +102,7 @@ def _probe(
         return (
             total
             if line is None
-            else slots.fold(line[0].count, add, total, line[0].slots, *line[1:])
+            else slots.fold(line[0].filled, add, total, line[0].slots, *line[1:])
         )
 
     return probe

@@ -41,7 +41,7 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
 
     load = rigid_body.newton_euler(model, bodies, rest, rest, state.xfrc_applied, model.gravity)
     load -= passive.spring_force(model, state.qpos) + state.qfrc_applied
-    load -= passive.tendon_forces(model, state.qpos, rest)[0]
+    load -= passive.tendon_forces(model, configuration_of(state), rest)[0]
     load -= passive.gravity_compensation(model, bodies.kin)
     if footing.may_lean(s):
         load -= footing.contact_load(sys, configuration, mass, moment, load)

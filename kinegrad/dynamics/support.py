@@ -51,7 +51,7 @@ _ACTUATOR_TYPES = {
 def enum_word(enum: Any, value: int) -> str:
     """A member's name without its prefix, such as "EULER" for `mjINT_EULER`."""
     names = {int(x): name.partition("_")[2] for name, x in enum.__members__.items() if "_" in name}
-    return names.get(int(value), f"number {value}")
+    return str(names.get(int(value), f"number {value}"))
 
 
 def integrator_name(m: Any) -> str:

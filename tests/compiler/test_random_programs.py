@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from compiler.random_programs import random_program, random_rows
 
-from kinegrad.compiler import kernel, machine
+from kinegrad.compiler import kernel, machine, schedule
 
 TOLERANCE = {np.float64: 1e-11, np.float32: 2e-4}
 
@@ -48,3 +48,24 @@ def test_derivatives_of_a_random_program_equal_those_of_jax(seed):
         jax.jit(jax.vmap(jacobian(f, (0, 1))))(a, b) for f in (kernel(program), program)
     )
     np.testing.assert_allclose(found, expected, rtol=1e-10, atol=1e-10)
+
+
+def test_a_loop_ends_at_the_last_lanes_count_only_if_it_does_nothing_beyond(monkeypatch):
+    limits, idle_from = [], schedule.idle_from
+    monkeypatch.setattr(
+        schedule, "idle_from", lambda *x: limits.append(idle_from(*x)) or limits[-1]
+    )
+
+    def bounded(x, count, otherwise=lambda total: total):
+        def visit(total, row):
+            return jax.lax.cond(row[0] < count, lambda t: t * row[1] + 1, otherwise, total), None
+
+        return jax.lax.scan(visit, x[0], (np.arange(9, dtype=np.int32), x))[0]
+
+    x, counts = np.random.default_rng(0).normal(size=(13, 9)), np.arange(13, dtype=np.int32) - 1
+    for f, ends in ((bounded, True), (lambda *args: bounded(*args, jax.numpy.sin), False)):
+        limits.clear()
+        assert_same(jax.vmap(kernel(f))(x, counts), jax.vmap(f)(x, counts), np.float64)
+        assert any(limit is not None for limit in limits) == ends
+        found, expected = (jax.vmap(jax.grad(g))(x, counts) for g in (kernel(f), f))
+        assert_same(found, expected, np.float64)

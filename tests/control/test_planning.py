@@ -226,3 +226,17 @@ def test_bad_arguments_are_named(message):
         mpc.plan(**{"sys": SYS, "state": SYS.state(), **BAD_CALLS[message]})
     assert isinstance(caught.value, kg.KinegradError)
     assert len(str(caught.value)) < 200
+
+
+def test_a_winch_on_a_spatial_tendon_raises_its_load_as_planned():
+    m = mujoco.MjModel.from_xml_string("""<mujoco><option timestep=".01" integrator="implicit"/>
+        <worldbody><site name="top" pos="0 0 1"/><body><joint axis="0 1 0" damping=".2"/>
+        <geom type="capsule" fromto="0 0 0 .6 0 0" size=".03"/><site name="tip" pos=".6 0 0"/>
+        </body></worldbody><tendon><spatial name="rope" stiffness="3"><site site="top"/>
+        <site site="tip"/></spatial></tendon>
+        <actuator><motor tendon="rope" ctrlrange="-60 0"/></actuator></mujoco>""")
+    sys, d = kg.load(m), mujoco.MjData(m)
+    plan = mpc.plan(sys, sys.state(), 80, goal=sys.state(qpos=[-0.6]))
+    for d.ctrl in np.asarray(plan.controls):
+        mujoco.mj_step(m, d)
+    np.testing.assert_allclose([d.qpos[0], plan.states.qpos[-1, 0]], -0.6, atol=0.01)

@@ -11,6 +11,7 @@ from jax import Array
 
 from kinegrad.dynamics.arrays import dot, matvec, pick, take
 from kinegrad.dynamics.contact import faces, hull_tables, patches
+from kinegrad.dynamics.contact.colliders import FAR
 from kinegrad.dynamics.contact.patches import Patch
 from kinegrad.dynamics.contact.solids import Couple
 from kinegrad.dynamics.rotations import cross
@@ -71,4 +72,4 @@ def collide(s: Structure, couple: Couple, margin: Array) -> Patch:
 
     flat = (edge_gap <= gap + bias + tie) & (jnp.maximum(gap, edge_gap) < margin)
     found: Patch = jax.lax.cond(flat, on_faces, on_edges)
-    return found._replace(distance=jnp.where(gap < margin, found.distance, patches.FAR))
+    return found._replace(distance=jnp.where(gap < margin, found.distance, FAR))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +24,7 @@ def _within(start: Array, axis: Array, size: Array) -> tuple[Array, Array]:
     return -start * inverse - size * jnp.abs(inverse), -start * inverse + size * jnp.abs(inverse)
 
 
-def _extreme(values: Array, ignored: Array, otherwise: Array, sign: int) -> Array:
+def _extreme(values: Array, ignored: Any, otherwise: Array, sign: int) -> Array:
     """The largest, or the smallest for `sign` -1. A tie has the slope of just one of them."""
     for value, skip in zip(values, ignored, strict=True):
         otherwise = jnp.where(~skip & (sign * value > sign * otherwise), value, otherwise)

@@ -136,7 +136,7 @@ def _nearest_prism(s: Structure, whole: Couple, cutoff: Array) -> Array:
         found: tuple[Array, Array] = jax.lax.cond(near, closer, lambda: best)
         return found
 
-    def widen(best: tuple[Array, Array], whole_area: Array) -> tuple[Any, None]:
+    def widen(best: tuple[Array, Array], whole_area: Any) -> tuple[Any, None]:
         reach = jnp.where(whole_area, (high - low) / 2 + jnp.maximum(best[0], 0.0), 0.0)
         return field.fold((low + high) / 2 - reach, (low + high) / 2 + reach, visit, best), None
 

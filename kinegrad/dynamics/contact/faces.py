@@ -35,9 +35,9 @@ class Face(NamedTuple):
 
 
 def _numbered(s: Structure, number: Array) -> Face:
-    ends = (take(s.hulls["outlineadr"], number + k) for k in (0, 1))
+    first, end = (take(s.hulls["outlineadr"], number + k) for k in (0, 1))
     normal = hulls.face_normal(s, number)
-    return Face(*ends, direction(normal, 0.0) if solids.has_hulls(s) else normal)
+    return Face(first, end, direction(normal, 0.0) if solids.has_hulls(s) else normal)
 
 
 def _top(prism: Array) -> Face:
@@ -86,6 +86,7 @@ def placing(s: Structure, solid: Solid, face: Face, outward: Array) -> tuple[Arr
 def vertex(s: Structure, solid: Solid, corner: Array) -> Array:
     """(3,), before `placing`."""
     if solid.prism is not None:
-        return jnp.where(corner == 0, solid.prism[0], jnp.where(corner == 1, *solid.prism[1:3]))
+        a, b, c = solid.prism[:3]
+        return jnp.where(corner == 0, a, jnp.where(corner == 1, b, c))
     number = take(s.hulls["outline"], corner) if solids.has_hulls(s) else corner
     return hulls.vertex(s, number)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.arrays import dot, matvec, pick
@@ -20,7 +19,7 @@ from kinegrad.dynamics.structure import Structure
 def single(couple: Couple, found: Separation, most: int) -> Patch:
     distance = found.gap - couple.first.radius - couple.second.radius
     pos = found.first + (couple.first.radius + distance / 2) * found.normal
-    return patches.lone(most, distance, np.array([patches.SINGLE, 0, 0], "i4"), pos, found.normal)
+    return patches.lone(most, distance, jnp.array([patches.SINGLE, 0, 0], "i4"), pos, found.normal)
 
 
 def of_separation(

@@ -187,8 +187,8 @@ def nothing(most: int) -> Patch:
 
 def lone(most: int, distance: Array, feature: Array, pos: Array, normal: Array) -> Patch:
     found = nothing(most)
-    rows = (x.at[0].set(y) for x, y in zip(found, (distance, feature, pos), strict=False))
-    return Patch(*rows, normal)
+    features = found.features.at[0].set(feature)
+    return Patch(found.distance.at[0].set(distance), features, found.pos.at[0].set(pos), normal)
 
 
 def point(s: Structure, couple: Couple, feature: Array) -> tuple[Array, Array, Array]:

@@ -56,7 +56,7 @@ class Slots(NamedTuple):
 
 class Contacts(NamedTuple):
     slots: Slots
-    count: Array  # of those that are filled
+    filled: Array  # how many
     any_coupled: Array
 
 
@@ -142,7 +142,7 @@ def motions(s: Structure, kin: Kinematics, contacts: Contacts, rates: Array) -> 
             return coupled(slot)
         return jax.lax.cond(_is_coupled(s, slot), coupled, anchored, slot)
 
-    found: Array = slots.each(contacts.count, filled, contacts.slots)
+    found: Array = slots.each(contacts.filled, filled, contacts.slots)
     return found
 
 
@@ -172,7 +172,7 @@ def linearize(
                 return total
             return jax.lax.cond(wanted, lambda: add(total, slot, acceleration), lambda: total)
 
-        return slots.fold(contacts.count, visit, start, contacts.slots, at)
+        return slots.fold(contacts.filled, visit, start, contacts.slots, at)
 
     totals = over(_is_anchored, add_anchored, jnp.zeros((len(bodies), 27)))
     wrenches, spatial = jnp.split(assemble(s.nbody, np.zeros(27), (bodies, totals)), [6], 1)

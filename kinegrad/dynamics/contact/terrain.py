@@ -47,7 +47,8 @@ class Field:
         """(3, 3): those of a prism's top."""
         cell = prism >> 1
         row = jax.lax.div(cell, self.cells[0])
-        nodes = jnp.stack([cell - row * self.cells[0], row]) + jnp.where(prism & 1, *_STEPS[::-1])
+        steps = jnp.where(prism & 1, _STEPS[1], _STEPS[0])
+        nodes = jnp.stack([cell - row * self.cells[0], row]) + steps
         places = self.start + nodes[:, 1] * (self.cells[0] + 1) + nodes[:, 0]
         heights = jnp.stack([take(self.data, place) for place in places]).astype(float)
         return jnp.column_stack([nodes * self.spacing - self.half, self.top * heights])
@@ -64,8 +65,8 @@ class Field:
         first, last = self.cell_of(low[:2]), self.cell_of(high[:2])
 
         def along(row: Array, total: T) -> T:
-            ends = (2 * (row * self.cells[0] + column) for column in (first[0], last[0] + 1))
-            found: T = jax.lax.fori_loop(*ends, lambda prism, x: visit(x, prism), total)
+            begin, end = (2 * (row * self.cells[0] + column) for column in (first[0], last[0] + 1))
+            found: T = jax.lax.fori_loop(begin, end, lambda prism, x: visit(x, prism), total)
             return found
 
         total: T = jax.lax.fori_loop(first[1], last[1] + 1, along, start)
@@ -114,7 +115,8 @@ def _is_outer(field: Field, found: Separation, top: Array, centre: Array, pos: A
     # A shape beside or under the field must not be thrown on top of it.
     aside = (jnp.abs(pos + centre)[:2] > field.half).any() & (dot(top, pos) < 0)
     at_rim = (jnp.abs(there) > field.half).any() & (length(lean) > eps ** (1 / 3))
-    return sinks | at_rim | aside | ((pos + centre)[2] < field.floor)
+    outer: Array = sinks | at_rim | aside | ((pos + centre)[2] < field.floor)
+    return outer
 
 
 class _Kept(NamedTuple):
@@ -136,7 +138,7 @@ def _keep(kept: _Kept, new: _Kept, near: Array, margin: Array) -> _Kept:
             apart_sq = dot(every.pos - pos, every.pos - pos)
             return jnp.sum(jnp.where(apart_sq > 0, 1 / apart_sq, 0.0))
 
-        scores = jax.lax.map(crowding, every.pos) / (margin - every.distance)
+        scores: Array = jax.lax.map(crowding, every.pos) / (margin - every.distance)
         return scores.argmax().astype(jnp.int32)
 
     def store() -> _Kept:
@@ -168,7 +170,7 @@ def collide(
             features = patch.features + 4 * prism * np.array([0, 1, 0], np.int32)
 
             def add(k: Array, kept: _Kept) -> _Kept:
-                own = (take(x, k) for x in (patch.distance, features, patch.pos + centre))
+                own = take(patch.distance, k), take(features, k), take(patch.pos, k) + centre
                 return _keep(kept, _Kept(*own, patch.normal), near, margin)
 
             count = jnp.sum(patch.distance < margin, dtype=jnp.int32)

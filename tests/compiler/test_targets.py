@@ -1,0 +1,84 @@
+"""Code for other processors than this one."""
+
+import platform
+
+import jax
+import llvmlite.binding as llvm
+import mujoco
+import numpy as np
+import pytest
+from compiler.random_programs import random_program, random_rows
+from oracle import exact, named_model, stepped
+
+import kinegrad as kg
+from kinegrad.compiler import kernel, machine, native, runtime
+
+OLDER = {"avx2": "+avx2,+fma", "avx2 without fma": "+avx2", "sse2": "+sse2"}
+
+
+def falling():
+    """A hopper's data at eleven times, some in contact."""
+    m = exact(named_model("hopper", contact=True))
+    d = mujoco.MjData(m)
+    d.ctrl = 0.3 * m.actuator_ctrlrange[:, 1]
+    return m, [stepped(m, d, 30 * k) for k in range(11)]
+
+
+def step_all(m, data):
+    sys = kg.load(m)
+    states = jax.tree.map(lambda *x: np.stack(x), *(kg.State.from_mujoco(sys, d) for d in data))
+    return jax.vmap(kg.step, (None, 0))(sys, states)
+
+
+@pytest.fixture
+def fresh(monkeypatch, tmp_path):
+    monkeypatch.setenv("KINEGRAD_CACHE_DIR", str(tmp_path))
+    jax.clear_caches()
+    yield monkeypatch
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", OLDER)
+def test_narrower_code_gives_the_same_answers(name, fresh):
+    host, assemble, seen = machine.host(), machine.assemble, []
+    if platform.machine() != "x86_64" or not {*OLDER[name].split(",")} <= {
+        *host.features.split(",")
+    }:
+        pytest.skip("this processor cannot run it")
+    older = host._replace(cpu="x86-64", features=OLDER[name])
+    fresh.setattr(machine, "host", lambda: older)
+    fresh.setattr(machine, "assemble", lambda *args: seen.append(args) or assemble(*args))
+
+    for seed, (dtype, tolerance) in enumerate([(np.float64, 1e-11), (np.float32, 2e-4)] * 2):
+        program = random_program(rng := np.random.default_rng(seed))
+        rows = random_rows(rng, 19, dtype), random_rows(rng, 19, dtype)
+        found, expected = (jax.jit(jax.vmap(f))(*rows) for f in (kernel(program), program))
+        np.testing.assert_allclose(found, expected, tolerance, tolerance)
+    m, data = falling()
+    assert any(d.ncon for d in data)
+    np.testing.assert_allclose(step_all(m, data).qvel, [stepped(m, d).qvel for d in data], 0, 1e-8)
+
+    text, target = seen[-1]
+    listing = machine._target_machine(target).emit_assembly(llvm.parse_assembly(text))
+    assert ("%zmm" in listing, "%ymm" in listing) == (False, name != "sse2")
+    assert ("vfmadd" in listing) == ("+fma" in OLDER[name])
+
+
+def test_kernels_and_the_runtime_compile_for_aarch64(fresh):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    arm = machine.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+    source, texts = native.source, [runtime.module(lanes)[0] for lanes in (1, 2, 4)]
+
+    def also_for_arm(row, layout, lanes, target):
+        texts.append(source(row, layout, min(lanes, arm.lanes(8)), arm))
+        return source(row, layout, lanes, target)
+
+    fresh.setattr(native, "source", also_for_arm)
+    m, data = falling()
+    m.opt.timestep *= 1.01  # so that no other test has loaded these kernels
+    step_all(m, data)
+    assert any("<2 x double>" in text for text in texts[3:])
+    for text in texts:
+        code = machine.assemble(text, arm)
+        assert (code[:4], int.from_bytes(code[18:20], "little")) == (b"\x7fELF", 183)
