@@ -9,7 +9,9 @@ import crocoddyl
 import mujoco
 import numpy as np
 import pinocchio
-from harness import HORIZON, Result, duration, is_legged, name_of, side_by_side
+from harness import HORIZON, name_of, side_by_side, timed
+from page import duration
+from results import Result
 
 import kinegrad as kg
 from kinegrad import costs, mpc
@@ -82,8 +84,6 @@ def crocoddyl_problem(m, x0, target):
 
 
 def run(path):
-    if is_legged(path):  # Crocoddyl needs a schedule of contacts
-        return
     m = torque_driven(path)
     sys, tool = kg.load(m), m.site(m.nsite - 1).name
     start = sys.state(qpos=m.key_qpos[0])
@@ -97,6 +97,7 @@ def run(path):
         found.cost.block_until_ready()
         return found
 
+    compiling = timed(lambda: plan().cost)
     x0 = np.concatenate([start.qpos, start.qvel])
     problem = crocoddyl_problem(m, x0, target)
     solver, states = crocoddyl.SolverFDDP(problem), [x0] * (HORIZON + 1)
@@ -109,4 +110,4 @@ def run(path):
     note = f"whole call {duration(ours)} against {duration(theirs)}, "
     note += f"in {counts[0]} and {counts[1]} iterations"
     case = "`mpc.plan` over its iterations, against Crocoddyl's FDDP"
-    yield Result(case, name_of(path), ours / counts[0], theirs / counts[1], 1.5, note)
+    yield Result(case, name_of(path), ours / counts[0], theirs / counts[1], 4, note, compiling)

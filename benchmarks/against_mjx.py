@@ -10,7 +10,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +17,14 @@ import mujoco
 import numpy as np
 from harness import (
     HORIZON,
-    Result,
     is_legged,
     name_of,
     read_model,
     side_by_side,
     start_and_controls,
+    timed,
 )
+from results import Result
 
 REPEATS = 3
 
@@ -53,26 +53,27 @@ def mjx_loss(m, d):
     return lambda ctrls: jnp.sum(jax.lax.scan(advance, start, ctrls)[0].qpos ** 2)
 
 
-def first_result(gradient, ctrls):
-    started = time.perf_counter()
-    gradient(ctrls).block_until_ready()
-    return time.perf_counter() - started
-
-
-def cold_compile(path, steps):
-    with tempfile.TemporaryDirectory() as cache:
+def cold_compile(path, steps, cache=None):
+    with tempfile.TemporaryDirectory() as empty:
         command = [sys.executable, __file__, str(path), str(steps)]
-        env = {**os.environ, "KINEGRAD_CACHE_DIR": cache, "JAX_ENABLE_COMPILATION_CACHE": "0"}
-        output = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
-    return float(output.stdout.split()[-1])
+        env = {"KINEGRAD_CACHE_DIR": cache or empty, "JAX_ENABLE_COMPILATION_CACHE": "0"}
+        return float(subprocess.check_output(command, env=os.environ | env).split()[-1])
 
 
 def run(path):
+    with tempfile.TemporaryDirectory() as cache:  # so that this process need not compile it again
+        os.environ.update(KINEGRAD_CACHE_DIR=cache, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        yield from compare(path, cold_compile(path, HORIZON, cache))
+    if not is_legged(path):
+        rounds = [[cold_compile(path, n) for n in (1000, 10)] for _ in range(REPEATS)]
+        long, short = np.median(rounds, axis=0)
+        case = "That compile at horizon 1,000, against horizon 10"
+        yield Result(case, name_of(path), long, short, 1 / 1.2, f"{long / short:.2f} times as long")
+
+
+def compare(path, our_compile):
     m, name, legged = read_model(path), name_of(path), is_legged(path)
     d, (ctrls,) = start_and_controls(m, 1)
-    horizons = [HORIZON] if legged else [HORIZON, 1000, 10]
-    rounds = [[cold_compile(path, n) for n in horizons] for _ in range(REPEATS)]
-    our_compile, *by_horizon = np.median(rounds, axis=0)
     ours, ctrls = jax.jit(jax.grad(kinegrad_loss(m, d))), jax.device_put(ctrls)
     try:
         theirs = jax.jit(jax.grad(mjx_loss(m, d)))
@@ -81,23 +82,21 @@ def run(path):
         shapes = " and ".join(re.findall(r"mjGEOM_(\w+)", str(refusal))).lower()
         their_compile, their_time, note = None, None, f"MJX refuses {shapes or refusal}"
     else:
-        their_compile, note = first_result(theirs, ctrls), ""  # once: it takes about a minute
+        their_compile, note = timed(lambda: theirs(ctrls)), ""
         our_time, their_time = side_by_side(
             *(lambda f=f: f(ctrls).block_until_ready() for f in (ours, theirs))
         )
         if not legged:  # in contact, one iteration gives MJX another motion
             np.testing.assert_allclose(*(jnp.linalg.norm(f(ctrls)) for f in (ours, theirs)), 1e-4)
-    yield Result("Gradient of one rollout, against MJX", name, our_time, their_time, 15, note)
-    case = "Cold compile of that gradient"
-    yield Result(case, name, our_compile, their_compile, 4 if legged else 5, note)
-    if by_horizon:
-        long, short = by_horizon
-        case = "That compile at horizon 1,000, against horizon 10"
-        yield Result(case, name, long, short, 1 / 1.2, f"{long / short:.2f} times as long")
+    case, target = "Gradient of one rollout, against MJX", 30 if legged else 50
+    yield Result(case, name, our_time, their_time, target, note)
+    case = "Cold compile of that gradient, against MJX"
+    yield Result(case, name, our_compile, their_compile, 8, note)
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     m = read_model(sys.argv[1])
     d, (ctrls,) = start_and_controls(m, 1, int(sys.argv[2]))
-    print(first_result(jax.jit(jax.grad(kinegrad_loss(m, d))), ctrls))
+    gradient = jax.jit(jax.grad(kinegrad_loss(m, d)))
+    print(timed(lambda: gradient(ctrls)))

@@ -1,21 +1,33 @@
 """Rollouts and Jacobians against MuJoCo's C engine. Our times include the call from Python."""
 
+import copy
+
 import jax
 import mujoco
 import numpy as np
 from harness import (
     HORIZON,
-    Result,
     converged,
     is_legged,
     name_of,
     read_model,
     side_by_side,
     start_and_controls,
+    timed,
 )
 from mujoco import rollout
+from results import Result
 
 import kinegrad as kg
+
+
+def mujoco_rollouts(m, d, ctrls, threads=0):
+    """MuJoCo's fastest form: no checks, and a result that is allocated once."""
+    first = np.tile(np.concatenate([[d.time], d.qpos, d.qvel, d.act]), (len(ctrls), 1))
+    states, models = np.empty((len(ctrls), HORIZON, first.shape[1])), [m] * len(ctrls)
+    pool, options = rollout.Rollout(nthread=threads), {"nstep": HORIZON, "skip_checks": True}
+    datas = [copy.copy(d) for _ in range(max(threads, 1))]
+    return lambda: pool.rollout(models, datas, first, ctrls, state=states, **options)[0]
 
 
 def rollouts(path, batch, target):
@@ -26,25 +38,22 @@ def rollouts(path, batch, target):
         jax.device_put(ctrls if batch > 1 else ctrls[0]),
     )
     run = kg.rollout if batch == 1 else jax.jit(jax.vmap(kg.rollout, (None, None, 0)))
-
-    # MuJoCo's fastest form: no checks, and a result that is allocated once.
-    first = np.tile(np.concatenate([[d.time], d.qpos, d.qvel, d.act]), (batch, 1))
-    states, models = np.empty((batch, HORIZON, first.shape[1])), [m] * batch
-    pool, options = rollout.Rollout(nthread=0), {"nstep": HORIZON, "skip_checks": True}
+    compiling = timed(lambda: run(sys, start, on_device))
     ours, theirs = side_by_side(
         lambda: run(sys, start, on_device).qpos.block_until_ready(),
-        lambda: pool.rollout(models, [d], first, ctrls, state=states, **options),
+        mujoco_rollouts(m, d, ctrls),
     )
     found = run(sys, start, on_device)
     assert not found.flags.any(), "contacts were dropped, or the motion diverged"
-    pool.rollout([converged(m)] * batch, [d], first, ctrls, state=states, **options)
+    states = mujoco_rollouts(converged(m), d, ctrls)()
     errors = np.abs(found.qpos[..., 1:, :] - states[..., 1 : 1 + m.nq]).max((1, 2))
     # Where general convex shapes touch, the contact points differ.
     same = errors < (1e-6 if is_legged(path) else 1e-9)
     assert same.mean() >= (0.8 if is_legged(path) else 1), errors
     note = "" if same.all() else f"{same.sum()} of them equal MuJoCo's"
     case = "One rollout" if batch == 1 else f"{batch} rollouts"
-    return Result(f"{case}, against `mujoco.rollout`", name_of(path), ours, theirs, target, note)
+    case += ", against `mujoco.rollout`"
+    return Result(case, name_of(path), ours, theirs, target, note, compiling)
 
 
 def jacobians(path, target):
@@ -63,6 +72,7 @@ def jacobians(path, target):
             d.qacc_warmstart = known.qacc_warmstart[k]
             mujoco.mjd_transitionFD(m, d, 1e-6, centred, a[k], b[k], None, None)
 
+    compiling = timed(lambda: run(sys, states, on_device))
     ours, theirs = side_by_side(
         lambda: run(sys, states, on_device)[0].block_until_ready(), differences
     )
@@ -70,11 +80,11 @@ def jacobians(path, target):
     errors = np.abs(np.dstack(run(sys, states, on_device)) - np.dstack([a, b])).max((1, 2))
     assert np.mean(errors < 1e-3) >= 0.9, errors  # a difference may straddle a kink
     case = "Jacobians along a rollout, against `mjd_transitionFD`"
-    return Result(case, name_of(path), ours, theirs, target)
+    return Result(case, name_of(path), ours, theirs, target, "", compiling)
 
 
 def run(path):
-    one, many, slopes = (0.7, 3, 4) if is_legged(path) else (2, 8, 6)
+    one, many, slopes = (1.5, 6, 12) if is_legged(path) else (4, 15, 15)
     yield rollouts(path, 1, one)
     yield rollouts(path, 64, many)
     yield jacobians(path, slopes)

@@ -1,7 +1,6 @@
 """Run the examples of MPC on five seeds, and time the controller, on one core in float64."""
 
 import argparse
-import copy
 import importlib
 import os
 import sys
@@ -21,7 +20,7 @@ EXAMPLES = {
     **dict.fromkeys(["cheetah_sprint", "acrobot_swing_up", "quadrotor_flip"]),
     **dict.fromkeys(["push_block", "lift_cube", "rough_ground"]),
 }
-CASES = (*EXAMPLES, "recover_weights", "iteration", "memory")
+CASES = (*EXAMPLES, "recover_weights", "memory")
 
 
 def row(case, figure, value, met=None):
@@ -63,49 +62,6 @@ def example(name, menagerie):
     yield row(name, "call p50, p99 [ms]", shown, p99 <= 2 * p50 if name == "go2_trot" else None)
 
 
-def iteration(menagerie):
-    """A whole call with one iteration, beside forward differences at each knot of its plan."""
-    import go2_trot
-    import mujoco
-    import numpy as np
-    import plant
-
-    path = menagerie / GO2
-    system, controller = go2_trot.build(path)
-    model = mujoco.MjModel.from_xml_path(str(path))
-    theirs = copy.copy(model)
-    theirs.opt.timestep = system.timestep
-    if go2_trot.COLLISIONS == "world":  # spare MuJoCo the pairs that the planner leaves out
-        theirs.geom_conaffinity[theirs.geom_bodyid > 0] = 0
-    data, size = mujoco.MjData(theirs), 2 * model.nv
-    a, b, times = np.zeros((size, size)), np.zeros((size, model.nu)), []
-
-    def jacobians(plan):
-        states, controls = plan.states, np.asarray(plan.controls)
-        fields = (np.asarray(x)[:-1] for x in (states.qpos, states.qvel, states.qacc_warmstart))
-        knots = [*zip(*fields, controls, strict=True)]
-        began = time.perf_counter()
-        for data.qpos, data.qvel, data.qacc_warmstart, data.ctrl in knots:
-            mujoco.mjd_transitionFD(theirs, data, 1e-6, False, a, b, None, None)
-        return time.perf_counter() - began
-
-    class Timed:
-        reset, feedback = controller.reset, controller.feedback
-
-        def __call__(self, state):
-            began = time.perf_counter()
-            ctrl = controller(state)
-            times.append((time.perf_counter() - began, jacobians(controller.plan)))
-            return ctrl
-
-    controller.warmup()
-    start = plant.start(model, np.random.default_rng(0), "home")
-    plant.run(Timed(), system, model, start, 4.0, latency=go2_trot.LATENCY)
-    ours, peer = np.median(times[1:], axis=0)
-    shown = f"{1e3 * ours:.2f} against {1e3 * peer:.1f}: {ours / peer:.2f} of it"
-    yield row("iteration", "Go2's call, and MuJoCo's 50 Jacobians [ms]", shown, ours <= peer / 3)
-
-
 def memory(_):
     """A cart-pole in closed loop, with a new goal in each call and a NaN in every thousandth."""
     import numpy as np
@@ -143,7 +99,7 @@ def main():
 
     jax.config.update("jax_enable_x64", True)
     print(f"{describe_machine()}\n\n| Case | Figure | Value | Target |\n" + "|---" * 4 + "|")
-    met, others = [], {f.__name__: f for f in (recover_weights, iteration, memory)}
+    met, others = [], {f.__name__: f for f in (recover_weights, memory)}
     for case in args.only:
         met += example(case, args.menagerie) if case in EXAMPLES else others[case](args.menagerie)
     return int(not all(met))

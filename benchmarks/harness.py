@@ -1,4 +1,4 @@
-"""Models, timing and the table, shared by the benchmarks."""
+"""Models and timing, shared by the benchmarks."""
 
 import copy
 import gc
@@ -6,31 +6,13 @@ import os
 import statistics
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import mujoco
 import numpy as np
 
 HORIZON = 50
-LEGGED = ("go2", "h1", "ant", "humanoid")
-
-
-class Result(NamedTuple):
-    case: str
-    model: str
-    ours: float  # s
-    theirs: float | None  # s, or None if the peer cannot run the case
-    target: float  # the least acceptable theirs / ours
-    note: str = ""
-
-    @property
-    def ratio(self):
-        return self.theirs / self.ours
-
-    @property
-    def missed(self):
-        return self.theirs is not None and bool(self.ratio < self.target)
+LEGGED = ("go2", "h1", "walker2d", "ant", "humanoid")
 
 
 def is_legged(path):
@@ -76,11 +58,20 @@ def start_and_controls(m, batch, steps=HORIZON):
     return d, torques.repeat(10, 1)[:, :steps]
 
 
+def timed(function):
+    began = time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - began
+
+
 def side_by_side(ours, theirs, seconds=2.0):
     """The median time of each function, in alternating bursts so that both see the same machine."""
     times = ([], [])
     jax.block_until_ready(ours()), theirs()
-    for _ in range(10):
+    ends = time.perf_counter() + 3 * seconds
+    for burst in range(10):
+        if burst >= 3 and time.perf_counter() > ends:  # single calls outlast a burst
+            break
         for function, found in zip((ours, theirs), times, strict=True):
             stop = time.perf_counter() + seconds / 20
             while (start := time.perf_counter()) < stop:
@@ -92,24 +83,3 @@ def side_by_side(ours, theirs, seconds=2.0):
 def resident_megabytes():
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
-def duration(seconds):
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{seconds * scale:.3g} {unit}"
-
-
-def table_row(r):
-    if r.theirs is None:
-        return f"| {r.case} | {r.model} | {duration(r.ours)} | | | | {r.note} |"
-    verdict = f"{r.target:.3g}" + ", **missed**" * r.missed
-    cells = (
-        r.case,
-        r.model,
-        duration(r.ours),
-        duration(r.theirs),
-        f"{r.ratio:.3g}",
-        verdict,
-        r.note,
-    )
-    return f"| {' | '.join(cells)} |"

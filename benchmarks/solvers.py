@@ -53,7 +53,7 @@ def progress(sys, state, options, solver):
 def main():
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # before any library starts threads
     import jax
-    from harness import duration
+    from page import duration
 
     from kinegrad import mpc
 

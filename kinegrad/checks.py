@@ -60,6 +60,14 @@ def check_finite(name: str, array: Any) -> None:
         raise ArgumentError(f"{name} has a NaN or an infinity at [{place}]. Give finite values.")
 
 
+def check_finite_fields(name: str, fields: dict[str, Any]) -> None:
+    """`check_finite` for each, in one pass unless it fails."""
+    known = [np.asarray(x).ravel() for x in fields.values() if not is_tracer(x)]
+    if known and not np.isfinite(np.concatenate(known)).all():
+        for field, array in fields.items():
+            check_finite(f"{name}.{field}", array)
+
+
 def check_type(name: str, value: Any, kind: type, source: str) -> None:
     if not isinstance(value, kind):
         found = type(value).__name__

@@ -1,9 +1,15 @@
+import gc
 import os
 import shutil
 import tempfile
 
 import jax
 import pytest
+
+# Most of the suite's time goes on compiling, which these two settings shorten.
+gc.set_threshold(100_000)
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)

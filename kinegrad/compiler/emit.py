@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kinegrad.compiler import runtime
+from kinegrad.compiler.cholesky import cholesky_function, substitution_function
 from kinegrad.compiler.graph import BOOL, INDEX, Graph
 from kinegrad.compiler.instructions import Writer, literal, type_of
 from kinegrad.compiler.machine import Target
@@ -263,20 +264,28 @@ class _Steps:
             w.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {place}, ptr {source}, i64 {size}, i1 0)")
         else:
             value = w.convert(self.value(item, lanes), g.dtype[item], stored, lanes)
-            w.do(f"store {element} {value}, ptr {place}")
+            # Volatile, or LLVM spends quadratic time on merging and reordering a run of stores.
+            w.do(f"store volatile {element} {value}, ptr {place}")
 
     def _fill(self, buffer: int) -> None:
         g, module = self.g, self.module
         if g.op[buffer] == "rows":
             self._move_rows("gather", buffer, g.attr[buffer])
             return
-        a, b = g.args[buffer]
-        lanes = (module.lanes_of(a), module.lanes_of(b))
-        name = ".".join(map(str, ["matmul", g.dtype[buffer], *g.attr[buffer], *lanes]))
-        panel = module.target.panel_bytes
-        text = matmul_function(name, g.dtype[buffer], g.attr[buffer], lanes, panel)
+        dtype, sizes = g.dtype[buffer], g.attr[buffer]
+        lanes = [*map(module.lanes_of, g.args[buffer])]
+        name = ".".join(map(str, [g.op[buffer], dtype, *sizes, *lanes]))
+        if g.op[buffer] == "cholesky":
+            text = cholesky_function(name, dtype, sizes[0], sizes[1], lanes[0])
+        elif g.op[buffer] == "substitute":
+            text = substitution_function(
+                name, dtype, sizes[0], sizes[1], sizes[2], (lanes[0], lanes[1])
+            )
+        else:
+            panel = module.target.panel_bytes
+            text = matmul_function(name, dtype, sizes, (lanes[0], lanes[1]), panel)
         module.declarations[text] = None
-        places = ", ".join(f"ptr {self._address(i)}" for i in (buffer, a, b))
+        places = ", ".join(f"ptr {self._address(i)}" for i in (buffer, *g.args[buffer]))
         self.w.do(f"call void @{name}({places})")
 
     def _export(self, buffer: int, position: int) -> None:

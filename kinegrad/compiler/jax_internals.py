@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import serialize_executable
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
@@ -46,6 +47,21 @@ def output_specs(jaxpr: Jaxpr) -> list[Spec]:
 def outside_any_trace() -> AbstractContextManager[Any]:
     context: AbstractContextManager[Any] = jax.core.eval_context()
     return context
+
+
+def is_eager() -> bool:
+    """Whether no transformation is under way."""
+    return type(core.find_top_trace(())).__name__ == "EvalTrace"
+
+
+def dump_executable(compiled: Any) -> bytes:
+    return bytes(serialize_executable.serialize(compiled)[0])
+
+
+def load_executable(stored: bytes, lowered: Any, device: Any) -> Any:
+    """What `lowered.compile()` would give, from what `dump_executable` made of an equal one."""
+    trees = lowered.in_tree, lowered.out_tree
+    return serialize_executable.deserialize_and_load(stored, *trees, execution_devices=[device])
 
 
 def equally_varying(tree: Any) -> Any:

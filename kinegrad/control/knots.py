@@ -172,7 +172,8 @@ def _linearize(sys: System, state: State, knots: Knots, listed: Motion) -> tuple
         return (motion, carry[1] @ columns[:n] + jnp.pad(columns[n:], ((n, 0), (0, 0)))), None
 
     if knots.substeps == 1:
-        reached, columns = stepping.linearize_kernel(sys, state)
+        solved = at(state, {}, qacc_warmstart=listed["qacc_warmstart"])  # unless there is a gap
+        reached, columns = stepping.linearize_kernel(sys, solved)
     else:
         first = (stepping.motion_of(state), jnp.eye(n + sys.nu, n))
         reached, columns = jax.lax.scan(substep, first, length=knots.substeps)[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +12,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
-from kinegrad.compiler.jax_internals import equally_varying
+from kinegrad.compiler.executables import stored_jit
+from kinegrad.compiler.jax_internals import equally_varying, is_eager
 from kinegrad.control import defaults, expansion, implicit, lagrangian
+from kinegrad.control.bundles import Bundle, bundle
 from kinegrad.control.closures import with_closures_as_leaves
 from kinegrad.control.constraint_terms import Constraint, ConstraintSet, as_constraints
 from kinegrad.control.expansion import CONTROL
@@ -28,8 +29,9 @@ from kinegrad.control.saturation import solve_in_stages
 from kinegrad.control.terms import Cost, Sum, as_cost
 from kinegrad.control.transcription import RobotProblem
 from kinegrad.control.user_dynamics import Dynamics, UserPhysics, as_dynamics
+from kinegrad.dynamics.packing import packed, unpacked
 from kinegrad.dynamics.simulation import check_system, trajectory
-from kinegrad.dynamics.state import FIELDS, State, checked
+from kinegrad.dynamics.state import State, checked
 from kinegrad.dynamics.statics import hold_and_response
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
@@ -83,8 +85,8 @@ def plan(
     if goal is not None:
         checks.check_type("goal", goal, State, "sys.state(...)")
     for name, given in (("state", state), ("goal", goal)):
-        for field in FIELDS if given is not None else ():
-            checks.check_finite(f"{name}.{field}", getattr(given, field))
+        if given is not None:
+            checks.check_finite_fields(name, vars(given))
     start = as_warm_start(sys, warm_start, horizon)
     if isinstance(start, Sketch) and not isinstance(solver, ILQR):
         raise ArgumentError(
@@ -100,11 +102,18 @@ def plan(
     if cost is None and goal is None:
         goal = defaults.default_goal(sys)
     parts = as_constraints(constraints)
-    guess = first_guess(sys, state, parts, start, horizon, substeps)
-    found: Plan = _solve(
-        sys, state, goal, *costs, parts, as_dynamics(dynamics), solver, guess, substeps
-    )
-    return found
+    guess: Any
+    if is_eager():
+        guess = _guess(packed(sys), state, parts, start, horizon=horizon, substeps=substeps)
+    else:
+        guess = first_guess(sys, state, parts, start, horizon, substeps)
+    functions = costs[0], costs[1], parts, as_dynamics(dynamics)
+    return _solve(packed(sys), state, goal, *functions, solver, guess, substeps=substeps)
+
+
+@stored_jit
+def _guess(sys: System, *args: Any, horizon: int, substeps: int) -> Bundle[Guess]:
+    return bundle(first_guess(unpacked(sys), *args, horizon, substeps))
 
 
 def _problem(
@@ -135,7 +144,7 @@ def _problem(
     return RobotProblem(sys, state, knots, cost, final_cost, constraints, physics)
 
 
-@functools.partial(jax.jit, static_argnums=9)
+@stored_jit
 def _solve(
     sys: System,
     state: State,
@@ -145,9 +154,11 @@ def _solve(
     parts: tuple[Constraint, ...],
     dynamics: Dynamics | None,
     solver: Solver,
-    guess: Guess,
+    guess: Guess | Bundle[Guess],
+    *,
     substeps: int,
 ) -> Plan:
+    sys, guess = unpacked(sys), guess.open() if isinstance(guess, Bundle) else guess
     goal = goal and checked(sys.structure, goal, "goal")
     state = checked(sys.structure, state)
     state = dataclasses.replace(state, flags=jnp.zeros_like(state.flags))

@@ -6,11 +6,11 @@ import dataclasses
 import time as wall
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad.compiler.executables import stored_jit
 from kinegrad.control import history, receding
 from kinegrad.control.bundles import Bundle, bundle
 from kinegrad.control.clocks import Pace, Reading
@@ -18,24 +18,24 @@ from kinegrad.control.plans import Plan
 from kinegrad.control.prediction import Sent
 from kinegrad.control.problem import Status
 from kinegrad.control.receding import Moment, Task
+from kinegrad.dynamics.packing import packed, unpacked
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 
 
 class Loaded(NamedTuple):
-    """A task, and the same bundled. The system has a bundle of its own, as it changes less."""
+    """A task, and the same in few arrays. The system is packed apart, as it changes less."""
 
     task: Task
-    sys: Bundle[System]
+    sys: System
     rest: Bundle[Task]
 
 
 def load(task: Task, last: Loaded | None = None) -> Loaded:
     if last and task is last.task:
         return last
-    sys = last.sys if last and task.sys is last.task.sys else bundle(task.sys)
     nothing: Any = None
-    return Loaded(task, sys, bundle(dataclasses.replace(task, sys=nothing)))
+    return Loaded(task, packed(task.sys), bundle(dataclasses.replace(task, sys=nothing)))
 
 
 class Held(NamedTuple):
@@ -65,16 +65,16 @@ class Result(NamedTuple):
     seconds: float = 0.0  # on the wall
 
 
-def _opened(sys: Bundle[System], rest: Bundle[Task]) -> Task:
-    return dataclasses.replace(rest.open(), sys=sys.open())
+def _opened(sys: System, rest: Bundle[Task]) -> Task:
+    return dataclasses.replace(rest.open(), sys=unpacked(sys))
 
 
-@jax.jit
-def _begin(sys: Bundle[System], rest: Bundle[Task], state: State) -> Any:
+@stored_jit
+def _begin(sys: System, rest: Bundle[Task], state: State) -> Any:
     return (*map(bundle, receding.begin(_opened(sys, rest), state)),)
 
 
-@jax.jit
+@stored_jit
 def _replan(sys: Any, rest: Any, plan: Any, sent: Any, state: State, numbers: Array) -> Any:
     """`done` iterations on this same measurement have led to `plan`."""
     task, plan, moment = _opened(sys, rest), plan.open(), Moment(*numbers[:3])
@@ -87,7 +87,7 @@ def _replan(sys: Any, rest: Any, plan: Any, sent: Any, state: State, numbers: Ar
     return ctrl, bundle(sent), bundle(whole), jnp.stack([found.status, found.iterations])
 
 
-@jax.jit
+@stored_jit
 def _follow(sys: Any, rest: Any, plan: Any, sent: Any, state: State, times: Array) -> Any:
     task = _opened(sys, rest)
     ctrl, sent, sound = receding.follow(task, plan.open(), sent.open(), state, Moment(*times))

@@ -10,9 +10,11 @@ import jax
 import numpy as np
 from jax import Array
 
+from kinegrad.compiler.api import library_kernel
 from kinegrad.compiler.jax_internals import is_tracer, outside_any_trace
 from kinegrad.dynamics.parameters import FIELDS, Parameters
 from kinegrad.dynamics.structure import Structure
+from kinegrad.dynamics.system import System
 
 
 @jax.tree_util.register_dataclass
@@ -42,3 +44,13 @@ def packed(sys: Parameters) -> Any:
             result = _Packed(sys.structure, tuple(map(np.shape, leaves)), values)
         vars(sys)["_packed"] = result
     return vars(sys)["_packed"] or sys
+
+
+@library_kernel  # one call, where XLA would compile and run a slice for each field
+def _fields(sys: _Packed) -> dict[str, Array]:
+    return {name: getattr(sys, name) for name in FIELDS}
+
+
+def unpacked(sys: Any) -> System:
+    """The inverse of `packed`, for use inside `jit`."""
+    return System(sys.structure, **_fields(sys)) if isinstance(sys, _Packed) else sys

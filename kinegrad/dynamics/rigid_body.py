@@ -108,8 +108,12 @@ def mass_matrix(model: Model, bodies: Bodies) -> Array:
 
 def _from_momenta(s: Structure, kin: Kinematics, momentum: Array) -> Array:
     """A symmetric matrix (nv, nv), from what each dof's motion does to all that it carries."""
-    lower = jnp.where(s.topology.supports, dot(momentum[:, None], kin.axes), 0)
-    return symmetric(lower)
+    supports = s.topology.supports
+    is_long_chain = np.count_nonzero(supports) > max(
+        700, s.nv**2 / 4
+    )  # a loop then beats unrolling
+    products = momentum @ kin.axes.T if is_long_chain else dot(momentum[:, None], kin.axes)
+    return symmetric(jnp.where(supports, products, 0))
 
 
 def joint_matrix(model: Model, kin: Kinematics, turning: Array, moving: Array) -> Array:

@@ -130,6 +130,4 @@ def trajectory(first: State, later: dict[str, Array]) -> State:
 
 @jax.jit
 def _linearize(sys: Parameters, given: State, ctrl: Array | None) -> tuple[Array, Array]:
-    columns = stepping.linearize_kernel(sys, _controlled(sys, given, ctrl))[1]
-    size = columns.shape[1]
-    return columns[:size].T, columns[size:].T
+    return stepping.jacobians_kernel(sys, _controlled(sys, given, ctrl))

@@ -42,9 +42,9 @@ def solve(
     eps = np.finfo(guess.dtype).eps
 
     def iterate(carry: Any) -> Any:
-        qacc, _, count = carry
+        qacc, _, count, momentum = carry
         held, stiffening = rows.total(lambda x: (x.joint_force(qacc), x.hessian(qacc)))
-        momentum, hessian = mass @ qacc, mass + stiffening
+        hessian = mass + stiffening
         gradient, line = momentum - force - held, None
         if contacts is None:
             direction = -tree_solve(hessian, gradient)
@@ -56,18 +56,19 @@ def solve(
             line = contacts, before, response.motions(s, kin, contacts, direction)
 
         slope, scale = direction @ gradient, qacc @ momentum + jnp.abs(qacc @ force)
-        smooth = direction @ (momentum - force), direction @ mass @ direction
+        gained = mass @ direction
+        smooth = direction @ (momentum - force), direction @ gained
         # A step this small changes the cost by less than rounding, and leaves its square as error.
         worthwhile = -slope > eps * 1e-3 * scale
         length, bent = _line_search(
             _probe(s, rows, line, qacc, direction, *smooth), slope, worthwhile
         )
-        return qacc + length * direction, bent, count + 1
+        return qacc + length * direction, bent, count + 1, momentum + length * gained
 
     def going(carry: Any) -> Any:
         return carry[1] & (carry[2] < _MOST_ITERATIONS)
 
-    qacc: Array = jax.lax.while_loop(going, iterate, (guess, True, jnp.int32(0)))[0]
+    qacc: Array = jax.lax.while_loop(going, iterate, (guess, True, jnp.int32(0), mass @ guess))[0]
     return qacc
 
 

@@ -114,3 +114,11 @@ def linearize_kernel(sys: Parameters, state: State) -> tuple[Motion, Array]:
     # One loop for each kind of input, so that each skips what its kind leaves unchanged.
     kinds = jnp.split(jnp.eye(2 * s.nv + s.na + s.nu), [s.nv, 2 * s.nv])
     return motion, jnp.concatenate([columns(model, state, solution, basis) for basis in kinds])
+
+
+@library_kernel
+def jacobians_kernel(sys: Parameters, state: State) -> tuple[Array, Array]:
+    """A and B. A kernel transposes a whole block of states at once."""
+    columns = linearize_kernel(sys, state)[1]
+    size = columns.shape[1]
+    return columns[:size].T, columns[size:].T

@@ -8,6 +8,7 @@ from jax import lax
 
 from kinegrad.compiler import kernel, native
 from kinegrad.compiler.arrays import LONG
+from kinegrad.dynamics.arrays import tree_solve
 
 RNG = np.random.default_rng(0)
 SPECIAL = np.array([0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -3.7, 40, 1e-9, np.nan, np.inf, -np.inf])
@@ -148,6 +149,20 @@ def test_looped_products(sizes, dtype):
     m, k, n = sizes
     a, b = RNG.normal(size=(3, m, k)).astype(dtype), RNG.normal(size=(3, k, n)).astype(dtype)
     check(lambda a, b: (a @ b, b.T @ a.T), a, b, tolerance=1e-4 if dtype == np.float32 else 1e-12)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(41, np.float64), (48, np.float32)])
+def test_looped_factors(size, dtype):
+    a = RNG.normal(size=(3, size, size))
+    spd = (a @ a.mT + size * np.eye(size)).astype(dtype)
+    b, tolerance = a[:, 0].astype(dtype), 1e-4 if dtype == np.float32 else 1e-12
+    check(lambda m, b: (jnp.linalg.cholesky(m), tree_solve(m, b)), spd, b, tolerance=tolerance)
+    for axes, args in (((None, 0), (spd[0], b)), ((0, None), (spd, b[0]))):
+        found, expected = (jax.vmap(f, axes)(*args) for f in (kernel(tree_solve), jnp.linalg.solve))
+        np.testing.assert_allclose(found, expected, atol=tolerance)
+    spd[1, -2, -2] = -1
+    broken = np.isnan(jax.vmap(kernel(jnp.linalg.cholesky))(spd)).any((1, 2))
+    np.testing.assert_array_equal(broken, [False, True, False])
 
 
 def test_a_loop_in_a_branch_ends_for_lanes_that_do_not_take_it():

@@ -10,6 +10,7 @@ import numpy as np
 from kinegrad.compiler import arrays
 from kinegrad.compiler.algebra import Algebra
 from kinegrad.compiler.arrays import Array, Ids, Index, Lazy
+from kinegrad.compiler.cholesky import ROW_MULTIPLE
 from kinegrad.compiler.graph import BOOL, code_of
 from kinegrad.compiler.program import Equation, NotCompilableError
 from kinegrad.compiler.rules.control import map_rows
@@ -20,6 +21,7 @@ from kinegrad.compiler.scalarize import lowers
 _LOOPED_PRODUCT = 500  # multiplications from which a dense product is a loop
 _LOOPED_WITH_VECTOR = 4000  # there, copying the matrix to memory costs as much as the product
 _LARGEST_PRODUCT = 1 << 22  # beyond this XLA's blocked and threaded products win
+_LOOPED_FACTOR = 8_000  # multiplications, which a dense matrix of 37 rows has
 Matrix = list[list[int]]
 
 
@@ -116,6 +118,33 @@ def _reciprocal(g: Algebra, x: int) -> int:
     return g.div(g.like(x, 1), x)
 
 
+def _factor_in_loops(g: Algebra, a: Ids, zero: int) -> Ids:
+    n, dtype = len(a), g.dtype[zero]
+    upper = np.pad(a.T, ((0, 0), (0, -n % ROW_MULTIPLE)))
+    meant = np.triu(np.ones(upper.shape, bool)) & (np.arange(upper.shape[1]) < n)
+    given = g.pack(np.where(meant, upper, zero).ravel().tolist(), dtype)
+    return _upper(g, g.buffer("cholesky", dtype, (given,), upper.shape, upper.size)).T
+
+
+def _upper(g: Algebra, factor: int) -> Ids:
+    """The triangle that a `cholesky` buffer holds."""
+    shape, zero = g.attr[factor], g.const(0, g.dtype[factor])
+    rows = arrays.dense(g, arrays.in_memory(g, factor, shape))[:, : shape[0]]
+    return np.where(np.tri(len(rows), dtype=bool).T, rows, zero)
+
+
+def _substitute_in_loops(g: Algebra, t: Matrix, lower: bool, columns: Matrix) -> Matrix | None:
+    """The solutions, if `t` was factored in loops."""
+    factor = g.args[t[0][0]][0] if g.op[t[0][0]] == "load" else t[0][0]
+    if g.op[factor] != "cholesky" or not np.array_equal(
+        _upper(g, factor), np.transpose(t) if lower else t
+    ):
+        return None
+    dtype, sizes, n = g.dtype[factor], (*g.attr[factor], not lower), len(t)
+    found = (g.buffer("substitute", dtype, (factor, g.pack(b, dtype)), sizes, n) for b in columns)
+    return [arrays.dense(g, arrays.in_memory(g, x, (n,))).tolist() for x in found]
+
+
 @lowers("cholesky")
 def _cholesky(g: Algebra, eqn: Equation, x: Array) -> Array:
     """Eliminates as L D L^T, which keeps square roots off the longest chain of dependencies.
@@ -125,6 +154,9 @@ def _cholesky(g: Algebra, eqn: Equation, x: Array) -> Array:
     zero = g.const(0, code_of(eqn.out_types[0].dtype))
 
     def factor(a: Matrix) -> list[Matrix]:
+        filled = np.count_nonzero(np.tril(np.array(a) != zero, -1), axis=0)
+        if np.sum(filled**2) / 2 > max(_LOOPED_FACTOR, len(a) ** 3 / 40):
+            return [_factor_in_loops(g, np.array(a), zero).tolist()]
         low = [[zero] * len(a) for _ in a]
         for j in range(len(a)):
             pivot = g.select(g.apply("lt", zero, a[j][j]), a[j][j], g.like(zero, np.nan))
@@ -148,6 +180,8 @@ def _triangular_solve(g: Algebra, eqn: Equation, a: Array, b: Array) -> Array:
         a, lower = a.swapaxes(-1, -2), not lower
 
     def substitute(t: Matrix, columns: Matrix) -> list[Matrix]:
+        if not p["unit_diagonal"] and (looped := _substitute_in_loops(g, t, lower, columns)):
+            return [looped]
         order = list(range(len(t)))[:: 1 if lower else -1]
         for place, i in enumerate(order):
             known = [j for j in order[:place] if t[i][j] != zero]

@@ -1,0 +1,117 @@
+"""Write the tables and plots of docs/performance.md from the stored results."""
+
+from pathlib import Path
+
+import results
+from results import Growth, Result
+
+DOCS = Path(__file__).parents[1] / "docs"
+BEGIN, END = "<!-- benchmarks/run.py writes from here -->", "<!-- to here -->"
+
+
+def duration(seconds):
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def table_row(r):
+    if isinstance(r, Growth):
+        shown = (
+            map("{:,}".format, r.sizes),
+            map(duration, r.seconds),
+            map("{:.1f}".format, r.megabytes),
+            map("{:.1f}".format, r.compiling),
+            map(str, r.powers),
+        )
+        cells = [r.case, r.axis, *map("; ".join, shown)]
+        cells[-1] += ", **missed**" * r.missed
+    else:
+        peer = [""] * 3
+        if r.theirs is not None:
+            peer = [
+                duration(r.theirs),
+                f"{r.ratio:.3g}",
+                f"{r.target:.3g}" + ", **missed**" * r.missed,
+            ]
+        compiling = "" if r.compiling is None else f"{r.compiling:.1f} s"
+        cells = [r.model, duration(r.ours), *peer, compiling, r.note]
+    return f"| {' | '.join(cells)} |"
+
+
+def _table(header, rows):
+    return "\n".join([f"| {' | '.join(header)} |", "|---" * len(header) + "|", *rows])
+
+
+def _by_case(ratios):
+    cases = {}
+    for r in ratios:
+        cases.setdefault(r.case, []).append(r)
+    return cases
+
+
+def _plot_ratios(ratios, path):
+    from matplotlib.figure import Figure
+
+    cases = _by_case(r for r in ratios if r.theirs is not None)
+    figure = Figure((11, 2 * -(-len(cases) // 3)), layout="constrained")
+    for k, (case, rows) in enumerate(cases.items()):
+        axes = figure.add_subplot(-(-len(cases) // 3), 3, k + 1)
+        models, colours = [r.model for r in rows], ["C1" if r.missed else "C0" for r in rows]
+        bars = axes.barh(models, [r.ratio for r in rows], color=colours)
+        axes.bar_label(bars, fmt="%.3g", label_type="center", color="white", fontsize=8)
+        axes.plot([r.target for r in rows], models, "k|", markersize=12)
+        axes.set_title(case.replace("`", ""), fontsize=8)
+        axes.invert_yaxis()
+    figure.savefig(path, dpi=80)
+
+
+def _plot_growth(growths, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((11, 3.2), layout="constrained")
+    time, memory = figure.subplots(1, 2)
+    for g in growths:
+        factors = [size / g.sizes[0] for size in g.sizes]
+        time.loglog(
+            factors, [t / g.seconds[0] for t in g.seconds], "o-", label=f"{g.case}: {g.axis}"
+        )
+        memory.plot(factors, g.megabytes, "o-")
+    time.loglog([1, 10], [1, 10], "k:", label="in proportion")
+    time.set(xlabel="size, over the smallest", ylabel="time, over the smallest's")
+    memory.set(xlabel="size, over the smallest", ylabel="peak memory of a call [MB]")
+    figure.legend(fontsize=8, loc="outside right center")
+    figure.savefig(path, dpi=80)
+
+
+def _section(platform):
+    machine, runs = results.read(platform)
+    yield f"## On a {platform.upper()}"
+    if not runs:
+        yield f"The suite has not been run on a {platform.upper()}."
+        return
+    found = [r for run in runs.values() for r in run]
+    ratios, growths = ([r for r in found if isinstance(r, kind)] for kind in (Result, Growth))
+    yield f"{machine}."
+    (DOCS / "images").mkdir(exist_ok=True)
+    if any(r.theirs is not None for r in ratios):
+        _plot_ratios(ratios, DOCS / f"images/ratios-{platform}.png")
+        yield f"![Each ratio, with its target as a mark](images/ratios-{platform}.png)"
+    lost = [f"{r.case} ({r.model})" for r in ratios if r.theirs and r.ratio < 1 <= r.target]
+    yield f"**Where kinegrad loses:** {'; '.join(lost) or 'in none of these cases'}."
+    for case, rows in _by_case(ratios).items():
+        yield f"### {case}"
+        header = ("Model", "kinegrad", "Against", "Ratio", "Target", "Compiling", "Note")
+        yield _table(header, map(table_row, rows))
+    if growths:
+        _plot_growth(growths, DOCS / f"images/growth-{platform}.png")
+        yield "### Growth"
+        yield f"![Time and memory against size](images/growth-{platform}.png)"
+        header = ("Case", "Against", "Sizes", "Time", "Memory [MB]", "First call [s]", "Powers")
+        yield _table(header, map(table_row, growths))
+
+
+def write():
+    path = DOCS / "performance.md"
+    before, rest = path.read_text().split(BEGIN)
+    parts = [part for platform in ("cpu", "gpu") for part in _section(platform)]
+    path.write_text(before + "\n\n".join([BEGIN, *parts, END]) + rest.split(END)[1])

@@ -1,0 +1,91 @@
+"""A `jit` whose XLA executables are kept on disk, beside the kernels that they call.
+
+JAX has such a cache too, but switching it on would change a global setting.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+
+from kinegrad.compiler import cache, jax_internals, machine
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# XLA runs only the small operations between kernels. Its older emitters compile them twice as fast.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+
+
+def stored_jit(fn: F) -> F:
+    """`jax.jit`, with every keyword argument static.
+
+    Only an eager call on the default CPU uses the disk, once it has traced and lowered `fn`.
+    """
+
+    def of_leaves(tree: Any, static: tuple[tuple[str, Any], ...], *leaves: Any) -> Any:
+        return fn(*tree.unflatten(leaves), **dict(static))
+
+    of_leaves.__name__ = fn.__name__
+    flat = jax.jit(of_leaves, static_argnums=(0, 1))
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        (leaves, tree), static = jax.tree.flatten(args), tuple(kwargs.items())
+        if not _is_plain_call(leaves):
+            return flat(tree, static, *leaves)
+        slot = _slot((fn, tree, static, *map(_type_of, leaves)))
+        if slot.run is None:
+            slot.run = _compiled(flat.lower(tree, static, *leaves))
+        return slot.run(*leaves)
+
+    return cast(F, call)
+
+
+def _is_plain_call(leaves: list[Any]) -> bool:
+    if not jax_internals.is_eager() or jax.default_backend() != "cpu":
+        return False
+    if jax.config.jax_disable_jit or jax.config.jax_debug_nans:
+        return False
+    return not any(getattr(x, "committed", False) for x in leaves)
+
+
+def _type_of(x: Any) -> Any:
+    kind = x.aval if hasattr(x, "aval") else jax.typeof(x)  # the first is several times as quick
+    return kind.shape, kind.dtype, kind.weak_type
+
+
+@jax.tree_util.register_static
+class _Slot:
+    run: Any = None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _slot(_: Any) -> _Slot:
+    """Leaving this cache to `jit` makes it follow JAX's settings, and `jax.clear_caches`."""
+    return _Slot()
+
+
+def _compiled(lowered: Any) -> Any:
+    text, device = lowered.as_text(), jax.numpy.zeros(()).device
+    if "callback" in text:  # the text does not say which Python function that is
+        return _compile(lowered)
+    entry = cache.name(text, device.id, machine.host(), os.environ.get("XLA_FLAGS"))
+    # Whatever JAX cannot store or load again costs only a recompile.
+    if stored := cache.read(entry):
+        with contextlib.suppress(Exception):
+            return jax_internals.load_executable(stored, lowered, device)
+    compiled = _compile(lowered)
+    with contextlib.suppress(Exception):
+        cache.write(entry, jax_internals.dump_executable(compiled))
+    return compiled
+
+
+def _compile(lowered: Any) -> Any:
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # this XLA may lack the option
+        return lowered.compile(_OPTIONS)
+    return lowered.compile()

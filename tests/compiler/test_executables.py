@@ -1,0 +1,55 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from kinegrad.compiler import executables, kernel
+from kinegrad.compiler.executables import stored_jit
+
+X = np.array([0.2, -0.4, 0.9])
+
+
+@pytest.fixture
+def compiles(tmp_path, monkeypatch):
+    monkeypatch.setenv("KINEGRAD_CACHE_DIR", str(tmp_path))
+    seen, real = [], executables._compile
+    monkeypatch.setattr(executables, "_compile", lambda x: seen.append(x) or real(x))
+    return seen
+
+
+def build(gain):
+    return stored_jit(lambda x, *, power: {"y": gain * kernel(jnp.sin)(x) ** power})
+
+
+def test_an_equal_function_is_loaded_and_a_different_one_is_not(compiles):
+    for gain, power, count in [(2, 2, 1), (2, 2, 1), (3, 2, 2), (3, 3, 3), (2, 2, 3)]:
+        np.testing.assert_allclose(build(gain)(X, power=power)["y"], gain * np.sin(X) ** power)
+        assert len(compiles) == count
+
+
+def test_a_damaged_executable_costs_a_recompile(compiles, tmp_path):
+    build(2)(X, power=1)
+    for path in tmp_path.iterdir():
+        executables.cache.write(path.stem, b"not an executable")
+    np.testing.assert_allclose(build(2)(X, power=1)["y"], 2 * np.sin(X))
+    assert len(compiles) == 2
+
+
+def test_it_follows_types_settings_and_transformations():
+    f = stored_jit(lambda x, y: x * y)
+    narrow = X.astype(np.float32)
+    assert f(narrow, 2.0).dtype == np.float32
+    assert f(narrow, np.float64(2)).dtype == np.float64
+    assert f(X, X).dtype == np.float64
+    with jax.enable_x64(False):
+        assert f(X, X).dtype == np.float32
+    assert jax.grad(f)(2.0, 3.0) == 3
+    assert jax.grad(lambda y: stored_jit(lambda x: x * y)(2.0))(3.0) == 2
+    elsewhere = jax.device_put(X, jax.devices()[-1])
+    assert f(elsewhere, X).device == elsewhere.device
+
+
+def test_functions_that_differ_only_in_a_callback_are_kept_apart(compiles):
+    for fn in (np.sin, np.cos):
+        call = stored_jit(lambda x, fn=fn: jax.pure_callback(fn, x, x))
+        np.testing.assert_allclose(call(X), fn(X), rtol=1e-6)
