@@ -1,4 +1,6 @@
+import json
 import re
+import signal
 import subprocess
 import sys
 
@@ -34,9 +36,13 @@ def test_planning_for_a_file(tmp_path, capsys):
     words = ["plan", str(model), "--plot", str(tmp_path / "plot.svg")]
     assert main(words) == 1
     assert "--collisions none" in capsys.readouterr().err
-    assert main([*words, "--collisions", "none", "--replay", str(tmp_path / "run.html")]) == 0
+    words += ["--collisions", "none", "--json"]
+    assert main([*words, "--replay", str(tmp_path / "run.html")]) == 0
     assert (tmp_path / "run.html").exists()
-    assert final_distances(capsys.readouterr().out)[0] < 0.01
+    results, printed = capsys.readouterr()
+    distance = json.loads(results)["runs"]["slider.xml"]["last_distance"]
+    assert final_distances(printed) == [round(distance, 4)] and distance < 0.01
+    assert "compiling" in printed
     assert "<svg" in (tmp_path / "plot.svg").read_text()
 
 
@@ -51,9 +57,35 @@ def test_check_fails_if_the_physics_differs(monkeypatch, capsys):
         return (loaded := kg.load(m, **options)).replace(body_mass=1.1 * loaded.body_mass)
 
     monkeypatch.setattr(comparison, "load", heavier)
-    assert main(["check", "cartpole"]) == 1
-    errors = re.findall(r"off by (\S+)", capsys.readouterr().out)
-    assert [float(error) > 1e-4 for error in errors] == [True, True]
+    assert main(["check", "cartpole", "--json"]) == 1
+    results = json.loads(capsys.readouterr().out)
+    assert min(results["step_error"], results["gradient_error"]) > 1e-4
+
+
+def test_the_doctor_says_why_the_native_path_or_the_cache_is_off(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("KINEGRAD_CACHE_DIR", str(tmp_path))
+    assert main(["doctor", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["backend"], found["reason"], found["cache"]["problem"]) == ("native", None, None)
+    assert found["lanes"]["float32"] == 2 * found["lanes"]["float64"]
+    tmp_path.chmod(0o777)
+    monkeypatch.setenv("KINEGRAD_BACKEND", "xla")
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert "because KINEGRAD_BACKEND is xla" in printed and "another user" in printed
+
+
+def test_ctrl_c_while_compiling_ends_with_one_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("KINEGRAD_CACHE_DIR", str(tmp_path / "cache"))
+    # A shell starts background jobs with this signal ignored.
+    code = "import runpy, signal; signal.signal(2, signal.default_int_handler); "
+    code += "runpy.run_module('kinegrad', run_name='__main__')"
+    command = [sys.executable, "-c", code, "plan", "arm"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
+    with subprocess.Popen(command, **pipes) as process:
+        assert "compiling" in process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(), process.stderr.read()) == (130, "kinegrad: interrupted\n")
 
 
 @pytest.mark.parametrize(

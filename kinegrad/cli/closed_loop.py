@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,6 +39,20 @@ class Outcome(NamedTuple):
     compile_seconds: float
     first_seconds: float
     replan_seconds: list[float]
+
+    def describe_replanning(self) -> str:
+        median = statistics.median(self.replan_seconds)
+        return f"{1e3 * median:.2f} ms (median of {len(self.replan_seconds)})"
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "cost": self.first.cost,
+            "status": mpc.Status(int(self.first.status)).name,
+            "iterations": self.first.iterations,
+            "compile_seconds": self.compile_seconds,
+            "first_plan_seconds": self.first_seconds,
+            "replan_seconds": statistics.median(self.replan_seconds),
+        }
 
 
 @jax.jit

@@ -35,6 +35,8 @@ def add_commands(commands: Any) -> None:
     score.add_argument("--replay", type=Path, metavar="HTML", help="save the first episode in 3D")
     for command in (train, score):
         command.add_argument("--seed", type=int, default=0, help="default: 0")
+    train.set_defaults(run=_train)
+    score.set_defaults(run=_evaluate)
 
 
 def _count(text: str) -> int:
@@ -61,7 +63,7 @@ def _task(name: str) -> envs.Env:
     return found
 
 
-def train(args: argparse.Namespace, console: Console) -> None:
+def _train(args: argparse.Namespace, console: Console) -> dict[str, Any]:
     from kinegrad import apg  # flax and matplotlib are slow to import
     from kinegrad.view import plots
 
@@ -92,9 +94,11 @@ def train(args: argparse.Namespace, console: Console) -> None:
         f"  return     {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes\n"
         f"Saved {output} and {plot}"
     )
+    spent = {"steps": run.steps, "seconds": run.history[-1]["seconds"], "dropped": run.dropped}
+    return spent | {"returns": returns, "output": output, "plot": plot}
 
 
-def evaluate(args: argparse.Namespace, console: Console) -> None:
+def _evaluate(args: argparse.Namespace, console: Console) -> dict[str, Any]:
     from kinegrad import apg
 
     if args.replay:
@@ -116,3 +120,4 @@ def evaluate(args: argparse.Namespace, console: Console) -> None:
     if args.replay:
         page = playback.replay(env.sys, states).save(args.replay)
         console.print(f"Saved {page}. Open it in a browser.")
+    return {"task": name, "returns": returns, "lengths": lengths, "replay": args.replay}

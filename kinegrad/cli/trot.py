@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from typing import Any
 
 import numpy as np
@@ -44,17 +43,17 @@ def _task() -> closed_loop.Task:
     return closed_loop.Task("quadruped", sys, home, options | {"horizon": 40}, speed_error, "m/s")
 
 
-def run(seconds: float | None, console: Console) -> tuple[System, State]:
+def run(seconds: float | None, console: Console) -> tuple[System, State, dict[str, Any]]:
     task = _task()
     outcome = closed_loop.run(task, seconds or _SECONDS, console)
     time, x = np.asarray(outcome.states.time), np.asarray(outcome.states.qpos[:, 0])
     half = (len(time) - 1) // 2
+    speed = (x[-1] - x[half]) / (time[-1] - time[half])
     console.print(
         f"quadruped: {task.options['horizon']} knots of {1e3 * outcome.first.dt:g} ms\n"
         f"  compiling    {outcome.compile_seconds:.1f} s\n"
-        f"  replanning   {1e3 * statistics.median(outcome.replan_seconds):.2f} ms "
-        f"(median of {len(outcome.replan_seconds)})\n"
-        f"  speed        {(x[-1] - x[half]) / (time[-1] - time[half]):.3f} m/s over the last "
+        f"  replanning   {outcome.describe_replanning()}\n"
+        f"  speed        {speed:.3f} m/s over the last "
         f"{time[-1] - time[half]:.3g} s, for a command of {_SPEED}"
     )
-    return task.sys, outcome.states
+    return task.sys, outcome.states, outcome.figures() | {"speed": speed}

@@ -8,11 +8,13 @@ import hashlib
 import os
 import stat
 import tempfile
+import time
 from importlib import metadata
 from pathlib import Path
 
 MAX_BYTES = 1 << 30
 _CHECKSUM_BYTES = 32
+_untrimmed: dict[Path, int] = {}  # bytes written to each folder since it was trimmed
 
 
 def directory() -> Path:
@@ -55,8 +57,8 @@ def write(entry: str, payload: bytes) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not _is_private(folder):
             return
-        _trim_once(folder)
-        handle, partial = tempfile.mkstemp(dir=folder, suffix=".part")
+        _make_room(folder, len(payload))
+        handle, partial = tempfile.mkstemp(dir=folder, prefix="kinegrad-", suffix=".part")
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(_checksum(entry, payload) + payload)
@@ -80,13 +82,39 @@ def _is_private(folder: Path) -> bool:
     return info.st_uid in (0, os.geteuid()) and not shared
 
 
-@functools.cache
-def _trim_once(folder: Path) -> None:
-    """Delete the oldest entries beyond `MAX_BYTES`. Files of any other name are left alone."""
-    with contextlib.suppress(OSError):
-        entries = [(path.stat(), path) for path in folder.glob("[0-9a-f]" * 40 + ".bin")]
-        total = 0
-        for info, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-            total += info.st_size
-            if total > MAX_BYTES:
-                path.unlink(missing_ok=True)
+def problem() -> str | None:
+    """Why nothing can be stored, if so."""
+    folder = directory()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(folder):
+            return "not used, because another user can write to it"
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"room")
+    except OSError as error:
+        return f"cannot be written: {error.strerror}"
+    return None
+
+
+def entries(pattern: str = "[0-9a-f]" * 40 + ".bin") -> list[tuple[os.stat_result, Path]]:
+    """Newest first. Files of any other name are none of the cache's business."""
+    found = []
+    for path in directory().glob(pattern):
+        with contextlib.suppress(OSError):  # another process may be trimming
+            found.append((path.stat(), path))
+    return sorted(found, key=lambda entry: -entry[0].st_mtime)
+
+
+def _make_room(folder: Path, size: int) -> None:
+    """Trim at the first write, and again after writing each sixteenth of the cache."""
+    _untrimmed[folder] = _untrimmed.get(folder, MAX_BYTES) + size
+    if _untrimmed[folder] < MAX_BYTES // 16:
+        return
+    _untrimmed[folder], total = 0, size
+    for info, path in entries():
+        total += info.st_size
+        if total > MAX_BYTES:
+            path.unlink(missing_ok=True)
+    for info, path in entries("kinegrad-*.part"):  # left by a process that was killed
+        if info.st_mtime < time.time() - 3600:
+            path.unlink(missing_ok=True)

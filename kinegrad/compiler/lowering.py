@@ -32,10 +32,14 @@ _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 def backend() -> str:
     """What runs kernels on a CPU: "native", or "xla" if that is forced or the self-check fails."""
+    return "xla" if why_not_native() else "native"
+
+
+def why_not_native() -> str | None:
     chosen = os.environ.get("KINEGRAD_BACKEND", "").lower() or "native"
     if chosen not in ("native", "xla"):
         raise ArgumentError(f"KINEGRAD_BACKEND is '{chosen}'. Choose from: native, xla.")
-    return "native" if chosen == "native" and _passes_self_check() else "xla"
+    return "KINEGRAD_BACKEND is xla" if chosen == "xla" else _self_check()
 
 
 def on_xla(args: Sequence[Any], *, row: Row, grid: Grid, axes: Axes) -> list[Any]:
@@ -64,15 +68,16 @@ def warn_once(row: Row, reason: str) -> None:
 
 
 @functools.cache
-def _passes_self_check() -> bool:
+def _self_check() -> str | None:
+    """Why it fails, if it does."""
     try:
         _check_header()
         _check_kernel()
     except Exception as error:  # whatever went wrong, XLA can still run the function
-        message = f"All kernels run on XLA, because the native self-check failed: {error}"
-        warnings.warn(message, KinegradWarning, stacklevel=2)
-        return False
-    return True
+        reason = f"the native self-check failed: {error}"
+        warnings.warn(f"All kernels run on XLA, because {reason}", KinegradWarning, stacklevel=2)
+        return reason
+    return None
 
 
 def _check_header() -> None:

@@ -32,7 +32,7 @@ Target = ArrayLike | Sequence[Any] | Reference
 Weight = ArrayLike | Sequence[Any]
 
 
-def at_least_zero(name: str, value: Any) -> Any:
+def never_negative(name: str, value: Any) -> Any:
     array = finite(name, value)
     if not is_tracer(array) and np.any(np.asarray(array) < 0):
         raise ArgumentError(f"{name} must be at least 0, not {value}.")
@@ -40,7 +40,7 @@ def at_least_zero(name: str, value: Any) -> Any:
 
 
 def squares(name: str, weight: Any, fn: Any, params: Any) -> Squares:
-    return Squares(name, at_least_zero("weight", weight), as_pytree(fn), params)
+    return Squares(name, never_negative("weight", weight), as_pytree(fn), params)
 
 
 def names(name: str, given: Any) -> tuple[str, ...]:
@@ -67,7 +67,7 @@ def _state_error(sys: System, state: State, ctrl: Array, goal: State) -> Array:
 
 
 def _state_squares(name: str, weight: Any, fn: Any, params: Any, **factors: Any) -> Cost:
-    first, second, third = (at_least_zero(*named) for named in factors.items())
+    first, second, third = (never_negative(*named) for named in factors.items())
     term = squares(name, weight, fn, params)
     return _StateSquares(name, term.weight, term.fn, params, (first, second, third))
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler import kernel, reads
+from kinegrad.compiler import kernel
+from kinegrad.compiler.api import reads
 from kinegrad.control.terms import Cost, Squares, Term
 from kinegrad.dynamics import manifold
 from kinegrad.dynamics.arrays import symmetric

@@ -19,7 +19,8 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from kinegrad.compiler import kernel, partial_jvp
+from kinegrad.compiler import kernel
+from kinegrad.compiler.api import partial_jvp
 from kinegrad.control import damping, kkt, lagrangian
 from kinegrad.control.ilqr import ILQR
 from kinegrad.control.options import Solver

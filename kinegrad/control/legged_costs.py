@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from kinegrad import checks
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.control import references
-from kinegrad.control.cost_library import Target, Weight, at_least_zero, names, squares
+from kinegrad.control.cost_library import Target, Weight, names, never_negative, squares
 from kinegrad.control.references import finite, now
 from kinegrad.control.terms import Cost
 from kinegrad.dynamics import queries
@@ -86,7 +86,7 @@ def capture_point(
     body: the robot's topmost body, if the model holds other things that have mass.
     """
     if time_constant is not None:
-        time_constant = at_least_zero("time_constant", time_constant)
+        time_constant = never_negative("time_constant", time_constant)
         checks.check_shape("time_constant", time_constant, (), "a time in seconds")
     error = _CaptureError(names("feet", feet), body or 0)
     return squares("capture_point", weight, error, time_constant)
@@ -128,8 +128,8 @@ def gait(
     each = (), (len(feet),)
     clock = {
         "phases": finite("phases", phases),
-        "frequency": at_least_zero("frequency", frequency),
-        "duty": references.target("duty", at_least_zero("duty", duty), *each),
+        "frequency": never_negative("frequency", frequency),
+        "duty": references.target("duty", never_negative("duty", duty), *each),
         "lift": references.target("lift", lift, *each),
         "ground": references.target("ground", ground, *each),
     }

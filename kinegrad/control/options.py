@@ -47,6 +47,7 @@ class Solver:
                 vars(self)[field.name] = field.metadata["check"](field.name, value)
 
     def solve(self, problem: Problem, guess: Guess) -> Solution:
+        """What `mpc.plan` calls. It is no part of the public interface."""
         raise NotImplementedError
 
     @classmethod

@@ -53,6 +53,7 @@ class Plan:
 
     @property
     def substeps(self) -> int:
+        """Physics steps for which each control is held."""
         return self.knots.substeps
 
     @property

@@ -16,7 +16,7 @@ from kinegrad import checks
 from kinegrad.control import references
 from kinegrad.control.constraint_library import built_in
 from kinegrad.control.constraint_terms import Constraint
-from kinegrad.control.cost_library import Target, Weight, at_least_zero, squares
+from kinegrad.control.cost_library import Target, Weight, never_negative, squares
 from kinegrad.control.obstacles import solid_geoms
 from kinegrad.control.terms import Cost
 from kinegrad.dynamics.contact import distances
@@ -107,7 +107,7 @@ class _Penalty:
 
 
 def _intrusion(margin: Any, pairs: Any, ignore: Any) -> tuple[_Intrusion, Array]:
-    margin = at_least_zero("margin", margin)
+    margin = never_negative("margin", margin)
     checks.check_shape("margin", margin, (), "a distance in metres")
     named = None if pairs is None else _named("pairs", pairs)
     return _Intrusion(named, _named("ignore", ignore)), margin

@@ -29,6 +29,7 @@ class Cost:
 
     @property
     def terms(self) -> tuple[Term, ...]:
+        """The terms that this cost is the sum of."""
         raise NotImplementedError
 
     def __call__(self, sys: System, state: State, ctrl: Any = None) -> Array:

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.checks import above_zero, accepts, name_of
-from kinegrad.compiler import reads
+from kinegrad.compiler.api import reads
 from kinegrad.control.knots import Knots, at, follow_policy
 from kinegrad.control.problem import Move, Policy
 from kinegrad.control.terms import as_pytree

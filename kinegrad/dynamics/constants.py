@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler import partial_jvp
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.dynamics import equalities, tendons
 from kinegrad.dynamics.arrays import dot, rows, tree_solve
 from kinegrad.dynamics.kinematics import at_position, point_jacobians

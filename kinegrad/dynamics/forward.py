@@ -18,8 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler import partial_jvp
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.dynamics import fluid, passive, rigid_body, solver
 from kinegrad.dynamics.actuators import Actuation, actuation
 from kinegrad.dynamics.arrays import assemble, jit, rows, tree_solve, unsymmetric_solve

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kinegrad.compiler import partial_jvp
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.compiler.jax_internals import equally_varying
 from kinegrad.dynamics import forward, integrators
 from kinegrad.dynamics.arrays import cat, halves

@@ -14,6 +14,7 @@ from kinegrad import checks
 from kinegrad.dynamics import looks
 from kinegrad.dynamics.contact.hull_tables import hull_tables
 from kinegrad.dynamics.contact.pairs import COLLISIONS, default_max_contacts, pair_table
+from kinegrad.dynamics.includes import refuse_cycles
 from kinegrad.dynamics.parameters import FIELDS, OPTIONS, find_pins
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.structure import SIZES, TABLES, Structure
@@ -165,6 +166,8 @@ def read_model(
             raise ArgumentError(f"{name} applies only to a URDF. Leave it out, and edit the model.")
     if isinstance(source, mujoco.MjModel):
         return source
+    if path:
+        refuse_cycles(path)
     try:
         return source.compile() if is_spec else mujoco.MjModel.from_xml_path(str(path))
     except (ValueError, mujoco.FatalError) as error:

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler import partial_jvp
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.dynamics import rotations
 from kinegrad.dynamics.arrays import rows
 from kinegrad.dynamics.structure import Disable, Structure

@@ -40,7 +40,7 @@ def body_orientation(sys: System, state: State, body: Name) -> Array:
 
 
 def body_velocity(sys: System, state: State, body: Name) -> Array:
-    """(3,) [m/s]: the velocity of the origin of the body's frame."""
+    """(3,) [m/s]: the velocity of the origin of the body's frame, in world axes."""
     return _query(sys, state, "body", body, "velocity")
 
 
@@ -55,7 +55,7 @@ def site_position(sys: System, state: State, site: Name) -> Array:
 
 
 def site_orientation(sys: System, state: State, site: Name) -> Array:
-    """(4,): the quaternion (w, x, y, z) of the site's frame."""
+    """(4,): the quaternion (w, x, y, z) of the site's frame in the world."""
     return _query(sys, state, "site", site, "orientation")
 
 
@@ -75,7 +75,7 @@ def center_of_mass(sys: System, state: State, body: Name = 0) -> Array:
 
 
 def center_of_mass_velocity(sys: System, state: State, body: Name = 0) -> Array:
-    """(3,) [m/s]: the velocity of `center_of_mass`."""
+    """(3,) [m/s]: the velocity of `center_of_mass`, in world axes."""
     return _query(sys, state, "body", body, "com_velocity")
 
 

@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kinegrad.compiler import partial_jvp
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.dynamics import integrators, manifold
 from kinegrad.dynamics.constants import resolve
 from kinegrad.dynamics.integrators import Solution

@@ -22,6 +22,7 @@ from kinegrad.errors import ArgumentError
 
 _PERIOD = 0.02  # [s], between actions
 _COMMANDS = np.array([[-0.5, -0.3, -0.8], [1.0, 0.3, 0.8]])  # forward, left [m/s]; turn [rad/s]
+_KEYFRAME, _FREQUENCY, _LIFT = "home", 2.0, 0.06
 _FREE, _HINGE = 0, 3  # mjtJoint
 # In units of each motor's limit: of an action, per radian from the pose, and per rad/s.
 _AUTHORITY, _STIFFNESS, _DAMPING = 0.5, 0.6, 0.012
@@ -32,9 +33,9 @@ def walking(
     feet: Sequence[str],
     phases: Sequence[float],
     *,
-    keyframe: str | int = "home",
-    frequency: float = 2.0,
-    lift: float = 0.06,
+    keyframe: str | int = _KEYFRAME,
+    frequency: float = _FREQUENCY,
+    lift: float = _LIFT,
     **changes: Any,
 ) -> Env:
     """Follow a random command: forward and left [m/s] and turning [rad/s]. That is the `task`.
@@ -64,9 +65,9 @@ def walking_options(
     sys: System,
     feet: Sequence[str],
     phases: Sequence[float],
-    keyframe: str | int = "home",
-    frequency: float = 2.0,
-    lift: float = 0.06,
+    keyframe: str | int = _KEYFRAME,
+    frequency: float = _FREQUENCY,
+    lift: float = _LIFT,
 ) -> dict[str, Any]:
     check_system(sys)
     dofs, offsets = _driven_dofs(sys), checks.as_array("phases", phases)

@@ -75,6 +75,7 @@ class EnvState:
 
     @property
     def done(self) -> Array:
+        """(): whether the episode has ended, for either reason."""
         return self.terminated | self.truncated
 
     def replace(self, **changes: Any) -> EnvState:

@@ -10,6 +10,7 @@ from kinegrad import checks
 from kinegrad.errors import ArgumentError
 
 Elements = str | int | Sequence[str | int] | None
+ARM_PARAMS = ("inertia", "dof_armature", "dof_damping", "dof_frictionloss")
 
 
 @dataclass(frozen=True, eq=False)

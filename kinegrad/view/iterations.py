@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from kinegrad.view.plots import check_destination
+from kinegrad.view.plots import save
 
 
 def plot_iterations(
@@ -28,6 +28,5 @@ def plot_iterations(
     panels[-1].set_xlabel("iteration")
     panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     if path is not None:
-        check_destination(Path(path))
-        figure.savefig(path, dpi=110)
+        save(figure, Path(path))
     return figure

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from kinegrad.view.plots import check_destination
+from kinegrad.view.plots import save
 
 _PANELS = {"return": "return, while exploring", "episode_length": "episode length"}
 
@@ -29,6 +29,5 @@ def plot_learning(
     panels[1].set_xlabel("environment steps")
     panels[1].xaxis.set_major_formatter(EngFormatter())
     if path is not None:
-        check_destination(path)
-        figure.savefig(path, dpi=110)
+        save(figure, path)
     return figure

@@ -35,7 +35,8 @@ class Replay:
         """Write the page to a file, and return its path."""
         path = Path(path).expanduser()
         archives.check_destination(path, "run.html")
-        path.write_text(self.html, encoding="utf-8")
+        with archives.replacing(path) as file:
+            file.write(self.html.encode())
         return path
 
     def __repr__(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from kinegrad import archives
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
@@ -21,8 +22,13 @@ def check_destination(path: Path) -> None:
     formats = Figure().canvas.get_supported_filetypes()
     if path.suffix[1:].lower() not in formats:
         raise ArgumentError(f"Cannot save a plot as '{path}'. End its name in .png, .svg or .pdf.")
-    if not path.parent.is_dir():
-        raise ArgumentError(f"Cannot save '{path}': there is no folder '{path.parent}'. Create it.")
+    archives.check_destination(path, "plot.png")
+
+
+def save(figure: Figure, path: Path) -> None:
+    check_destination(path)
+    with archives.replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
 
 
 def _position_labels(sys: System) -> list[str]:
@@ -61,4 +67,4 @@ def save_motions(path: Path, motions: Mapping[str, tuple[System, State, Any]]) -
         top.set_ylabel("distance to go [m or rad]")
         middle.set_ylabel("position [m or rad]")
         bottom.set(ylabel="control", xlabel="time [s]")
-    figure.savefig(path, dpi=110)
+    save(figure, path)

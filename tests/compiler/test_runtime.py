@@ -58,12 +58,12 @@ WEIGHTS = np.random.default_rng(0).normal(size=(180, 180))
 
 def test_a_failed_self_check_sends_everything_to_xla(monkeypatch):
     monkeypatch.setitem(lowering._API_SLOTS, "XLA_FFI_ThreadPool_Schedule", 3)
-    lowering._passes_self_check.cache_clear()
+    lowering._self_check.cache_clear()
     try:
         with pytest.warns(KinegradWarning, match="self-check.*ThreadPool_Schedule"):
             assert not runs_natively(kernel(jnp.cos), X)
     finally:
-        lowering._passes_self_check.cache_clear()
+        lowering._self_check.cache_clear()
 
 
 def test_large_batches_from_several_python_threads():
@@ -134,3 +134,6 @@ def test_the_oldest_entries_go_when_the_cache_is_full(tmp_path, monkeypatch):
         os.utime(tmp_path / f"{name}.bin", (0, 1000 - age))
     cache.write("d" * 40, b"")
     assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "b", "d", "n"]
+    for k in range(100):  # one long process is held to the limit too
+        cache.write(f"{k:040d}", bytes(20))
+    assert sum(info.st_size for info, _ in cache.entries()) <= 250 + 32

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kinegrad.compiler import kernel, partial_jvp, reads
+from kinegrad.compiler import kernel
+from kinegrad.compiler.api import partial_jvp, reads
 
 P, X = np.array([0.3, 0.5, 0.7]), np.array([0.2, -0.4, 0.9])
 XS = X * np.arange(1.0, 5)[:, None]

@@ -1,5 +1,7 @@
 """Small URDFs: one for each feature, and one for each fault."""
 
+import os
+import re
 import struct
 
 import mujoco
@@ -488,3 +490,38 @@ def test_the_command_line_plans_for_a_urdf(tmp_path, capsys):
     for flag in ("--floor", "--floating-base"):
         assert main(["plan", "cartpole", flag]) == 1
         assert f"({flag}) applies only to a URDF" in capsys.readouterr().err
+
+
+WORDS = ["", "nan", "inf", "-1", "0", "1e400", "1e-320", "0 0 0", "1 2", "x", "a", "b", "é", "1,5"]
+
+
+@pytest.mark.filterwarnings("ignore::kinegrad.errors.KinegradWarning")
+def test_a_damaged_urdf_gives_a_finite_model_or_our_own_error(tmp_path):
+    limit = '<limit lower="-1" upper="1" effort="2"/><dynamics damping=".1" friction=".2"/>'
+    placed = '<origin xyz="0 0 1" rpy="0 1 0"/>'
+    whole = robot(
+        link("a", collision('<box size="1 1 1"/>', placed)),
+        link("b", collision('<cylinder radius=".1" length="1"/>')),
+        link("c", collision('<sphere radius=".1"/>')),
+        link("d"),
+        joint("a", "b", extra=f'{placed}<axis xyz="0 1 0"/>{limit}'),
+        joint("b", "c", "prismatic", f'{limit}<mimic joint="ab" multiplier="2" offset=".1"/>'),
+        joint("c", "d", "fixed", placed),
+    )
+    values = [m.span() for m in re.finditer(r'(?<==")[^"]*', whole)]
+    pieces = [m.span() for m in re.finditer(r'<[^<>]*/>| \w+="[^"]*"', whole)]
+    edits = [(span, word) for span in values for word in WORDS]
+    edits += [(span, whole[slice(*span)] * n) for span in pieces for n in (0, 2)]
+    outcomes, count = set(), int(os.environ.get("FUZZ_CASES", 300))
+    for k in np.random.default_rng(0).permutation(len(edits))[:count]:
+        (start, end), word = edits[k]
+        path = save(tmp_path / "robot.urdf", whole[:start] + word + whole[end:])
+        try:
+            m = read_model(path)
+        except kg.ModelError:
+            outcomes.add("refused")
+            continue
+        outcomes.add("loaded")
+        for name in ("body_mass", "body_inertia", "body_pos", "body_quat", "jnt_axis", "geom_size"):
+            assert np.isfinite(getattr(m, name)).all(), (whole[start - 20 : end], word)
+    assert outcomes == {"refused", "loaded"}

@@ -1,5 +1,6 @@
 """Fits recover what MuJoCo simulated, and say what they cannot know."""
 
+import json
 import re
 
 import jax
@@ -262,8 +263,9 @@ def test_the_command_fits_validates_reports_and_saves(tmp_path, monkeypatch, cap
         "u",
         "v",
     ]
-    assert main([*words, "--validate", "1.txt", "--params", *PARAMS]) == 0
-    printed, page = capsys.readouterr().out, (tmp_path / "identified.html").read_text()
+    assert main([*words, "--validate", "1.txt", "--json", "--params", *PARAMS]) == 0
+    (results, printed), page = capsys.readouterr(), (tmp_path / "identified.html").read_text()
+    assert json.loads(results)["values"]["dof_damping[shoulder]"] == pytest.approx(0.2, rel=0.01)
     before, after = map(float, re.search(r"qpos\[shoulder\] +(\S+) +(\S+)\n", printed).groups())
     assert "iteration 1 " in printed
     assert 1e-3 < after < 5e-3 < before / 5

@@ -1,5 +1,6 @@
 """`kinegrad train` and `kinegrad eval`, and the built-in tasks behind them."""
 
+import json
 import re
 from pathlib import Path
 
@@ -28,8 +29,10 @@ def test_the_pendulum_learns_to_swing_up_with_its_defaults(tmp_path, monkeypatch
 
 
 def test_a_task_from_the_users_file(capsys):
-    assert main(["eval", str(STORED), "--task", f"{TESTS / 'toy_tasks.py'}:point_mass"]) == 0
-    assert -15 < returns(capsys) < 0
+    assert (
+        main(["eval", str(STORED), "--task", f"{TESTS / 'toy_tasks.py'}:point_mass", "--json"]) == 0
+    )
+    assert -15 < np.mean(json.loads(capsys.readouterr().out)["returns"]) < 0
 
 
 @pytest.mark.parametrize("name", [name for name in envs.names() if not name.endswith("-v5")])

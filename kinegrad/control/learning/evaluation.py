@@ -21,9 +21,11 @@ from kinegrad.errors import ArgumentError
 
 
 class Evaluation(NamedTuple):
-    returns: np.ndarray  # (episodes,)
-    lengths: np.ndarray  # (episodes,), in steps
-    states: State  # the first episode, for `view.replay`
+    """returns, lengths (episodes,): the summed reward, and the steps. states: the first episode."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    states: State
 
 
 def evaluate(

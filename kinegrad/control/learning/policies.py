@@ -44,6 +44,7 @@ class Policy:
 
     @property
     def action_size(self) -> int:
+        """The length of an action."""
         return self.bounds.shape[-1]
 
     def __repr__(self) -> str:

@@ -28,6 +28,7 @@ class Run:
 
     @property
     def steps(self) -> int:
+        """Environment steps, summed over all environments."""
         return int(self.history[-1]["steps"])
 
     @property

@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler import partial_jvp
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.dynamics.arrays import clamp, dot, length, matvec
 from kinegrad.dynamics.contact import hulls, solids
 from kinegrad.dynamics.contact.colliders import direction, tangents_of

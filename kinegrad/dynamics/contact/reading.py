@@ -25,16 +25,21 @@ from kinegrad.dynamics.system import System
 
 
 class Contacts(NamedTuple):
-    """One row per slot, in world axes. Active rows come first, and the others are zero."""
+    """One row for each of n slots, in world axes. Active rows come first, and the others are zero.
 
-    active: Array  # (n,)
-    geoms: Array  # (n, 2)
-    bodies: Array  # (n, 2)
-    distance: Array  # (n,) [m], negative in penetration
-    position: Array  # (n, 3) [m], midway between the surfaces
-    normal: Array  # (n, 3), from the first geom to the second
-    force: Array  # (n, 3) [N], on the second geom
-    torque: Array  # (n, 3) [N m], on the second geom, about `position`
+    active (n,). geoms, bodies (n, 2). distance (n,) [m]: negative in penetration.
+    position (n, 3) [m]: midway between the surfaces. normal (n, 3): from the first geom to the
+    second. force (n, 3) [N], torque (n, 3) [N m]: on the second geom, about `position`.
+    """
+
+    active: Array
+    geoms: Array
+    bodies: Array
+    distance: Array
+    position: Array
+    normal: Array
+    force: Array
+    torque: Array
 
 
 def contacts(sys: System, state: State, ctrl: ArrayLike | None = None) -> Contacts:

@@ -47,4 +47,5 @@ class Softening:
 
     @property
     def changes_forces(self) -> bool:
+        """Whether the softened model has other forces, and not only other slopes."""
         return (self.margin, self.width, self.impedance, self.time) != (0, None, None, None)

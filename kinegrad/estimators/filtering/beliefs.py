@@ -39,10 +39,12 @@ class Belief:
 
     @property
     def point(self) -> Point:
+        """The mean: the state and the parameters together."""
         return Point(self.state, self.parameters)
 
     @property
     def std(self) -> Array:
+        """The standard deviation of each coordinate of `covariance`, in its own unit."""
         return jnp.sqrt(jnp.diagonal(self.covariance, 0, -2, -1))
 
     def __getitem__(self, index: Any) -> Belief:

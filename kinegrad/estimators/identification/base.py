@@ -12,8 +12,9 @@ from kinegrad import checks
 from kinegrad.dynamics.system import System
 from kinegrad.estimators import inertias, signals
 from kinegrad.estimators.identification import regression, setting, shooting
-from kinegrad.estimators.identification.regression import ARM_PARAMS, Motion
+from kinegrad.estimators.identification.regression import Motion
 from kinegrad.estimators.space import Space
+from kinegrad.estimators.unknowns import ARM_PARAMS
 
 _STANDARD = ("m", "mx", "my", "mz", *(f"I{entry}" for entry in inertias.ENTRIES))
 # The ten entries of a pseudo-inertia, from the standard parameters about the body's origin.

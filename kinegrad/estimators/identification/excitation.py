@@ -24,9 +24,9 @@ from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError, KinegradWarning
 from kinegrad.estimators.identification import base, regression, setting, shooting
-from kinegrad.estimators.identification.regression import ARM_PARAMS, Motion
+from kinegrad.estimators.identification.regression import Motion
 from kinegrad.estimators.space import Space
-from kinegrad.estimators.unknowns import Unknown
+from kinegrad.estimators.unknowns import ARM_PARAMS, Unknown
 
 _SLIDING = 0.1  # friction is smoothed over this speed, so that it has a gradient
 _PER_PERIOD, _FADE = 16, 0.1  # samples of the fastest harmonic; the share of the time for each fade

@@ -23,6 +23,8 @@ _CORRECTIONS, _MOST_KEPT = 6, 5e8  # steps on one Jacobian; its bytes
 
 
 class Status(IntEnum):
+    """Why a fit stopped. `UNDETERMINED` is a minimum at which the data leave something open."""
+
     CONVERGED = 0  # to a minimum, at which the data fix every parameter
     UNDETERMINED = 1  # to a minimum, but the data leave open what `fit.undetermined` lists
     MAX_ITERATIONS = 2

@@ -27,9 +27,8 @@ from kinegrad.estimators.identification.noise import Weighing
 from kinegrad.estimators.logs.log import Log
 from kinegrad.estimators.logs.tracks import Data
 from kinegrad.estimators.space import Estimates, Space
-from kinegrad.estimators.unknowns import Unknown
+from kinegrad.estimators.unknowns import ARM_PARAMS, Unknown
 
-ARM_PARAMS = ("inertia", "dof_armature", "dof_damping", "dof_frictionloss")
 _BATCH, _LONGEST = 256, 30.0  # samples in a call; [s] that are filtered at once
 _SLIDING = 0.01  # [rad/s or m/s], above which dry friction has its full force
 

@@ -1,0 +1,49 @@
+"""The arguments that name and load a model, which several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any
+
+from kinegrad.dynamics.contact.pairs import COLLISIONS
+from kinegrad.dynamics.loading import builtin_models
+
+# How errors name the arguments of `load` and `read_log`, and the flag for each.
+_FLAGS = {
+    r'collisions="none"': "--collisions none",
+    r'collisions="world" or "none"': "--collisions world",
+    r"\bfloating_base(=True|(?= applies))": "--floating-base",
+    r"\bfloor(?= applies)": "--floor",
+    r"\bpackage_dirs\b": "--package-dir",
+    r"\btime_unit\b=?": "--time-unit",
+    r'decimal="\."|decimal=(?=\.$)': "--decimal",
+}
+
+
+def add_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "model", help=f"an MJCF or URDF file, or one of: {', '.join(builtin_models())}"
+    )
+    command.add_argument("--collisions", choices=COLLISIONS, default="all", help="default: all")
+    urdf = command.add_argument_group("for a URDF")
+    urdf.add_argument("--floating-base", action="store_true", help="give the base a free joint")
+    urdf.add_argument("--floor", action="store_true", help="add a plane at z = 0")
+    urdf.add_argument(
+        "--package-dir", action="append", metavar="FOLDER", help="where meshes are; may be repeated"
+    )
+    urdf.add_argument(
+        "--actuated", nargs="+", metavar="JOINT", help="default: all that mimic no other joint"
+    )
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("collisions", "floating_base", "floor", "actuated")
+    return {name: getattr(args, name) for name in names} | {"package_dirs": args.package_dir}
+
+
+def with_flags(message: str) -> str:
+    """An error's message, with the flag after each argument that it names."""
+    for argument, flag in _FLAGS.items():
+        message = re.sub(argument, rf"\g<0> ({flag})", message)
+    return message

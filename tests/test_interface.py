@@ -1,0 +1,96 @@
+"""The public names, which must keep working, and the direction of imports."""
+
+import ast
+import dataclasses
+import enum
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import kinegrad as kg
+
+PINNED = Path(__file__).parent / "fixtures" / "interface.txt"
+PACKAGE = Path(kg.__file__).parent
+MODULES = ("apg", "compiler", "constraints", "costs", "envs", "filters", "mpc", "sysid", "view")
+LAYERS = [
+    *({name} for name in ("errors", "compiler", "checks", "archives", "dynamics", "view", "envs")),
+    {"control", "estimators"},
+    {"apg", "constraints", "costs", "filters", "mpc", "sysid"},
+    {"__init__", "cli"},
+    {"__main__"},
+]
+# Members that other packages of kinegrad or JAX need, and that the manual does not offer.
+INTERNAL = {"solve", "tree_flatten", "locate", "sample", "mean_controls", "settings", "point"}
+INTERNAL |= {"changes_forces"}
+# Users get these from the library, and never call their constructors.
+RESULTS = {"Belief", "Constraint", "EnvState", "Fit", "Plan", "Policy", "State", "System"}
+RESULTS |= {"Transition"}
+
+
+def public():
+    for module in (kg, *(importlib.import_module(f"kinegrad.{name}") for name in MODULES)):
+        for name in module.__all__:
+            if inspect.ismodule(x := getattr(module, name)):
+                continue
+            yield (path := f"{module.__name__}.{name}"), x
+            for member in dir(x) if inspect.isclass(x) else ():
+                found = inspect.getattr_static(x, member)
+                wanted = isinstance(found, property | staticmethod) or inspect.isfunction(found)
+                if wanted and member[0] != "_" and member not in INTERNAL:
+                    yield f"{path}.{member}", getattr(x, member)
+
+
+def describe(x):
+    if isinstance(x, property) or (inspect.isclass(x) and issubclass(x, Exception)):
+        return ""
+    if x.__name__ in RESULTS:
+        hidden = [f.name for f in dataclasses.fields(x) if not f.repr or f.name[0] == "_"]
+        return str([f.name for f in dataclasses.fields(x) if f.name not in hidden])
+    if isinstance(x, enum.EnumType):
+        return str({member.name: member.value for member in x})
+    signature = inspect.signature(x)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(bare)))
+
+
+def listing():
+    return [path + describe(x) for path, x in public()]
+
+
+def test_the_public_names_and_signatures_are_those_pinned():
+    """Run this file to pin an addition. Nothing released may go, or change its meaning."""
+    assert listing() == PINNED.read_text().splitlines()
+
+
+def test_every_public_name_has_a_docstring_of_its_own():
+    def is_written(path, x):
+        text = vars(x).get("__doc__") if inspect.isclass(x) else inspect.getdoc(x)
+        return text and not text.startswith(path.rpartition(".")[2] + "(")
+
+    assert [path for path, x in public() if not is_written(path, x)] == []
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            for alias in node.names:
+                parts = [
+                    *filter(None, getattr(node, "module", "").split(".")),
+                    *alias.name.split("."),
+                ]
+                if parts[0] == "kinegrad":
+                    yield parts[1]
+
+
+def test_each_part_imports_only_those_below_it():
+    height = {name: k for k, names in enumerate(LAYERS) for name in names}
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        above = {part for part in imported_parts(path) if height[part] >= height[own]} - {own}
+        assert not above, f"{path} imports {above}"
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(listing()) + "\n")
