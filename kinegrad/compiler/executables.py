@@ -32,6 +32,8 @@ def stored_jit(fn: F) -> F:
 
     of_leaves.__name__ = fn.__name__
     flat = jax.jit(of_leaves, static_argnums=(0, 1))
+    # Without its unused arguments, a module's text would not say which ones it reads.
+    whole = jax.jit(of_leaves, static_argnums=(0, 1), keep_unused=True)
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -40,7 +42,7 @@ def stored_jit(fn: F) -> F:
             return flat(tree, static, *leaves)
         slot = _slot((fn, tree, static, *map(_type_of, leaves)))
         if slot.run is None:
-            slot.run = _compiled(flat.lower(tree, static, *leaves))
+            slot.run = _compiled(whole.lower(tree, static, *leaves))
         return slot.run(*leaves)
 
     return cast(F, call)
@@ -74,7 +76,8 @@ def _compiled(lowered: Any) -> Any:
     text, device = lowered.as_text(), jax.numpy.zeros(()).device
     if "callback" in text:  # the text does not say which Python function that is
         return _compile(lowered)
-    entry = cache.name(text, device.id, machine.host(), os.environ.get("XLA_FLAGS"))
+    types = jax.tree.leaves((lowered.in_avals, lowered.out_info))
+    entry = cache.name(text, types, device.id, machine.host(), os.environ.get("XLA_FLAGS"))
     # Whatever JAX cannot store or load again costs only a recompile.
     if stored := cache.read(entry):
         with contextlib.suppress(Exception):

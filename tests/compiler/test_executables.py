@@ -27,6 +27,12 @@ def test_an_equal_function_is_loaded_and_a_different_one_is_not(compiles):
         assert len(compiles) == count
 
 
+def test_functions_that_read_different_arguments_are_kept_apart(compiles):
+    for k, other in [(0, X + 1), (1, X + 1), (0, np.ones(5))]:
+        found = stored_jit(lambda *args, k=k: 2 * args[k])(X, other)
+        np.testing.assert_array_equal(found, 2 * (X, other)[k])
+
+
 def test_a_damaged_executable_costs_a_recompile(compiles, tmp_path):
     build(2)(X, power=1)
     for path in tmp_path.iterdir():

@@ -105,7 +105,8 @@ def test_multipliers_shift_with_the_plan():
 
 
 def test_shooting_meets_the_same_constraints():
-    solver = mpc.Shooting(points=HORIZON, max_iterations=2000)
+    # At the default tolerance, rounding moves the cost at which L-BFGS stops by up to 0.2%.
+    solver = mpc.Shooting(points=HORIZON, max_iterations=4000, tolerance=1e-9)
     found = plan(target=0.4, solver=solver)
     assert (found.status, found.violation <= 1e-4) == (mpc.Status.CONVERGED, True)
     assert found.cost == pytest.approx(optimum(target=0.4)[1], rel=1e-3)
