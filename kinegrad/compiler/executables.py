@@ -51,7 +51,8 @@ def stored_jit(fn: F) -> F:
 def _is_plain_call(leaves: list[Any]) -> bool:
     if not jax_internals.is_eager() or jax.default_backend() != "cpu":
         return False
-    if jax.config.jax_disable_jit or jax.config.jax_debug_nans:
+    settings: Any = jax.config
+    if settings.jax_disable_jit or settings.jax_debug_nans:
         return False
     return not any(getattr(x, "committed", False) for x in leaves)
 
@@ -73,7 +74,7 @@ def _slot(_: Any) -> _Slot:
 
 
 def _compiled(lowered: Any) -> Any:
-    text, device = lowered.as_text(), jax.numpy.zeros(()).device
+    text, device = lowered.as_text(), next(iter(jax.numpy.zeros(()).devices()))
     if "callback" in text:  # the text does not say which Python function that is
         return _compile(lowered)
     types = jax.tree.leaves((lowered.in_avals, lowered.out_info))

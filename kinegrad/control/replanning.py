@@ -75,7 +75,7 @@ def _begin(sys: System, rest: Bundle[Task], state: State) -> Any:
 
 
 @stored_jit
-def _replan(sys: Any, rest: Any, plan: Any, sent: Any, state: State, numbers: Array) -> Any:
+def _replan(sys: Any, rest: Any, plan: Any, sent: Any, state: State, numbers: Any) -> Any:
     """`done` iterations on this same measurement have led to `plan`."""
     task, plan, moment = _opened(sys, rest), plan.open(), Moment(*numbers[:3])
     iterations, done = numbers[3:5].astype(jnp.int32)
@@ -88,7 +88,7 @@ def _replan(sys: Any, rest: Any, plan: Any, sent: Any, state: State, numbers: Ar
 
 
 @stored_jit
-def _follow(sys: Any, rest: Any, plan: Any, sent: Any, state: State, times: Array) -> Any:
+def _follow(sys: Any, rest: Any, plan: Any, sent: Any, state: State, times: Any) -> Any:
     task = _opened(sys, rest)
     ctrl, sent, sound = receding.follow(task, plan.open(), sent.open(), state, Moment(*times))
     return ctrl, bundle(sent), sound
