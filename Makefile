@@ -16,9 +16,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.installed-bench
+# The peers' dependencies conflict with those of the tests, so they have an environment of their own.
+bench:
 	$(if $(MENAGERIE),,$(error Set MENAGERIE to a checkout of MuJoCo Menagerie))
-	$(BIN)/python benchmarks/run.py "$(MENAGERIE)"
+	$(MAKE) VENV=$(VENV)-bench $(VENV)-bench/.installed-bench
+	$(VENV)-bench/bin/python benchmarks/run.py "$(MENAGERIE)" --write
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kinegrad needs Python 3.11 or later. Name one with PYTHON=...")'
