@@ -9,8 +9,7 @@ import pytest
 import kinegrad as kg
 from kinegrad.cli import comparison, main
 
-SLIDER = """<mujoco><asset><hfield name="h" nrow="2" ncol="2" size="1 1 1 1"/></asset>
-    <worldbody><geom type="hfield" hfield="h"/>
+SLIDER = """<mujoco><worldbody><geom type="plane" size="1 1 1" surfacevel="1 0 0 0 0 0"/>
     <body pos="0 0 1">
     <joint name="$x[/b]" type="slide"/><geom type="box" size=".1 .1 .1"/></body></worldbody>
     <actuator><motor joint="$x[/b]"/></actuator><keyframe><key qpos=".5"/></keyframe></mujoco>"""
