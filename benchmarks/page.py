@@ -1,5 +1,6 @@
 """Write the tables and plots of docs/performance.md from the stored results."""
 
+import textwrap
 from pathlib import Path
 
 import results
@@ -9,9 +10,13 @@ DOCS = Path(__file__).parents[1] / "docs"
 BEGIN, END = "<!-- benchmarks/run.py writes from here -->", "<!-- to here -->"
 
 
+def _three_digits(x):
+    return f"{float(f'{x:.3g}'):g}"
+
+
 def duration(seconds):
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+    return f"{_three_digits(seconds * scale)} {unit}"
 
 
 def table_row(r):
@@ -30,7 +35,7 @@ def table_row(r):
         if r.theirs is not None:
             peer = [
                 duration(r.theirs),
-                f"{r.ratio:.3g}",
+                _three_digits(r.ratio),
                 f"{r.target:.3g}" + ", **missed**" * r.missed,
             ]
         compiling = "" if r.compiling is None else f"{r.compiling:.1f} s"
@@ -58,9 +63,10 @@ def _plot_ratios(ratios, path):
         axes = figure.add_subplot(-(-len(cases) // 3), 3, k + 1)
         models, colours = [r.model for r in rows], ["C1" if r.missed else "C0" for r in rows]
         bars = axes.barh(models, [r.ratio for r in rows], color=colours)
-        axes.bar_label(bars, fmt="%.3g", label_type="center", color="white", fontsize=8)
+        axes.bar_label(bars, fmt=_three_digits, padding=2, fontsize=8)
+        axes.margins(x=0.15)
         axes.plot([r.target for r in rows], models, "k|", markersize=12)
-        axes.set_title(case.replace("`", ""), fontsize=8)
+        axes.set_title(textwrap.fill(case.replace("`", ""), 45), fontsize=8)
         axes.invert_yaxis()
     figure.savefig(path, dpi=80)
 

@@ -41,6 +41,7 @@ def test_the_native_path_is_the_default_and_xla_can_be_forced(use_xla, monkeypat
         (lambda x: jnp.sum(x * jax.random.normal(jax.random.key(0), (3,))), "random|key"),
         (lambda x: (jax.debug.callback(lambda: None), x.sum())[1], "side effects"),
         (lambda x: jnp.sum(jnp.outer(jnp.tile(x, 60), jnp.tile(x, 60)) @ WEIGHTS), "suits XLA"),
+        (lambda x: jnp.linalg.cholesky(np.eye(129) + x @ x).sum(), "factors a dense"),
     ],
 )
 def test_what_cannot_be_compiled_runs_on_xla_with_one_warning(fn, reason):

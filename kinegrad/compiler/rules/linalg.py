@@ -22,6 +22,7 @@ _LOOPED_PRODUCT = 500  # multiplications from which a dense product is a loop
 _LOOPED_WITH_VECTOR = 4000  # there, copying the matrix to memory costs as much as the product
 _LARGEST_PRODUCT = 1 << 22  # beyond this XLA's blocked and threaded products win
 _LOOPED_FACTOR = 8_000  # multiplications, which a dense matrix of 37 rows has
+_LARGEST_FACTOR = 128  # rows. Filling a larger dense matrix takes minutes to compile.
 Matrix = list[list[int]]
 
 
@@ -120,6 +121,8 @@ def _reciprocal(g: Algebra, x: int) -> int:
 
 def _factor_in_loops(g: Algebra, a: Ids, zero: int) -> Ids:
     n, dtype = len(a), g.dtype[zero]
+    if n > _LARGEST_FACTOR:
+        raise NotCompilableError(f"it factors a dense {n} x {n} matrix, which suits XLA")
     upper = np.pad(a.T, ((0, 0), (0, -n % ROW_MULTIPLE)))
     meant = np.triu(np.ones(upper.shape, bool)) & (np.arange(upper.shape[1]) < n)
     given = g.pack(np.where(meant, upper, zero).ravel().tolist(), dtype)
