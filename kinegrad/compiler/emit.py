@@ -13,7 +13,8 @@ from kinegrad.compiler.cholesky import cholesky_function, substitution_function
 from kinegrad.compiler.graph import BOOL, INDEX, Graph
 from kinegrad.compiler.instructions import Writer, literal, type_of
 from kinegrad.compiler.machine import Target
-from kinegrad.compiler.matmul import matmul_function
+from kinegrad.compiler.matmul import Operand, matmul_function
+from kinegrad.compiler.products import views_of
 from kinegrad.compiler.schedule import cost, schedule
 from kinegrad.compiler.scratch import allocate, stored_dtype
 from kinegrad.compiler.steps import Repeat, Segment, Statement, Step, When
@@ -133,6 +134,8 @@ class _Steps:
                 self.assign(target, self._select(sources[1], target, sources[0], lanes))
             elif kind == "update":
                 self._update(target, sources[0], sources[1:], detail)
+            elif kind == "compute" and self.g.op[target] == "matmul":
+                self._multiply(target)
             elif kind == "compute" and target in self.g.size:
                 self._fill(target)
             elif kind == "compute":
@@ -219,10 +222,8 @@ class _Steps:
         g, w = self.g, self.w
         (buffer, index), stored = g.args[i], stored_dtype(g.dtype[i])
         element, kind = self._element_type(buffer), type_of(stored, lanes)
-        start = self._address(buffer)
         if self.module.lanes_of(index) == 1:
-            start = start if index in g.value else self._anywhere(start, index, element)
-            value = w.let(f"load {kind}, ptr {w.offset(start, g.attr[i], element)}")
+            value = w.let(f"load {kind}, ptr {self._element(buffer, index, g.attr[i])}")
             return w.convert(value, stored, g.dtype[i], lanes)
         # One load for each lane. The gather instructions of x86 take about three times as long.
         value, scalar = "poison", type_of(stored)
@@ -230,6 +231,12 @@ class _Steps:
             item = w.let(f"load {scalar}, ptr {w.offset(place, g.attr[i], element)}")
             value = w.let(f"insertelement {kind} {value}, {scalar} {item}, i32 {lane}")
         return w.convert(value, stored, g.dtype[i], lanes)
+
+    def _element(self, buffer: int, index: int, offset: int) -> str:
+        """Where the element at `index + offset` lies, for an index that all lanes share."""
+        start, element = self._address(buffer), self._element_type(buffer)
+        start = start if index in self.g.value else self._anywhere(start, index, element)
+        return self.w.offset(start, offset, element)
 
     def _lane_places(self, buffer: int, index: int, lanes: int) -> list[str]:
         """Where each lane's element at `index` lies."""
@@ -277,16 +284,23 @@ class _Steps:
         name = ".".join(map(str, [g.op[buffer], dtype, *sizes, *lanes]))
         if g.op[buffer] == "cholesky":
             text = cholesky_function(name, dtype, sizes[0], sizes[1], lanes[0])
-        elif g.op[buffer] == "substitute":
+        else:
             text = substitution_function(
                 name, dtype, sizes[0], sizes[1], sizes[2], (lanes[0], lanes[1])
             )
-        else:
-            panel = module.target.panel_bytes
-            text = matmul_function(name, dtype, sizes, (lanes[0], lanes[1]), panel)
         module.declarations[text] = None
         places = ", ".join(f"ptr {self._address(i)}" for i in (buffer, *g.args[buffer]))
         self.w.do(f"call void @{name}({places})")
+
+    def _multiply(self, product: int) -> None:
+        g, module = self.g, self.module
+        dtype, sizes, views = g.dtype[product], g.attr[product][0], views_of(g, product)
+        given = [Operand(module.lanes_of(x.buffer), x.row, x.column) for x in views]
+        name = ".".join(map(str, ["matmul", dtype, *sizes, *(n for x in given for n in x)]))
+        text = matmul_function(name, dtype, sizes, given, module.target)
+        module.declarations[text] = None
+        places = [self._address(product), *(self._element(*x[:3]) for x in views)]
+        self.w.do(f"call void @{name}({', '.join(f'ptr {place}' for place in places)})")
 
     def _export(self, buffer: int, position: int) -> None:
         how = "scatter" if self.module.lanes_of(buffer) > 1 else "repeat"

@@ -6,7 +6,7 @@ Types are NumPy's short codes: "f8", "i4", "b1". Besides arithmetic there are:
     const                       a literal
     operand, rows               an argument's buffer: shared by the batch, or this block's rows
     table, pack(x...)           a buffer of literals, or of nodes
-    matmul(a, b)                the buffer that is the product of two others
+    matmul(buffer, index...)    the buffer that is the product of two views, plus maybe a third
     cholesky(a)                 the buffer that is the upper factor of another
     substitute(factor, b)       the buffer that solves one triangle of such a factor
     load(buffer, index)         one element, at `index` plus a fixed offset

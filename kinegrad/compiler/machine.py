@@ -21,10 +21,10 @@ class Target(NamedTuple):
         return 64 if "+avx512f" in flags else 32 if "+avx2" in flags else 16
 
     @property
-    def panel_bytes(self) -> int:
+    def panel_vectors(self) -> int:
         """How much of a row of a product fits in registers, four rows at a time."""
         few_registers = self.triple.startswith("x86") and self.vector_bytes < 64
-        return self.vector_bytes * (2 if few_registers else 4)
+        return 2 if few_registers else 4
 
     def lanes(self, float_bytes: int) -> int:
         return self.vector_bytes // float_bytes

@@ -33,7 +33,7 @@ def cost(g: Graph, statements: Sequence[Statement]) -> int:
     total = 0
     for s in statements:
         if isinstance(s, Segment):
-            products = (g.attr[t] for _, t, _, _ in s.steps if t and g.op[t] == "matmul")
+            products = (g.attr[t][0] for _, t, _, _ in s.steps if t and g.op[t] == "matmul")
             total += len(s.steps) + sum(m * k * n for m, k, n in products)
         else:
             total += cost(g, s.body) * ((s.count or 2) if isinstance(s, Repeat) else 1)

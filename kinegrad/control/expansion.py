@@ -14,7 +14,7 @@ from kinegrad.compiler import kernel
 from kinegrad.compiler.api import reads
 from kinegrad.control.terms import Cost, Squares, Term
 from kinegrad.dynamics import manifold
-from kinegrad.dynamics.arrays import symmetric
+from kinegrad.dynamics.arrays import cat, symmetric
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import UnsupportedError
@@ -68,19 +68,24 @@ def _nudged(sys: System, state: State, ctrl: Array, blocks: dict[str, Array]) ->
     return dataclasses.replace(state, **changes), ctrl + blocks.get(CONTROL, 0.0)
 
 
-def _expand_term(
-    term: Term, sys: System, state: State, ctrl: Array, sizes: dict[str, int]
+def _expand_terms(
+    terms: list[Term], sys: System, state: State, ctrl: Array, sizes: dict[str, int]
 ) -> tuple[Array, Array]:
+    """The terms are all sums of squares, or none is."""
+
     def at(x: Array) -> tuple[State, Array]:
         blocks = jnp.split(x, np.cumsum([*sizes.values()])[:-1])
         return _nudged(sys, state, ctrl, dict(zip(sizes, blocks, strict=True)))
 
     zero = jnp.zeros(sum(sizes.values()))
-    if isinstance(term, Squares):
-        residual, weight = term.reweighted(sys, state, ctrl)
-        slopes = jax.jacfwd(lambda x: term.residual(sys, *at(x)))(zero).T
+    if squares := [term for term in terms if isinstance(term, Squares)]:
+        parts = zip(*(term.reweighted(sys, state, ctrl) for term in squares), strict=True)
+        residual, weight = map(jnp.concatenate, parts)
+        slopes = jax.jacfwd(lambda x: cat(*(term.residual(sys, *at(x)) for term in squares)))(
+            zero
+        ).T
         return slopes @ (weight * residual), (slopes * weight) @ slopes.T
-    gradient = jax.grad(lambda x: term.value(sys, *at(x)))
+    gradient = jax.grad(lambda x: sum(term.value(sys, *at(x)) for term in terms))
     return gradient(zero), jax.jacfwd(gradient)(zero)
 
 
@@ -90,16 +95,20 @@ def expand(
 ) -> tuple[Array, Array]:
     """Gradient and Hessian. Sums of squares get Gauss-Newton's Hessian, and other terms their own.
 
-    Each term is differentiated only along the blocks that it reads.
+    Each term is differentiated only along the blocks that it reads, together with its like.
     """
     sizes = widths(sys, coordinates)
     owner = np.repeat([*sizes], [*sizes.values()])
     gradient, hessian = jnp.zeros(len(owner)), jnp.zeros((len(owner), len(owner)))
+    groups: dict[tuple[tuple[str, ...], bool], list[Term]] = {}
     for term in cost.terms:
         read = read_by(term, sys, state)
-        if own := {name: size for name, size in sizes.items() if size and name in read}:
-            slope, curvature = _expand_term(term, sys, state, ctrl, own)
-            place = np.eye(len(owner))[:, np.isin(owner, [*own])]
+        own = tuple(name for name, size in sizes.items() if size and name in read)
+        groups.setdefault((own, isinstance(term, Squares)), []).append(term)
+    for (own, _), terms in groups.items():
+        if own:
+            slope, curvature = _expand_terms(terms, sys, state, ctrl, widths(sys, own))
+            place = np.eye(len(owner))[:, np.isin(owner, own)]
             gradient += place @ slope
             hessian += place @ curvature @ place.T
     return gradient, symmetric(hessian)

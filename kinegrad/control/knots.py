@@ -124,7 +124,7 @@ class Physics:
     def linearize(
         self, sys: System, state: State, knots: Knots, ctrl: Array, listed: Motion, rough: Array
     ) -> tuple[Array, Array]:
-        """[A B] transposed, and the gap to the `listed` next state.
+        """[A B], and the gap to the `listed` next state.
 
         A joint that sticks barely responds to its control, so a `rough` model has no friction.
         """
@@ -179,10 +179,10 @@ def _linearize(sys: System, state: State, knots: Knots, listed: Motion) -> tuple
         reached, columns = jax.lax.scan(substep, first, length=knots.substeps)[0]
     gap = knots.deviation(sys.structure, at(state, reached), at(state, listed))
     if not knots.remembers_control:
-        return columns, gap
+        return columns.T, gap
     # The control before this one has no effect, and this one is carried to the next knot.
     of_state = jnp.pad(columns[:n], ((0, sys.nu), (0, sys.nu)))
-    return jnp.concatenate([of_state, cat(columns[n:], jnp.eye(sys.nu))]), gap
+    return jnp.concatenate([of_state, cat(columns[n:], jnp.eye(sys.nu))]).T, gap
 
 
 @library_kernel

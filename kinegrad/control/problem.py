@@ -104,7 +104,7 @@ class Guess(NamedTuple):
 
 
 class Linear(NamedTuple):
-    jacobian: Array  # (T, n + m, n): the transpose of [A B]
+    jacobian: Array  # (T, n, n + m): [A B]
     gaps: Array  # (T, n): as in `Policy`
     offset: Array  # (n,): the start, less the first state listed
 

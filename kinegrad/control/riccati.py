@@ -25,34 +25,40 @@ def _backward(
 
     def knot(carry: Any, inputs: Any) -> Any:
         (slope, curvature, saving, drift), ((f, gap), cost, (low, high, slopes)) = carry, inputs
+        curvature = symmetric(curvature)
         bend = curvature @ gap
         drift += gap @ (slope + bend / 2)
-        carried = f @ jnp.column_stack([curvature, slope + bend])
-        q, qq = cost.gradient + carried[:, n], cost.hessian + f @ carried[:, :n].T
-        q_x, q_u, q_xx, q_ux, q_uu = q[:n], q[n:], qq[:n, :n], qq[n:, :n], qq[n:, n:]
+        q_x, q_u = jnp.split(cost.gradient + (slope + bend) @ f, [n])
+        carried = curvature @ f
+        q_xx = cost.hessian[:n, :n] + f[:, :n].T @ carried[:, :n]
+        q_ux, q_uu = jnp.split(cost.hessian[n:] + f[:, n:].T @ carried, [n], 1)
 
         # Damping in proportion to the diagonal makes the step independent of the controls' units.
         diagonal = jnp.abs(jnp.diagonal(q_uu))
         unit = jnp.where(diagonal > 0, damping * diagonal, damping + (q_u == 0))
         damped = q_uu + jnp.diag(unit)
         step, free = box_qp(damped, q_u, low, high)
-        riding = jnp.zeros_like(q_ux)  # a control on a limit moves with that limit
-        if slopes is not None:
+        # The upper triangle of an inverse costs less than the lower.
+        inverse = symmetric(solve_free(damped, free, -jnp.eye(len(free))).T)
+        if slopes is None:
+            gain = inverse @ q_ux
+        else:  # a control on a limit moves with that limit
             on_low = (step - low < high - step)[:, None]
             riding = jnp.where(free[:, None], 0.0, jnp.where(on_low, slopes[0], slopes[1]))
-        gain = riding - solve_free(damped, free, jnp.eye(len(free))) @ (q_ux + damped @ riding)
+            gain = riding + inverse @ (q_ux + damped @ riding)
 
         pushed = q_uu @ step
         slope = q_x + (pushed + q_u) @ gain + step @ q_ux
-        half = gain.T @ (q_uu @ gain / 2 + q_ux)
+        half = q_ux + (q_uu / 2) @ gain
         saving -= step @ (q_u + pushed / 2)
-        return (slope, symmetric(q_xx + half + half.T), saving, drift), (step, gain)
+        return (slope, q_xx + gain.T @ half + half.T @ gain, saving, drift), (step, gain)
 
     start = (*final, jnp.zeros_like(damping), jnp.zeros_like(damping))
     (slope, curvature, saving, drift), (steps, gains) = jax.lax.scan(
         knot, start, (dynamics[:2], running, room), reverse=True
     )
-    return steps, gains, saving, drift + dynamics.offset @ (slope + curvature @ dynamics.offset / 2)
+    offset = dynamics.offset
+    return steps, gains, saving, drift + offset @ (slope + symmetric(curvature) @ offset / 2)
 
 
 _backward_kernel = library_kernel(_backward)
@@ -65,7 +71,7 @@ def control_changes(dynamics: Linear, steps: Array, gains: Array) -> Array:
     def knot(x: Array, inputs: Any) -> Any:
         f, gap, step, gain = inputs
         u = step + gain @ x
-        return jnp.concatenate([x, u]) @ f + gap, u
+        return f @ jnp.concatenate([x, u]) + gap, u
 
     changes: Array = jax.lax.scan(knot, dynamics.offset, (*dynamics[:2], steps, gains))[1]
     return changes
@@ -79,5 +85,5 @@ def backward_pass(
 
     The fall is NaN if a control Hessian, after damping, is not positive definite.
     """
-    run = _backward_kernel if dynamics.jacobian.shape[1] <= _LARGEST_KERNEL else _backward
+    run = _backward_kernel if dynamics.jacobian.shape[2] <= _LARGEST_KERNEL else _backward
     return run(dynamics, running, final, room, damping)

@@ -143,8 +143,8 @@ class UserPhysics:
 
         end, push = jax.linearize(reached, jnp.zeros(n + s.nu))
         measure = jax.linearize(lambda x: knots.deviation(s, x, end), end)[1]
-        columns = jax.vmap(lambda change: measure(push(change)))(jnp.eye(n + s.nu))
-        return columns, knots.deviation(s, end, at(state, listed))
+        jacobian = jax.vmap(lambda change: measure(push(change)), 0, 1)(jnp.eye(n + s.nu))
+        return jacobian, knots.deviation(s, end, at(state, listed))
 
 
 def blank_system(

@@ -42,7 +42,8 @@ def solve(
     eps = np.finfo(guess.dtype).eps
 
     def iterate(carry: Any) -> Any:
-        qacc, _, count, momentum = carry
+        qacc, _, count = carry
+        momentum = mass @ qacc
         held, stiffening = rows.total(lambda x: (x.joint_force(qacc), x.hessian(qacc)))
         hessian = mass + stiffening
         gradient, line = momentum - force - held, None
@@ -56,19 +57,18 @@ def solve(
             line = contacts, before, response.motions(s, kin, contacts, direction)
 
         slope, scale = direction @ gradient, qacc @ momentum + jnp.abs(qacc @ force)
-        gained = mass @ direction
-        smooth = direction @ (momentum - force), direction @ gained
+        smooth = direction @ (momentum - force), direction @ (mass @ direction)
         # A step this small changes the cost by less than rounding, and leaves its square as error.
         worthwhile = -slope > eps * 1e-3 * scale
         length, bent = _line_search(
             _probe(s, rows, line, qacc, direction, *smooth), slope, worthwhile
         )
-        return qacc + length * direction, bent, count + 1, momentum + length * gained
+        return qacc + length * direction, bent, count + 1
 
     def going(carry: Any) -> Any:
         return carry[1] & (carry[2] < _MOST_ITERATIONS)
 
-    qacc: Array = jax.lax.while_loop(going, iterate, (guess, True, jnp.int32(0), mass @ guess))[0]
+    qacc: Array = jax.lax.while_loop(going, iterate, (guess, True, jnp.int32(0)))[0]
     return qacc
 
 

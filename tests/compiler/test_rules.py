@@ -151,6 +151,28 @@ def test_looped_products(sizes, dtype):
     check(lambda a, b: (a @ b, b.T @ a.T), a, b, tolerance=1e-4 if dtype == np.float32 else 1e-12)
 
 
+@pytest.mark.parametrize("axes", [(0, 0, 0), (None, 0, None), (0, None, 0), (None, None, 0)])
+def test_products_of_slices_and_transposes_are_added_in_place(axes):
+    def sums(a, b, c):
+        def step(total, rows):
+            x, y = rows
+            return c[:11, 2:] + x[:, :11].T @ y[::-1, 3:40] + total[:, :9] @ b[0, :9, :37], x.T @ y
+
+        skewed = c[:14, ::2] + a[1, 1:] @ b[1, :19, :20] + a[0, :14, :15] @ b[2, :, 20:40]
+        return lax.scan(step, c[3:14, :37], (a, b), reverse=True), skewed
+
+    shapes = [(3, 15, 15), (3, 15, 41), (15, 39)]
+    args = [
+        RNG.normal(size=(3,) * (axis == 0) + shape)
+        for shape, axis in zip(shapes, axes, strict=True)
+    ]
+    found, expected = (jax.tree.leaves(jax.vmap(f, axes)(*args)) for f in (kernel(sums), sums))
+    first = [x[0] if axis == 0 else x for x, axis in zip(args, axes, strict=True)]
+    for x, alone, y in zip(found, jax.tree.leaves(kernel(sums)(*first)), expected, strict=True):
+        np.testing.assert_allclose(x, y, atol=1e-10)
+        np.testing.assert_allclose(alone, y[0], atol=1e-10)
+
+
 @pytest.mark.parametrize(("size", "dtype"), [(41, np.float64), (48, np.float32)])
 def test_looped_factors(size, dtype):
     a = RNG.normal(size=(3, size, size))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kinegrad.compiler import arrays
+from kinegrad.compiler import arrays, products
 from kinegrad.compiler.algebra import Algebra
 from kinegrad.compiler.arrays import Array, Ids, Index
 from kinegrad.compiler.graph import BOOL, code_of
@@ -147,6 +147,8 @@ def _result(g: Algebra, eqn: Equation, f: Callable[..., int], *args: Array) -> A
 def _scalar(g: Algebra, eqn: Equation, *args: Array) -> Array:
     if eqn.name == "mul" and eqn.out_types[0].dtype != eqn.in_types[0].dtype:
         args = tuple(_convert(g, eqn, x) for x in args)
+    if eqn.name in ("add", "add_any") and (total := products.accumulated(g, *args)):
+        return total
     return _result(g, eqn, functools.partial(SCALAR_RULES[eqn.name], g), *args)
 
 

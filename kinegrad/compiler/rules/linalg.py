@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kinegrad.compiler import arrays
+from kinegrad.compiler import arrays, products
 from kinegrad.compiler.algebra import Algebra
 from kinegrad.compiler.arrays import Array, Ids, Index, Lazy
 from kinegrad.compiler.cholesky import ROW_MULTIPLE
@@ -71,9 +71,7 @@ def _product(g: Algebra, a: Array, b: Array, dtype: str) -> Array:
     of_vector = min(m, n) == 1 and not isinstance(a, Lazy) and not isinstance(b, Lazy)
     looped = m * k * n >= (_LOOPED_WITH_VECTOR if of_vector else _LOOPED_PRODUCT)
     if dtype[0] == "f" and looped and filled[0] * filled[1] > 0.4:
-        buffers = (arrays.buffer_of(g, x, dtype) for x in (a, transpose(g, b, (1, 0))))
-        product = g.buffer("matmul", dtype, tuple(buffers), (m, k, n), m * n)
-        return arrays.in_memory(g, product, (m, n))
+        return products.looped(g, a, transpose(g, b, (1, 0)), dtype)
     rows = [[(j, x) for j, x in enumerate(row) if x != zero] for row in arrays.dense(g, a).tolist()]
     columns = arrays.dense(g, b).tolist()
     sums = [
