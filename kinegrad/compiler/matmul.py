@@ -10,6 +10,7 @@ from kinegrad.compiler.machine import Target
 
 _BLOCK_ROWS = 4
 _ZERO = "zeroinitializer"
+_Move = tuple[int | str, int, int]  # how many times, by how many rows and columns
 
 
 class Operand(NamedTuple):
@@ -30,8 +31,7 @@ def matmul_function(
     in_vector = max(1, target.vector_bytes // (lanes * int(align)))  # columns
     operands = dict(zip("cabd", (Operand(lanes, n, 1), *given), strict=False))
 
-    def at(matrix: str, start: str, *moves: tuple[int | str, int, int]) -> str:
-        """`start`, moved some number of times by so many rows and columns."""
+    def at(matrix: str, start: str, *moves: _Move) -> str:
         x = operands[matrix]
         for times, rows, columns in moves:
             stride = (rows * x.row + columns * x.column) * x.lanes
@@ -62,6 +62,7 @@ def matmul_function(
         width = masked("store", min(columns, in_vector) * lanes)[1]
         counts = {j: min(in_vector, columns - j) for j in range(0, columns, in_vector)}
         kind, sums = type_of(dtype, width), {(i, j): w.name() for i in range(rows) for j in counts}
+        fused = f"@llvm.fmuladd.{mangled(dtype, width)}"
 
         def piece(matrix: str, i: int | str, j: int) -> str:
             return at(matrix, corner[matrix], (i, 1, 0), (j, 0, 1))
@@ -81,9 +82,7 @@ def matmul_function(
             a = w.shuffle(a, dtype, a_lanes, (j % a_lanes for j in range(width)))
             for j in counts:
                 terms = f"{kind} {a}, {kind} {b[j]}, {kind} %{sums[i, j]}"
-                w.do(
-                    f"%{sums[i, j]}.next = call {kind} @llvm.fmuladd.{mangled(dtype, width)}({terms})"
-                )
+                w.do(f"%{sums[i, j]}.next = call {kind} {fused}({terms})")
         w.close_count(label, step, k)
         for (i, j), total in sums.items():
             store, _, mask = masked("store", counts[j] * lanes, width)
@@ -92,10 +91,10 @@ def matmul_function(
     # Panels are the outer loop, so that one stays in the first cache while all rows pass.
     for first, columns, panels in _runs(n, in_vector * target.panel_vectors):
         outer, j = w.open_count()
-        across = [(first, 0, 1), (j, 0, columns)]
+        across: list[_Move] = [(first, 0, 1), (j, 0, columns)]
         for first_row, rows, row_blocks in _runs(m, _BLOCK_ROWS):
             inner, i = w.open_count()
-            down = [(first_row, 1, 0), (i, rows, 0)]
+            down: list[_Move] = [(first_row, 1, 0), (i, rows, 0)]
             moves = {"a": down, "b": across, "c": down + across, "d": down + across}
             block({x: at(x, f"%{x}", *moves[x]) for x in operands}, rows, columns)
             w.close_count(inner, i, row_blocks)

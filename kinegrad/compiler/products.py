@@ -15,10 +15,10 @@ _LARGEST_VIEW = 1 << 14  # elements. Recognising a view makes a node for each.
 
 
 class View(NamedTuple):
-    """Element (i, j) of a matrix lies at `index + offset + i * row + j * column` in `buffer`."""
+    """Element (i, j) of a matrix lies at `start + offset + i * row + j * column` in `buffer`."""
 
     buffer: int
-    index: int
+    start: int  # a node
     offset: int
     row: int
     column: int
@@ -83,9 +83,10 @@ def accumulated(g: Algebra, x: Array, y: Array) -> Lazy | None:
         sizes, views = g.attr[product][0], views_of(g, product)
         if len(views) > 2 or not found.shape == other.shape == sizes[::2]:
             continue
-        start = view_of(g, other)
+        added = view_of(g, other)
+        if added is None or added.column != 1:
+            continue
         # A product must not be drawn into a loop that it could run outside of.
-        loops = start and (g.loops[start.buffer] | g.loops[start.index]) & ~g.loops[product]
-        if start and start.column == 1 and not loops:
-            return arrays.in_memory(g, _node(g, sizes, [*views, start]), found.shape)
+        if not (g.loops[added.buffer] | g.loops[added.start]) & ~g.loops[product]:
+            return arrays.in_memory(g, _node(g, sizes, [*views, added]), found.shape)
     return None
