@@ -2,14 +2,16 @@ import gc
 import os
 import shutil
 import tempfile
+from collections import Counter
 
 import jax
 import pytest
 
-# Most of the suite's time goes on compiling, which these two settings shorten.
+# Most of the suite's time goes on compiling, which these settings shorten. They leave the native
+# kernels as users get them.
 gc.set_threshold(100_000)
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+_OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLDER_EMITTERS)
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
@@ -20,6 +22,16 @@ def pytest_configure(config):
     if "KINEGRAD_CACHE_DIR" not in os.environ:
         folder = os.environ["KINEGRAD_CACHE_DIR"] = tempfile.mkdtemp(prefix="kinegrad-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if limit := item.get_closest_marker("slow_after"):
+            cases[item.function] += 1
+            if cases[item.function] > limit.args[0]:
+                item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -19,6 +19,7 @@ def final_distances(output):
     return [float(x) for x in re.findall(r"at the start, ([\d.]+)", output)]
 
 
+@pytest.mark.slow
 def test_the_demo_reaches_both_targets_trots_and_saves_a_plot_and_a_replay(tmp_path):
     command = [sys.executable, "-m", "kinegrad", "demo"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
@@ -46,6 +47,7 @@ def test_planning_for_a_file(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("collisions", ["world", "none"])
+@pytest.mark.slow_after(1)
 def test_check_passes_on_a_sound_model(collisions, capsys):
     assert main(["check", "hopper", "--collisions", collisions, "--states", "40"]) == 0
     assert (", 0 in contact" in capsys.readouterr().out) == (collisions == "none")

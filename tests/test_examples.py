@@ -38,6 +38,7 @@ def robot(name):
 
 
 @pytest.mark.parametrize("name", CONTROLLED)
+@pytest.mark.slow_after(1)
 def test_a_controller_does_its_task(name, example):
     module = example(name)
     path = robot(CONTROLLED[name]) if CONTROLLED[name] else module.MODEL
@@ -45,6 +46,7 @@ def test_a_controller_does_its_task(name, example):
     assert passed, figures
 
 
+@pytest.mark.slow
 def test_the_panda_reaches_past_itself_and_a_table(example):
     module = example("panda_reach")
     sys = module.build(module.panda_file())
@@ -52,12 +54,14 @@ def test_the_panda_reaches_past_itself_and_a_table(example):
     assert passed, figures
 
 
+@pytest.mark.slow
 def test_weights_are_recovered_from_a_demonstration(example):
     module = example("recover_weights")
     passed, figures = module.trial(module.MODEL, *module.build(module.MODEL), seed=0)
     assert passed, figures
 
 
+@pytest.mark.slow
 def test_go2_learns_to_walk_in_mujoco(example):
     module, path = example("go2_policy"), robot(GO2)
     with jax.enable_x64(False):
@@ -68,6 +72,7 @@ def test_go2_learns_to_walk_in_mujoco(example):
 
 
 @pytest.mark.parametrize("name", ["identify_cartpole", "identify_payload"])
+@pytest.mark.slow
 def test_a_notebook_ends_with_a_controller_that_does_better(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
@@ -79,6 +84,7 @@ def test_a_notebook_ends_with_a_controller_that_does_better(name, tmp_path, monk
 
 
 @pytest.mark.parametrize(("name", "steps"), [("PPO", 6000), ("SAC", 2500)])
+@pytest.mark.slow
 def test_stable_baselines_learns_through_the_adapter(name, steps, example):
     algorithm = getattr(pytest.importorskip("stable_baselines3"), name)
     _, after = example("stable_baselines").returns(algorithm, steps)

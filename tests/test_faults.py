@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import mujoco
@@ -59,6 +60,33 @@ def test_threads_and_processes_plan_at_once_in_a_cache_that_a_kill_left_half_ful
     with ThreadPoolExecutor(3) as pool:
         assert [*pool.map(cost, angles)] == [*map(cost, angles)]
     assert [float(other.communicate()[0]) for other in others] == [cost(0.3)] * 2
+
+
+SAVE_AND_STALL = """
+import sys, time, numpy as np
+from kinegrad import apg
+
+def half(file, **arrays):
+    file.write(b"PK" * 5000)
+    file.flush()
+    print("writing", flush=True)
+    time.sleep(60)
+
+policy, np.savez = apg.load_policy(sys.argv[1]), half
+policy.save(sys.argv[1])
+"""
+
+
+def test_a_kill_while_saving_leaves_the_earlier_policy_whole(tmp_path):
+    earlier = (Path(__file__).parent / "fixtures" / "point_mass_v1.policy").read_bytes()
+    (path := tmp_path / "run.policy").write_bytes(earlier)
+    command = [sys.executable, "-c", SAVE_AND_STALL, path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as victim:
+        assert victim.stdout.readline() == b"writing\n"
+        victim.kill()
+    assert path.read_bytes() == earlier
+    kg.apg.load_policy(path).save(path)  # what the victim left is in nobody's way
+    assert kg.apg.load_policy(path).action_size == 1
 
 
 @pytest.fixture
@@ -120,11 +148,8 @@ def test_a_batch_of_zero():
     def height(ctrl):
         return kg.step(system, start, ctrl).qpos[0]
 
-    assert jax.vmap(kg.rollout, (None, None, 0))(system, start, none[:, None]).qpos.shape == (
-        0,
-        2,
-        1,
-    )
+    states = jax.vmap(kg.rollout, (None, None, 0))(system, start, none[:, None])
+    assert states.qpos.shape == (0, 2, 1)
     assert jax.vmap(kg.linearize, (None, None, 0))(system, start, none)[0].shape == (0, 2, 2)
     assert jax.vmap(jax.grad(height))(none).shape == (0, 1)
 

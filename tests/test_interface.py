@@ -8,6 +8,8 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
+
 import kinegrad as kg
 
 PINNED = Path(__file__).parent / "fixtures" / "interface.txt"
@@ -41,6 +43,15 @@ def public():
                     yield f"{path}.{member}", getattr(x, member)
 
 
+def adapters():
+    """With their own members only, as those that they inherit change with other packages."""
+    for name in sorted(kg.envs._ADAPTERS):
+        yield (path := f"kinegrad.envs.{name}"), (x := getattr(kg.envs, name))
+        for member, found in vars(x).items() if inspect.isclass(x) else ():
+            if inspect.isfunction(found) and member[0] != "_":
+                yield f"{path}.{member}", found
+
+
 def describe(x):
     if isinstance(x, property) or (inspect.isclass(x) and issubclass(x, Exception)):
         return ""
@@ -55,11 +66,13 @@ def describe(x):
 
 
 def listing():
-    return [path + describe(x) for path, x in public()]
+    return [path + describe(x) for path, x in (*public(), *adapters())]
 
 
 def test_the_public_names_and_signatures_are_those_pinned():
     """Run this file to pin an addition. Nothing released may go, or change its meaning."""
+    for package in ("gymnasium", "torchrl"):
+        pytest.importorskip(package)
     assert listing() == PINNED.read_text().splitlines()
 
 

@@ -28,6 +28,7 @@ print(*{"mujoco", "llvmlite", "matplotlib", "rich"} & sys.modules.keys(), end=""
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.slow_after(1)
 def test_the_code_in_the_manual_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert blocks

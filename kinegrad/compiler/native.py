@@ -17,10 +17,14 @@ from kinegrad.compiler.emit import emit
 from kinegrad.compiler.graph import code_of
 from kinegrad.compiler.grid import Axes, Grid, Layout, lay_out
 from kinegrad.compiler.jax_internals import Spec
+from kinegrad.compiler.program import NotCompilableError
 from kinegrad.compiler.rows import Row
 from kinegrad.compiler.rules.control import run_on_grid
 from kinegrad.compiler.scratch import stored_dtype
 
+# Loaded code is never freed. Each piece takes three memory maps, of the 65,530 that Linux allows a
+# process by default, and LLVM aborts when it gets none.
+MAX_LOADED = 10_000
 _registered: set[str] = set()
 
 
@@ -78,6 +82,8 @@ def _target_name(row: Row, layout: Layout, lanes: int) -> str:
     entry = cache.name(row.digest, types, layout.grid[1:], layout.axes, lanes, target)
     name = f"kinegrad_{entry}"
     if name not in _registered:
+        if len(_registered) >= MAX_LOADED:
+            raise NotCompilableError(f"this process has loaded {MAX_LOADED:,} kernels already")
         code = _machine_code(entry, lambda: source(row, layout, lanes, target))
         with machine.LOCK:
             if name not in _registered:

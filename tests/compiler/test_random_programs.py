@@ -15,6 +15,7 @@ def assert_same(found, expected, dtype):
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow_after(6)
 def test_random_program_equals_jax(seed, dtype):
     rng = np.random.default_rng(seed)
     program = random_program(rng)
@@ -28,6 +29,7 @@ def test_random_program_equals_jax(seed, dtype):
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("seed", [100, 101])
+@pytest.mark.slow_after(1)
 def test_every_batch_size_past_the_lane_count(seed, dtype):
     rng = np.random.default_rng(seed)
     program, most = random_program(rng), 2 * machine.host().lanes(np.dtype(dtype).itemsize) + 1
@@ -38,6 +40,7 @@ def test_every_batch_size_past_the_lane_count(seed, dtype):
 
 
 @pytest.mark.parametrize("seed", range(200, 208))
+@pytest.mark.slow_after(2)
 def test_derivatives_of_a_random_program_equal_those_of_jax(seed):
     rng = np.random.default_rng(seed)
     program = random_program(rng, depth=1)

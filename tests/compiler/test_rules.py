@@ -174,6 +174,7 @@ def test_products_of_slices_and_transposes_are_added_in_place(axes):
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(41, np.float64), (48, np.float32)])
+@pytest.mark.slow_after(1)
 def test_looped_factors(size, dtype):
     a = RNG.normal(size=(3, size, size))
     spd = (a @ a.mT + size * np.eye(size)).astype(dtype)

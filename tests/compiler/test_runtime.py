@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kinegrad.compiler import backend, cache, kernel, lowering
+from kinegrad.compiler import backend, cache, kernel, lowering, native
 from kinegrad.errors import ArgumentError, KinegradWarning
 
 X = np.array([0.2, -0.4, 0.9])
@@ -65,6 +65,15 @@ def test_a_failed_self_check_sends_everything_to_xla(monkeypatch):
             assert not runs_natively(kernel(jnp.cos), X)
     finally:
         lowering._self_check.cache_clear()
+
+
+def test_kernels_beyond_the_limit_of_a_process_run_on_xla(monkeypatch):
+    assert runs_natively(kernel(jnp.sin), X)
+    monkeypatch.setattr(native, "MAX_LOADED", len(native._registered) + 1)
+    assert runs_natively(kernel(lambda x: 5.5 * x), X)
+    with pytest.warns(KinegradWarning, match="kernels already"):
+        np.testing.assert_allclose(kernel(lambda x: 6.6 * x)(X), 6.6 * X)
+    assert runs_natively(kernel(jnp.sin), X)
 
 
 def test_large_batches_from_several_python_threads():

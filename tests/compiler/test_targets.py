@@ -39,6 +39,7 @@ def fresh(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("name", OLDER)
+@pytest.mark.slow_after(1)
 def test_narrower_code_gives_the_same_answers(name, fresh):
     host, assemble, seen = machine.host(), machine.assemble, []
     if platform.machine() != "x86_64" or not {*OLDER[name].split(",")} <= {

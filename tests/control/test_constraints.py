@@ -104,6 +104,7 @@ def test_multipliers_shift_with_the_plan():
     np.testing.assert_allclose(rest.controls, found.controls[3:], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_shooting_meets_the_same_constraints():
     # At the default tolerance, rounding moves the cost at which L-BFGS stops by up to 0.2%.
     solver = mpc.Shooting(points=HORIZON, max_iterations=4000, tolerance=1e-9)
@@ -127,6 +128,7 @@ def test_sampling_keeps_to_inequalities_and_refuses_equalities():
         plan(solver=mpc.CEM())
 
 
+@pytest.mark.slow
 def test_a_cartpole_swings_up_to_a_terminal_goal_on_a_short_rail_in_single_precision():
     with jax.enable_x64(False):
         sys = kg.load("cartpole")

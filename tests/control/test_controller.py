@@ -124,6 +124,7 @@ def test_the_plan_is_shifted_by_fractions_of_a_knot(sys):
 
 
 @pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.slow
 def test_unix_time_gives_the_same_run_and_a_moving_target_is_tracked(sys, x64):
     with jax.enable_x64(x64):
         sys = kg.load(mujoco.MjModel.from_xml_string(SLIDER))
@@ -328,6 +329,7 @@ def test_a_forgotten_background_controller_leaves_no_thread(sys):
     assert not thread.is_alive()
 
 
+@pytest.mark.slow
 def test_constraints_and_the_users_dynamics_are_passed_on(sys):
     def twice_as_strong(sys, state, ctrl):
         qvel = state.qvel + 2 * DT * ctrl
@@ -341,6 +343,7 @@ def test_constraints_and_the_users_dynamics_are_passed_on(sys):
     assert abs(positions[-1]) < 0.01
 
 
+@pytest.mark.slow
 def test_a_sampling_solver_closes_the_loop(sys):
     controller = build(sys, solver=mpc.MPPI())
     positions = drive(sys, lambda state, k: controller(state), 100)[0]

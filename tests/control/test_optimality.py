@@ -30,6 +30,7 @@ def riccati(a, b, weights, final, horizon, x):
     ("inputs", "horizon", "substeps", "as_scalar"),
     [(2, 20, 1, False), (1, 20, 3, True), (2, 1, 1, True), (1, 1, 1, False)],
 )
+@pytest.mark.slow_after(1)
 def test_a_linear_quadratic_plan_equals_the_riccati_solution(inputs, horizon, substeps, as_scalar):
     sys, a, b = linear_model(inputs)
     powers = [np.linalg.matrix_power(a, k) for k in range(substeps + 1)]
@@ -90,6 +91,7 @@ def test_box_qp_equals_bounded_least_squares():
         assert np.sum((root @ x - target) ** 2) / 2 <= best + 1e-9
 
 
+@pytest.mark.slow
 def test_a_plan_on_the_rotation_group_is_stationary_and_its_cost_is_the_stated_sum():
     sys = kg.load("quadrotor")
     start, turned = sys.state(qvel=[0.2, 0, 0, 0.5, -0.3, 1]), [np.cos(0.2), 0, 0, np.sin(0.2)]

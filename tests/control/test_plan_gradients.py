@@ -57,6 +57,7 @@ def test_the_gradient_of_a_swing_up_with_saturated_controls_and_active_constrain
     assert_gradient(plan, x, lambda p: (p.controls, p.states.qpos, p.states.qvel, p.term_costs))
 
 
+@pytest.mark.slow
 def test_the_gradient_on_the_rotation_group_in_the_goal_and_the_start():
     sys = kg.load("quadrotor")
 
@@ -70,6 +71,7 @@ def test_the_gradient_on_the_rotation_group_in_the_goal_and_the_start():
     assert_gradient(plan, x, lambda p: (p.controls, p.states.qpos, p.cost))
 
 
+@pytest.mark.slow
 def test_the_gradient_of_servos_on_their_force_limits():
     servo = 'position kp="200" kv="10" forcerange="-4 4"'
     xml = chain(1, 1, 0.5, servo, "1", options=f'{FAST} timestep=".02"')
@@ -96,6 +98,7 @@ def linear_plan(time, solver=TIGHT, warm_start=None):
     return mpc.plan(SYS, start, HORIZON, cost=cost, solver=solver, warm_start=warm_start)
 
 
+@pytest.mark.slow
 def test_forward_mode_in_a_batch_equals_differences_and_gains_have_no_derivative():
     times = np.array([0.2, 0.9])
     found = jax.vmap(lambda t: jax.jvp(linear_plan, (t,), (1.0,))[1])(times)
@@ -106,6 +109,7 @@ def test_forward_mode_in_a_batch_equals_differences_and_gains_have_no_derivative
     assert np.isnan(found.gains).all()
 
 
+@pytest.mark.slow
 def test_only_what_depends_on_an_unconverged_plan_is_nan():
     @jax.jit
     @jax.grad
@@ -117,6 +121,7 @@ def test_only_what_depends_on_an_unconverged_plan_is_nan():
     assert slope(0.2, mpc.ILQR(max_iterations=1), 0.0) == 1
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_closed_loop_passes_through_warm_starts():
     def end(time):
         def advance(plan, _):

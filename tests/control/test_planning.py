@@ -31,6 +31,7 @@ def assert_within_limits(plan):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow_after(3)
 def test_the_default_plan_reaches_the_goal_and_replays_in_mujoco(name):
     source, horizon = MODELS[name]
     m = planning_model(source)
@@ -55,6 +56,7 @@ def test_a_pendulum_with_a_third_of_its_holding_torque_swings_up():
 
 
 @pytest.mark.parametrize("limit", ['forcerange="-3 3"', ""])
+@pytest.mark.slow
 def test_servos_whose_force_is_limited_reach_the_goal(limit):
     joint = 'armature=".01" ' + ("" if limit else 'actuatorfrcrange="-3 3"')
     m = planning_model(chain(2, 0.5, 0.3, f'position kp="500" kv="3" {limit}', "1 -1", joint, FAST))
@@ -72,6 +74,7 @@ def test_single_precision():
     np.testing.assert_allclose(plan.states.qpos[-1], sys.key_qpos[1], atol=0.01)
 
 
+@pytest.mark.slow
 def test_feedback_finds_its_knot_on_a_float32_clock_that_drifts():
     with jax.enable_x64(False):
         sys = kg.load("pendulum")
@@ -80,6 +83,7 @@ def test_feedback_finds_its_knot_on_a_float32_clock_that_drifts():
     np.testing.assert_allclose(found, plan.controls, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_plans_and_steps_under_shard_map():
     sys, starts = kg.load("pendulum"), np.array([[0.1], [2.0]])
     mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
@@ -103,6 +107,7 @@ def test_the_default_goal_is_the_named_keyframe_or_the_first_or_qpos0():
 
 
 @pytest.mark.parametrize("name", ["arm", "quadrotor", "soft servos"])
+@pytest.mark.slow_after(1)
 def test_the_first_guess_holds_the_pose(name):
     sys = kg.load(planning_model(MODELS[name][0]))
     start = mpc.default_goal(sys)
@@ -184,6 +189,7 @@ def test_plan_under_jit_and_vmap():
         )
 
 
+@pytest.mark.slow
 def test_the_xla_path_gives_the_same_plan(use_xla):
     sys = kg.load("pendulum")
     native = mpc.plan(sys, sys.state())
@@ -228,6 +234,7 @@ def test_bad_arguments_are_named(message):
     assert len(str(caught.value)) < 200
 
 
+@pytest.mark.slow
 def test_a_winch_on_a_spatial_tendon_raises_its_load_as_planned():
     m = mujoco.MjModel.from_xml_string("""<mujoco><option timestep=".01" integrator="implicit"/>
         <worldbody><site name="top" pos="0 0 1"/><body><joint axis="0 1 0" damping=".2"/>

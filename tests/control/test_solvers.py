@@ -116,6 +116,7 @@ def test_multiple_shooting_solves_a_linear_problem_from_any_states():
         np.testing.assert_allclose(found.controls, BEST[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sketch_chooses_which_way_a_cartpole_swings_up():
     sys, horizon = kg.load("cartpole"), 60
     cost = costs.reach("tip", [0, 0, 1.6], 1.0) + costs.effort(0.001)
@@ -144,6 +145,7 @@ def own_plan(dynamics, **options):
 
 
 @pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.slow_after(1)
 def test_each_solver_takes_the_users_dynamics(name):
     solver, slack = SOLVERS[name]
     found = own_plan(mpc.Dynamics(matrices, (A, B)), solver=solver)
@@ -152,6 +154,7 @@ def test_each_solver_takes_the_users_dynamics(name):
     np.testing.assert_allclose(found.states.time, 0.05 * np.arange(HORIZON + 1))
 
 
+@pytest.mark.slow
 def test_the_gradient_in_dynamics_that_lag_and_close_over_their_parameter():
     def cost(lag):
         def lagging(sys, state, ctrl):

@@ -34,6 +34,7 @@ def test_the_holding_control_obeys_the_lever_rule_on_the_ground_only(x64, tolera
         assert_allclose([hold(0.3), hold(0.0, gravity=9.81)], 0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_heavier_pushed_hopper_stands_on_the_default_cost():
     m = named_model("hopper", contact=True)
     sys = kg.load(m)

@@ -3,6 +3,7 @@
 import jax
 import mujoco
 import numpy as np
+import pytest
 from oracle import assert_state_equals, centred_jacobians, converged, stepped
 
 import kinegrad as kg
@@ -21,6 +22,7 @@ def chain(joints):
     return m, d
 
 
+@pytest.mark.slow
 def test_a_chain_of_40_joints_with_some_at_their_limits():
     m, d = chain(40)
     sys, expected = kg.load(m), stepped(m, d)

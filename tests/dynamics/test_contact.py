@@ -73,6 +73,7 @@ def assert_step_matches(sys, m, d):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow_after(8)
 def test_random_pairs_of_shapes(seed):
     m = two_shapes(seed)
     sys = kg.load(m)
@@ -80,6 +81,7 @@ def test_random_pairs_of_shapes(seed):
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if name not in kg.builtin_models()])
+@pytest.mark.slow_after(3)
 def test_robots_under_random_controls(name):
     m = named_model(name, contact=True)
     errors, in_contact = compare_steps(m, "all", 150)[:2]
@@ -89,6 +91,7 @@ def test_robots_under_random_controls(name):
 
 
 @pytest.mark.parametrize("name", LEGGED)
+@pytest.mark.slow_after(2)
 def test_built_in_legged_models_start_on_their_feet_and_fall_as_in_mujoco(name):
     m = exact(named_model(name, contact=True))
     sys, d = kg.load(m), mujoco.MjData(m)
@@ -120,6 +123,7 @@ DEGENERATE = {
 
 
 @pytest.mark.parametrize("name", DEGENERATE)
+@pytest.mark.slow_after(1)
 def test_degenerate_geometry_equals_mujoco_and_has_finite_slopes(name):
     m = model(DEGENERATE[name], 'cone="elliptic"' if len(name) % 2 else "")
     sys = kg.load(m)
@@ -130,6 +134,7 @@ def test_degenerate_geometry_equals_mujoco_and_has_finite_slopes(name):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow_after(2)
 def test_jacobians_through_contact(seed):
     m = two_shapes(seed)
     sys, touching = kg.load(m), [d for k in range(9) if stepped(m, d := posed(m, k)).nefc]
@@ -139,6 +144,7 @@ def test_jacobians_through_contact(seed):
     assert touching
 
 
+@pytest.mark.slow
 def test_batches_second_derivatives_and_xla_agree(use_xla):
     m = model(PLANE + free('size=".1"'), 'cone="elliptic"')
     sys, heights = kg.load(m), np.linspace(0.07, 0.12, 11) + 1e-4

@@ -52,6 +52,7 @@ def field_of(m, name):
 
 
 @pytest.mark.parametrize("cone", ["pyramidal", "elliptic"])
+@pytest.mark.slow_after(1)
 def test_every_parameter_gradient_equals_differences_across_reloads(cone):
     xml, rng = CRAWLER.format(cone=cone), np.random.default_rng(0)
     sys = kg.load(mujoco.MjSpec.from_string(xml))
@@ -93,6 +94,7 @@ AWKWARD = """<mujoco><option cone="{cone}"/><worldbody><geom type="plane" size="
 
 
 @pytest.mark.parametrize("cone", ["pyramidal", "elliptic"])
+@pytest.mark.slow
 def test_gradients_at_rest_at_lift_off_and_at_limits(cone):
     """Each state has identity rotations and a massless leaf, and random entries exactly special."""
     m, rng = (
@@ -137,6 +139,7 @@ def test_gradients_at_rest_at_lift_off_and_at_limits(cone):
     assert len(checked) > 30
 
 
+@pytest.mark.slow
 def test_reverse_mode_keeps_about_one_state_per_step():
     sys = kg.load("walker")
 
@@ -172,6 +175,7 @@ def test_softening_equals_an_edited_model():
     assert sys.replace(softening=None).structure == kg.load(m).structure
 
 
+@pytest.mark.slow
 def test_softened_derivatives_leave_the_motion_exact():
     m, soft, d = hovering()
     sys = kg.load(m).replace(softening=kg.Softening(**vars(SOFT) | {"derivatives_only": True}))

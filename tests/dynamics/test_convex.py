@@ -37,6 +37,7 @@ def first_contacts(sys, qpos):
 
 
 @pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.slow_after(1)
 def test_points_of_all_shapes_equal_mujocos(x64):
     m, rng = racks(), np.random.default_rng(0)
     lone = [kinds for kinds in COUPLES if {*kinds} not in ({"box"}, {"box", "capsule"})]
@@ -56,6 +57,7 @@ def test_points_of_all_shapes_equal_mujocos(x64):
     assert np.max(errors, 0)[0] < 3e-4
 
 
+@pytest.mark.slow
 def test_gradients_of_all_shapes_equal_differences():
     m, rng = racks(), np.random.default_rng(1)
     qpos = np.array([touching(m, geoms_of(*kinds), rng, 0.004) for kinds in COUPLES * 20])
@@ -86,6 +88,7 @@ def degenerate_poses(rng):
 
 
 @pytest.mark.parametrize("multiccd", ["disable", "enable"])
+@pytest.mark.slow
 def test_gradients_in_degenerate_geometry_are_finite_and_right_where_they_exist(multiccd):
     rng, slopes = np.random.default_rng(2), slopes_of(racks(multiccd))
     qpos = degenerate_poses(rng)
@@ -108,6 +111,7 @@ def one_body(geom, ground, assets=""):
     return exact(mujoco.MjModel.from_xml_string(xml))
 
 
+@pytest.mark.slow
 def test_second_derivatives_and_xla_follow_a_rolling_rim(use_xla):
     m = one_body(
         tag("geom", type="cylinder", size=[0.1, 0.2]), '<geom type="box" size=".3 .3 .3"/>'
@@ -127,6 +131,7 @@ def test_second_derivatives_and_xla_follow_a_rolling_rim(use_xla):
 
 
 @pytest.mark.parametrize("vertices", [pebble(3000), prism(3), prism(23)], ids=len)
+@pytest.mark.slow_after(1)
 def test_a_mesh_on_a_plane_equals_mujoco(vertices):
     mesh = tag("mesh", name="m", vertex=np.ravel(vertices))
     m = one_body(tag("geom", type="mesh", mesh="m"), '<geom type="plane" size="1 1 1"/>', mesh)

@@ -22,6 +22,7 @@ def assert_jacobians_match(m, d):
 
 
 @pytest.mark.parametrize("seed", range(9))
+@pytest.mark.slow_after(2)
 def test_jacobians_of_random_trees(seed):
     m = converged(random_model(seed, coupled=seed >= 6))
     for k in range(3):
@@ -29,6 +30,7 @@ def test_jacobians_of_random_trees(seed):
 
 
 @pytest.mark.parametrize("integrator", ["implicit", "implicitfast"])
+@pytest.mark.slow
 def test_jacobians_with_spatial_tendons(integrator):
     m = converged(random_model(len(integrator), integrator, coupled="spatial"))
     for k in range(3):
@@ -69,6 +71,7 @@ def edited_score(m, d, name, change, steps):
 
 
 @pytest.mark.parametrize(("seed", "coupled"), [(3, False), (4, False), (10, "spatial")])
+@pytest.mark.slow_after(1)
 def test_every_parameter_gradient_equals_differences_of_edited_models(seed, coupled):
     m, rng, steps = converged(random_model(seed, coupled=coupled)), np.random.default_rng(seed), 3
     sys, d = kg.load(m), random_data(m, 1)
@@ -139,6 +142,7 @@ def rollout_loss(seed, bodies):
 
 
 @pytest.mark.parametrize("seed", [12, 4, 5])
+@pytest.mark.slow_after(1)
 def test_modes_and_paths_agree_up_to_second_derivatives(seed, use_xla):
     loss, x = rollout_loss(seed, bodies=(2,)), np.zeros(3)
     gradient = jax.jit(jax.grad(loss))
@@ -156,6 +160,7 @@ def test_modes_and_paths_agree_up_to_second_derivatives(seed, use_xla):
         np.testing.assert_allclose(jax.jit(jax.hessian(loss))(x), second, 1e-8)
 
 
+@pytest.mark.slow
 def test_linearize_is_itself_differentiable():
     sys = kg.load("cartpole")
 
@@ -167,6 +172,7 @@ def test_linearize_is_itself_differentiable():
     np.testing.assert_allclose(jax.jacrev(jacobian)(qpos) @ direction, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_gradients_of_the_acceleration_and_to_applied_forces_and_mocap():
     m = converged(random_model(9, "implicitfast"))
     sys, d, rng = kg.load(m), random_data(m, 0), np.random.default_rng(0)
@@ -188,6 +194,7 @@ def test_gradients_of_the_acceleration_and_to_applied_forces_and_mocap():
         np.testing.assert_allclose(np.sum(getattr(gradient, name) * direction), expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_gradient_of_sharded_rollouts():
     sys, ctrls = kg.load("cartpole"), np.random.default_rng(0).normal(size=(4, 5, 1))
     mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))

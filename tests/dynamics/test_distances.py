@@ -59,6 +59,7 @@ def two(first, second, assets=""):
     )
 
 
+@pytest.mark.slow
 def test_a_mesh_that_is_only_for_show_has_a_distance_and_a_second_derivative():
     mesh = tag("mesh", name="m", vertex=np.ravel(pebble(200)))
     shown = '<geom name="a" type="mesh" mesh="m" contype="0" conaffinity="0"/>'
@@ -101,6 +102,7 @@ SLIDER = """<mujoco><option timestep=".02" gravity="0 0 0"/><worldbody>
     <actuator><motor joint="x"/><motor joint="y"/></actuator></mujoco>"""
 
 
+@pytest.mark.slow
 def test_costs_and_constraints_keep_a_plan_clear_or_draw_it_into_touch():
     sys = kg.load(mujoco.MjSpec.from_string(SLIDER))
     smooth = costs.effort(1e-3) + costs.joint_velocity(0.3)

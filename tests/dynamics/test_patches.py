@@ -33,6 +33,7 @@ def poses(kinds):
     return [nearly_flat(RACKS, geoms_of(*kinds), rng) for _ in range(40)]
 
 
+@pytest.mark.slow
 def test_patches_mostly_have_mujocos_points_and_then_its_step():
     sys, d, rng = kg.load(RACKS), mujoco.MjData(RACKS), np.random.default_rng(0)
     for kinds in COUPLES:
@@ -51,6 +52,7 @@ def test_patches_mostly_have_mujocos_points_and_then_its_step():
         assert max(equal) > 1 or "box" not in kinds or kinds[1] == "mesh", kinds  # a pebble
 
 
+@pytest.mark.slow
 def test_gradients_of_patches_equal_differences():
     rng, qpos = np.random.default_rng(1), np.concatenate([poses(kinds) for kinds in COUPLES])
     slope, ahead, behind = slopes_of(RACKS)(qpos, 0.002 * rng.normal(size=(len(qpos), 12)), rng)
@@ -91,6 +93,7 @@ def test_a_stack_of_five_stands_for_ten_seconds_as_in_mujoco():
 
 
 @pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.slow
 def test_shapes_of_all_kinds_rest_on_each_other_without_rocking(x64):
     shapes = [CUBE, CUBE, CAN, CAN, NUT, NUT]
     places = [f'pos="{0.004 * k} 0 {0.05 + 0.101 * k}" euler="0 0 {17 * k}"' for k in range(3)]
@@ -104,6 +107,7 @@ def test_shapes_of_all_kinds_rest_on_each_other_without_rocking(x64):
 
 
 @pytest.mark.parametrize("ground", ['type="box" size="1 1 .1"', 'type="cylinder" size="1 .1"'])
+@pytest.mark.slow
 def test_a_capsule_dropped_at_an_angle_rolls_onto_its_side(ground):
     capsule = 'pos="0 0 .2" euler="0 35 0"', 'type="capsule" size=".03 .1"'
     states, d = settled(scene(capsule, ground=f'<geom {ground} pos="0 0 -.1"/>'), 4)
@@ -149,6 +153,7 @@ HAND = """<mujoco><option integrator="implicitfast" cone="elliptic"/>
 
 
 @pytest.mark.parametrize("forces", [[0, 3, -3], [5, 8, 8]], ids=["pushing", "grasping"])
+@pytest.mark.slow
 def test_gradients_through_pushing_and_grasping_equal_differences(forces):
     pad = " ".join(map(str, np.ravel(prism(4, 0.02, 0.01))))
     sys = kg.load(mujoco.MjSpec.from_string(HAND.format(pad=pad)))
@@ -170,6 +175,7 @@ def test_gradients_through_pushing_and_grasping_equal_differences(forces):
     np.testing.assert_allclose(jax.jacrev(moved)(np.zeros(6)), expected, 1e-4, 1e-6)
 
 
+@pytest.mark.slow
 def test_boxes_have_mujocos_jacobians_and_xla_and_second_derivatives_agree(use_xla):
     m = scene(('pos=".97 0 .049" euler=".002 .003 20"', CUBE))
     sys, d, move = kg.load(m), mujoco.MjData(m), np.array([3, -2, 5, 1, 4, -3, 2]) / 10
@@ -189,6 +195,7 @@ def test_boxes_have_mujocos_jacobians_and_xla_and_second_derivatives_agree(use_x
     np.testing.assert_allclose(slope(0.0), first, 1e-8)
 
 
+@pytest.mark.slow
 def test_the_code_for_a_mesh_ignores_its_size(monkeypatch, tmp_path):
     assemble, sizes = machine.assemble, []
 

@@ -38,6 +38,7 @@ def test_queries_equal_mujoco(seed):
 
 
 @pytest.mark.parametrize("seed", [2, 8])
+@pytest.mark.slow_after(2)
 def test_mass_matrix_and_inverse_dynamics_equal_mujoco(seed):
     m = converged(random_model(seed))
     sys, d, mass = kg.load(m), random_data(m, 0), np.zeros((m.nv, m.nv))

@@ -73,6 +73,7 @@ def test_every_supported_sensor_equals_mujocos():
     assert not np.all(touched, 0).any()
 
 
+@pytest.mark.slow
 def test_the_gradient_in_contact_equals_differences_of_mujoco():
     m = scene()
     sys, chosen = kg.load(m), [1, m.nsensor - 19, "rate"]

@@ -35,26 +35,31 @@ def assert_steps_match(m, states=8, spread=0.5):
 
 
 @pytest.mark.parametrize("seed", range(18))
+@pytest.mark.slow_after(4)
 def test_random_trees(seed):
     assert_steps_match(converged(random_model(seed)))
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow_after(3)
 def test_random_trees_with_tendons_equalities_and_a_fluid(seed):
     assert_steps_match(converged(random_model(seed, coupled=True)), spread=0.1)
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow_after(2)
 def test_spatial_tendons_under_every_integrator(seed):
     integrator = ["Euler", "implicit", "implicitfast", "RK4"][seed % 4]
     assert_steps_match(converged(random_model(seed, integrator, coupled="spatial")), spread=0.1)
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow_after(1)
 def test_the_implicit_integrator(seed):
     assert_steps_match(converged(random_model(seed, "implicit")))
 
 
+@pytest.mark.slow
 def test_disabling_equalities_and_passive_forces_acts_as_in_mujoco():
     for flags in ("equality spring", "damper limit", "spring damper frictionloss"):
         disabled = dict.fromkeys(flags.split(), "disable")
@@ -62,16 +67,19 @@ def test_disabling_equalities_and_passive_forces_acts_as_in_mujoco():
 
 
 @pytest.mark.parametrize("name", GYMNASIUM)
+@pytest.mark.slow_after(1)
 def test_gymnasium_models_without_contact(name):
     assert_steps_match(named_model(name), states=3)
 
 
 @pytest.mark.parametrize("name", [*ARMS, *WITHOUT_CONTACT])
+@pytest.mark.slow_after(2)
 def test_robots_inside_and_beyond_their_limits(name):
     assert_steps_match(named_model(name), spread=3)
 
 
 @pytest.mark.parametrize("flags", [*FLAGS.split(), "eulerdamp", "spring damper"])
+@pytest.mark.slow_after(3)
 def test_each_disable_flag_acts_as_in_mujoco(flags):
     seed, integrator = 12, "Euler" if flags == "eulerdamp" else "implicitfast"
     m = converged(random_model(seed, integrator, **dict.fromkeys(flags.split(), "disable")))
@@ -130,6 +138,7 @@ def test_special_cases(name, integrator):
 
 
 @pytest.mark.parametrize("seed", [3, 4, 5])
+@pytest.mark.slow_after(1)
 def test_a_batch_of_rollouts_follows_mujoco(seed):
     m = converged(random_model(seed))
     sys, d = kg.load(m), random_data(m, 0)

@@ -57,6 +57,7 @@ def test_points_are_mostly_mujocos_and_then_the_step_is_too(kind):
     assert np.abs(depths).max() < 5e-4
 
 
+@pytest.mark.slow
 def test_gradients_equal_differences():
     rng, qpos = np.random.default_rng(1), np.concatenate([poses(kind) for kind in KINDS])
     slope, ahead, behind = slopes_of(RACK)(qpos, 0.002 * rng.normal(size=(len(qpos), 6)), rng)
@@ -74,6 +75,7 @@ BOX = 'type="box" size=".12 .1 .04"'
 
 
 @pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.slow
 def test_a_box_stays_on_rough_ground_where_it_does_in_mujoco(x64):
     m, rng = on_field(hills(size=(0.6, 0.7, 0.03, 0.1)), BOX), np.random.default_rng(0)
     for _ in range(5):
@@ -92,6 +94,7 @@ def flat(cells):
     return asset, tag("geom", type="hfield", hfield="flat")
 
 
+@pytest.mark.slow
 def test_a_box_over_hundreds_of_cells_keeps_its_corners_and_slides_over_the_seams():
     sys = kg.load(on_field(flat(100), BOX))
     sys = sys.replace(geom_friction=0.1 * sys.geom_friction)
@@ -108,6 +111,7 @@ def test_a_box_over_hundreds_of_cells_keeps_its_corners_and_slides_over_the_seam
     assert np.abs(states.qpos[:, 2] - 0.04).max() < 1e-3
 
 
+@pytest.mark.slow
 def test_a_ball_rolls_over_seams_as_on_a_plane_and_meets_the_walls_and_the_base(use_xla):
     m = on_field(flat(10), 'size=".05"')
     sys, plane = kg.load(m), on_field(("", '<geom type="plane" size="1 1 1"/>'), 'size=".05"')

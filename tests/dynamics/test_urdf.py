@@ -477,6 +477,7 @@ def test_an_argument_for_urdfs_is_refused_with_any_other_model(option):
             kg.load(source, **option)
 
 
+@pytest.mark.slow
 def test_the_command_line_plans_for_a_urdf(tmp_path, capsys):
     tip = '<link name="tip"/>' + joint("b", "tip", "fixed", '<origin xyz="0 0 -1"/>')
     path = save(tmp_path / "bot/r.urdf", pendulum(mesh("package://far/m.stl"), extra=tip))

@@ -80,6 +80,7 @@ def assert_dynamics_match(path, floating):
 
 
 @pytest.mark.parametrize("name", FIXED + FLOATING)
+@pytest.mark.slow_after(2)
 def test_mass_matrix_and_inverse_dynamics_equal_pinocchios(name):
     assert_dynamics_match(FILES[name], floating=name in FLOATING)
 
@@ -95,6 +96,7 @@ def test_a_faulty_file_of_the_package_is_refused_with_its_fault(name):
 
 
 @pytest.mark.parametrize("name", sorted(FILES.keys() - REFUSED.keys()))
+@pytest.mark.slow_after(8)
 def test_every_other_file_loads_as_the_robot_that_pinocchio_reads(name):
     path = FILES[name]
     model = pin.buildModelFromUrdf(str(path))

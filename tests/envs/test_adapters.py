@@ -50,6 +50,7 @@ def test_the_vector_environment_resets_as_gymnasiums_own_does(mode):
 
 
 @pytest.mark.parametrize("batch", [(), (1,), (11,), (2, 3)])
+@pytest.mark.slow_after(1)
 def test_torch_backpropagates_through_steps(batch):
     torch = pytest.importorskip("torch")
     bridge = envs.TorchEnv(point_mass())

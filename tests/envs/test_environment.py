@@ -89,6 +89,7 @@ RANDOMIZATIONS = [
 
 
 @pytest.mark.parametrize("randomize", RANDOMIZATIONS, ids=["dictionary", "function"])
+@pytest.mark.slow_after(1)
 def test_each_episode_has_its_own_parameters_even_one_that_was_zero(randomize):
     env = point_mass(randomize=randomize, episode_length=1)
     start = jax.vmap(env.reset)(jax.random.split(jax.random.key(0), 9))
@@ -116,6 +117,7 @@ def hopper(**changes):
     return envs.Env(kg.load("hopper"), **options)
 
 
+@pytest.mark.slow
 def test_forces_are_mujocos_and_have_exact_gradients_as_has_a_parameter():
     env, action = hopper(), np.array([0.1, -0.2, 0.05])
     m = mujoco.MjModel.from_xml_path(str(kg.builtin_models()["hopper"]))

@@ -18,6 +18,7 @@ def converged(name):
 
 
 @pytest.mark.parametrize("name", [name for name in envs.names() if name.endswith("-v5")])
+@pytest.mark.slow_after(2)
 def test_a_twin_has_the_originals_observation_reward_and_termination(name):
     twin, original, rng = envs.create(name), converged(name), np.random.default_rng(0)
     space, ends = original.action_space, 0
@@ -51,6 +52,7 @@ def test_an_ant_in_the_air_is_terminated():
     assert [twin.step(x, np.zeros(8)).terminated for x in (s, lifted)] == [False, True]
 
 
+@pytest.mark.slow
 def test_the_gradient_through_rk4_and_the_stale_positions_equals_differences():
     twin = envs.create("Reacher-v5")
 

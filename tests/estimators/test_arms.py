@@ -50,6 +50,7 @@ def test_regression_comes_close_from_any_guess():
         sysid.regressor(kg.load("quadrotor"), *np.zeros((3, 6)))
 
 
+@pytest.mark.slow
 def test_a_designed_motion_keeps_its_limits_and_reveals_the_payload(benchmark):
     arm = benchmark("simulated_arm")
     sys, params = kg.load(arm.arm_spec(true=False)), arm.PAYLOAD_AND_FRICTION
@@ -78,6 +79,7 @@ def test_a_designed_motion_keeps_its_limits_and_reveals_the_payload(benchmark):
         sysid.excite(sys, params, seconds=4, **limits | {"max_torque": 1})
 
 
+@pytest.mark.slow
 def test_a_motion_through_the_floor_is_warned_of():
     spec = mujoco.MjSpec.from_file(str(kg.builtin_models()["pendulum"]))
     spec.geoms[1].contype = 1
@@ -88,6 +90,7 @@ def test_a_motion_through_the_floor_is_warned_of():
         sysid.excite(kg.load(spec), ["dof_damping"], max_frequency=0.2, iterations=20)
 
 
+@pytest.mark.slow
 def test_a_sliding_box_gives_its_friction(benchmark):
     arm = benchmark("simulated_arm")
     fit = arm.fit_box(arm.throws(0.3), seed=0)
@@ -96,6 +99,7 @@ def test_a_sliding_box_gives_its_friction(benchmark):
 
 @pytest.mark.skipif(not LOGS.exists(), reason="needs the measured logs in ../shared/logs")
 @pytest.mark.parametrize(("name", "run"), [("free swing", "free_swing"), ("DFKI", "dfki")])
+@pytest.mark.slow
 def test_a_real_pendulum_is_predicted_as_well_as_by_its_authors(name, run, benchmark):
     module = benchmark("measured_pendulums")
     fit, errors = getattr(module, run)(LOGS)

@@ -79,6 +79,7 @@ def tumble(m, seed, steps=100):
     ("kind", "method"),
     [*((kind, "run") for kind in KINDS), (filters.EKF, "smooth"), (filters.UKF, "smooth")],
 )
+@pytest.mark.slow
 def test_the_errors_on_the_manifold_are_as_large_as_the_covariance_says(kind, method):
     """The normalised estimation error squared (NEES) averages the 12 coordinates."""
     sys = kg.load(m := mujoco.MjModel.from_xml_string(TUMBLING))
@@ -95,6 +96,7 @@ def test_the_errors_on_the_manifold_are_as_large_as_the_covariance_says(kind, me
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_after(1)
 def test_a_mass_and_a_bias_are_tracked_from_an_imu_despite_outliers(kind):
     m, rng, time = two_links(), np.random.default_rng(0), np.arange(0, 4, 0.004)
     ctrls = waves(time[::2])
@@ -119,6 +121,7 @@ def test_a_mass_and_a_bias_are_tracked_from_an_imu_despite_outliers(kind):
 
 
 @pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.slow
 def test_a_controller_swings_up_on_the_estimate_from_the_users_function(x64):
     def tip(sys, state):
         return kg.site_position(sys, state, "tip")[jnp.array([0, 2])]

@@ -69,6 +69,7 @@ def test_the_jacobian_of_every_kind_of_unknown_equals_differences():
         )
 
 
+@pytest.mark.slow
 def test_noisy_uneven_positions_with_holes_and_wrapping_are_enough():
     whole, rng = swinging(8.0, noise=0.003), np.random.default_rng(1)
     time, qpos, ctrl = whole.time, (whole.qpos + 3 + np.pi) % (2 * np.pi) - np.pi, whole.ctrl
@@ -102,6 +103,7 @@ def test_an_imu_and_one_encoder_give_the_parameters_a_bias_and_a_delay():
 
 
 @pytest.mark.parametrize("loss", ["huber", "cauchy"])
+@pytest.mark.slow_after(1)
 def test_a_robust_loss_shrugs_off_outliers(loss):
     log, rng = swinging(noise=1e-3), np.random.default_rng(0)
     for x in (log.qpos, log.qvel):
@@ -114,6 +116,7 @@ def test_a_robust_loss_shrugs_off_outliers(loss):
 
 
 @pytest.mark.parametrize("fault", ["white", "coloured", "torque"])
+@pytest.mark.slow
 def test_intervals_cover_the_truth_even_if_residuals_are_correlated(fault):
     truth, time, scores = np.r_[TRUE.dof_damping, TRUE.body_mass[1:]], np.arange(0, 8, 0.004), []
     for seed in range(25):
@@ -183,6 +186,7 @@ def test_bounds_priors_and_parameters_without_effect():
     )
 
 
+@pytest.mark.slow
 def test_a_measured_torque_replaces_servos_and_a_wrong_range_is_widened():
     spec, whole = mujoco.MjSpec.from_string(TWO_LINKS), swinging()
     spec.joint("elbow").range = [-1, 1]  # degrees

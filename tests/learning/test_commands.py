@@ -19,6 +19,7 @@ def returns(capsys):
     return float(re.search(r"return +(\S+) ±", capsys.readouterr().out)[1])
 
 
+@pytest.mark.slow
 def test_the_pendulum_learns_to_swing_up_with_its_defaults(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["train", "pendulum"]) == 0
@@ -36,6 +37,7 @@ def test_a_task_from_the_users_file(capsys):
 
 
 @pytest.mark.parametrize("name", [name for name in envs.names() if not name.endswith("-v5")])
+@pytest.mark.slow_after(2)
 def test_a_built_in_task_starts_at_random_and_in_good_health(name):
     env = envs.create(name)
     starts = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), 2))

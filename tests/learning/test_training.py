@@ -64,6 +64,7 @@ class Affine(nn.Module):
 
 
 @pytest.mark.parametrize("network", [Affine(), nnx.Linear(2, 1, rngs=nnx.Rngs(0))])
+@pytest.mark.slow_after(1)
 def test_bptt_trains_the_users_network_which_is_needed_to_reload_it(network, tmp_path):
     method = apg.BPTT(**SMALL | {"learning_rate": 0.1}, horizon=40, discount=1.0)
     policy = train(steps=100 * 16 * 40, method=method, network=network).policy
@@ -76,6 +77,7 @@ def test_bptt_trains_the_users_network_which_is_needed_to_reload_it(network, tmp
         apg.load_policy(path, network=nn.Sequential([nn.Dense(3), nn.Dense(1)]))
 
 
+@pytest.mark.slow
 def test_gradients_that_are_not_finite_are_dropped_and_counted_and_shaping_is_not_reported():
     def flawed(sys, t):
         """In one episode of ten, a square root of zero."""
@@ -115,6 +117,7 @@ def launch(*args):
     return subprocess.Popen([sys.executable, "-c", SCRIPT, *map(str, args)], env=env)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights_and_a_bad_checkpoint_is_refused(run, tmp_path):
     assert launch(tmp_path).wait() == -signal.SIGKILL
     (tmp_path / ".checkpoint.npz.0.partial").write_bytes(b"left by a kill during a save")
@@ -145,6 +148,7 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     assert shortfall(resumed.policy) < 0.03
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback_equal_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

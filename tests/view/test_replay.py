@@ -159,6 +159,7 @@ def red_pixels(tab):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+@pytest.mark.slow
 def test_the_page_plays_scrubs_and_orbits_offline_as_a_notebook_shows_it(tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
