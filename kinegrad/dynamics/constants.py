@@ -28,7 +28,7 @@ SOURCES = (
 
 def sources(s: Structure) -> tuple[str, ...]:
     """The fields from which others are derived."""
-    return SOURCES + ("site_pos",) * tendons.has_spatial(s)
+    return (*SOURCES, "site_pos") if tendons.has_spatial(s) else SOURCES
 
 
 def _derive(model: Model) -> dict[str, Array]:

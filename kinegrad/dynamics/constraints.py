@@ -207,7 +207,8 @@ def constraint_rows(model: Model, configuration: Configuration, qvel: Array) -> 
     def joined(*flags: Disable) -> Rows:
         groups = [Rows(jnp.zeros((0, s.nv)), *[jnp.zeros(0)] * 4)]
         for flag in flags:
-            groups += kinds[flag] if s.enabled(Disable.CONSTRAINT | flag) else []
+            if s.enabled(Disable.CONSTRAINT | flag):
+                groups += kinds[flag]
         return Rows(*map(jnp.concatenate, zip(*groups, strict=True)))
 
     return Constraints(joined(Disable.EQUALITY, Disable.FRICTIONLOSS), joined(Disable.LIMIT))

@@ -20,9 +20,7 @@ from kinegrad.dynamics.kinematics import (
     point_jacobians,
 )
 from kinegrad.dynamics.parameters import Model
-from kinegrad.dynamics.structure import Equality, Structure
-
-_SITE = 6  # mjOBJ_SITE
+from kinegrad.dynamics.structure import Element, Equality, Structure
 
 
 class Violations(NamedTuple):
@@ -68,7 +66,8 @@ def _couplings(model: Model, at: Configuration, own: np.ndarray, kind: Equality)
 
 def _bodies(s: Structure, own: np.ndarray) -> np.ndarray:
     """(2, n): the bodies that these connect or weld constraints join."""
-    ids, on_sites = np.stack([s.eq_obj1id[own], s.eq_obj2id[own]]), s.eq_objtype[own] == _SITE
+    ids = np.stack([s.eq_obj1id[own], s.eq_obj2id[own]])
+    on_sites = s.eq_objtype[own] == Element.SITE
     ids[:, on_sites] = s.site_bodyid[ids[:, on_sites]]
     return ids
 
@@ -76,10 +75,12 @@ def _bodies(s: Structure, own: np.ndarray) -> np.ndarray:
 def _ends(model: Model, own: np.ndarray, kind: Equality) -> tuple[Array, Array]:
     """The point (2, n, 3) and the orientation (2, n, 4) that should meet, in each body's frame."""
     s, data = model.structure, rows(model.eq_data, own)
-    points = jnp.stack([data[:, :3], data[:, 3:6]])[:: -1 if kind == Equality.WELD else 1]
+    points = jnp.stack([data[:, :3], data[:, 3:6]])
+    if kind == Equality.WELD:  # which stores the second body's anchor first
+        points = points[::-1]
     relative = rotations.normalised(data[:, 6:10])
     quats = jnp.stack([relative, jnp.tile(np.array(rotations.IDENTITY), (len(own), 1))])
-    on_sites = s.eq_objtype[own] == _SITE
+    on_sites = s.eq_objtype[own] == Element.SITE
     if not on_sites.any():
         return points, quats
     sites = np.stack([s.eq_obj1id[own], s.eq_obj2id[own]]) * on_sites
@@ -131,7 +132,7 @@ def _attachments(
 def settled_data(model: Model, rest: Configuration) -> Array:
     """`eq_data`, with each connect's second anchor moved to meet its first in the pose `rest`."""
     s = model.structure
-    own = np.flatnonzero((s.eq_type == Equality.CONNECT) & (s.eq_objtype != _SITE))
+    own = np.flatnonzero((s.eq_type == Equality.CONNECT) & (s.eq_objtype != Element.SITE))
     if not len(own):
         return model.eq_data
     kin, bodies = kinematics(model, rest), _bodies(s, own)

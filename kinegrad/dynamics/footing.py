@@ -22,13 +22,6 @@ _REACH = 0.03  # of the robot's size: a foot this close to the ground is about t
 _ROUNDS = 3  # of releasing the contacts that would pull
 
 
-def _roots(s: Structure) -> np.ndarray:
-    roots = np.arange(s.nbody)
-    for body, parent in enumerate(s.body_parentid):
-        roots[body] = roots[parent] if parent else body
-    return roots
-
-
 def floating_joints(s: Structure) -> np.ndarray:
     """(njnt,): free joints, and the undriven joints by which a planar model moves as a whole."""
     t, driven = s.topology, s.drives[s.jnt_dofadr].any(1)
@@ -42,7 +35,7 @@ def floating_joints(s: Structure) -> np.ndarray:
 
 def _outer_pairs(s: Structure) -> np.ndarray:
     """Contact within one robot cannot carry it."""
-    first, second = _roots(s)[s.geom_bodyid[s.contact_pairs[:, :2]]].T
+    first, second = s.body_rootid[s.geom_bodyid[s.contact_pairs[:, :2]]].T
     pairs: np.ndarray = s.contact_pairs[first != second]
     return pairs
 
@@ -64,7 +57,7 @@ def _near_contacts(sys: Parameters, configuration: Configuration) -> Array:
     model = _against_others(pinned_model(sys))
     s, kin = model.structure, kinematics(model, configuration)
     centres = kin.origin + kin.com
-    reach = _REACH * length(centres - rows(centres, _roots(s))).max()
+    reach = _REACH * length(centres - rows(centres, s.body_rootid)).max()
     wider = dataclasses.replace(
         model, geom_margin=model.geom_margin + reach / 2, pair_margin=model.pair_margin + reach
     )
@@ -93,19 +86,18 @@ def contact_load(
     locks = (moment.T * jnp.where(mobility > 0, 1 / jnp.maximum(mobility, 1e-30), 0.0)) @ moment
     locked = mass + stiffness**2 * locks
 
-    def settle(carry: tuple[Array, Array], _: None) -> Any:
-        def add(total: Array, slot: tuple[Array, Array]) -> Any:
-            presses, jacobian = slot
-            more = jax.lax.cond(presses, lambda: total + jacobian.T @ jacobian, lambda: total)
-            return more, None
+    def add(total: Array, slot: tuple[Array, Array]) -> Any:
+        presses, jacobian = slot
+        return jax.lax.cond(presses, lambda: total + jacobian.T @ jacobian, lambda: total), None
 
-        springs = stiffness * jax.lax.scan(add, jnp.zeros_like(mass), (carry[0], jacobians))[0]
+    def settle(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        pressing, _borne = carry
+        springs = stiffness * jax.lax.scan(add, jnp.zeros_like(mass), (pressing, jacobians))[0]
         sinking = tree_solve(locked + springs, load)
         return (jacobians[:, 0] @ sinking > 0, springs @ sinking), None
 
-    borne: Array = jax.lax.scan(settle, (is_filled(keys), jnp.zeros_like(load)), length=_ROUNDS)[0][
-        1
-    ]
+    start = is_filled(keys), jnp.zeros_like(load)
+    (_, borne), _ = jax.lax.scan(settle, start, length=_ROUNDS)
     return borne
 
 

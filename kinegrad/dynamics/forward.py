@@ -183,22 +183,17 @@ def _implicit_tangent(
         return d_qacc, mass @ d_qacc - smooth
 
     # Dry friction has a slope even where there is none yet.
-    rubs = [d_model.dof_frictionloss, *[d_model.tendon_frictionloss] * (s.ntendon > 0)]
-    engaged = (
-        constraints.engaged()
-        | jnp.any(is_filled(keys[:1]))
-        | any(tangent is not None for tangent in rubs)
+    friction_varies = d_model.dof_frictionloss is not None or (
+        s.ntendon > 0 and d_model.tendon_frictionloss is not None
     )
+    engaged = constraints.engaged() | jnp.any(is_filled(keys[:1])) | friction_varies
     d_qacc, d_constraint = jax.lax.cond(
         engaged, constrained, lambda: (tree_solve(mass, smooth), jnp.zeros_like(qacc))
     )
     if _is_explicit(s):
         return d_qacc, d_qacc, None
-    return (
-        d_qacc,
-        _damped_solve(s, mass + damping, d_surplus + d_constraint - d_damping @ stepped),
-        None,
-    )
+    d_stepped = _damped_solve(s, mass + damping, d_surplus + d_constraint - d_damping @ stepped)
+    return d_qacc, d_stepped, None
 
 
 @library_kernel
@@ -208,10 +203,9 @@ def solution_at(model: Model, state: State) -> Accelerations:
 
 def _tangent(args: Any, solution: Accelerations, tangents: Any) -> Any:
     (model, state, _), s = args, args[0].structure
-    other = s.softening and s.softening.derivatives_only and s.softening.changes_forces
-    if not (s.softening and other and len(s.contact_pairs)):
+    if s.derivative_softening is None or not len(s.contact_pairs):
         return _implicit_tangent(args, solution, tangents)
-    softening = dataclasses.replace(s.softening, derivatives_only=False)
+    softening = dataclasses.replace(s.derivative_softening, derivatives_only=False)
     soft = dataclasses.replace(s, softening=softening)
 
     def softened(model: Model, state: State) -> tuple[Array, ...]:

@@ -77,9 +77,15 @@ def _hold(sys: Parameters, state: State, count: _Count) -> Any:
 
 
 def _hold_tangent(args: Any, result: Any, tangents: Any) -> Any:
+    count, solutions = int(args[2]), result[1]
+
     def replayed(sys: Parameters, state: State) -> Any:
-        model, known = resolve(sys), result[1]
-        return _repeat(lambda *x: (_replay(model, *x), None), state, known, int(args[2]))[0]
+        model = resolve(sys)
+
+        def step(state: State, solution: Solution) -> Any:
+            return _replay(model, state, solution), None
+
+        return _repeat(step, state, solutions, count)[0]
 
     motion, evaluated = partial_jvp(replayed, args[:2], tangents[:2])
     return (motion | {"flags": None}, evaluated), (None, None, None)
@@ -117,10 +123,11 @@ def _constraint_forces(sys: Parameters, state: State, keys: Array) -> tuple[Arra
 
 
 def forces(sys: Parameters, evaluated: State, keys: Array) -> Forces:
-    """A constraint force is a small difference of large terms, so approximate derivatives of the
+    """The forces at the `evaluated` state and the `keys` of a `Held`.
+
+    A constraint force is a small difference of large terms, so approximate derivatives of the
     motion would give it wild ones. With those it counts as a constant.
     """
-    soft, given = sys.structure.softening, (packed(sys), evaluated)
-    approximate = soft and soft.derivatives_only and soft.changes_forces
-    constrained = _constraint_forces(*jax.lax.stop_gradient(given) if approximate else given, keys)
-    return Forces(_actuator_force(*given), *constrained)
+    given = packed(sys), evaluated
+    frozen = jax.lax.stop_gradient(given) if sys.structure.derivative_softening else given
+    return Forces(_actuator_force(*given), *_constraint_forces(*frozen, keys))

@@ -24,8 +24,8 @@ def refuse_cycles(path: Path) -> None:
             name = html.unescape(os.fsdecode(raw)).replace("\\", "/")
             places = [place / name for place in (folder, file.parent)]
             found = [p for p in places if os.path.isfile(p) and os.access(p, os.R_OK)]
-            for linked in found[:1]:  # MuJoCo names one that is missing
-                own = linked.parent if tag == b"model" else folder
-                visit(linked, own, [*above, file.resolve()])
+            if found:  # MuJoCo names one that is missing
+                own = found[0].parent if tag == b"model" else folder
+                visit(found[0], own, [*above, file.resolve()])
 
     visit(path, path.parent, [])

@@ -15,7 +15,7 @@ from kinegrad.dynamics import looks
 from kinegrad.dynamics.contact.hull_tables import hull_tables
 from kinegrad.dynamics.contact.pairs import COLLISIONS, default_max_contacts, pair_table
 from kinegrad.dynamics.includes import refuse_cycles
-from kinegrad.dynamics.parameters import FIELDS, OPTIONS, find_pins
+from kinegrad.dynamics.parameters import FIELDS, find_pins, holder_of
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.structure import SIZES, TABLES, Structure
 from kinegrad.dynamics.system import System
@@ -77,7 +77,7 @@ def load(
             problems[_LISTED_PROBLEMS:] = [f"There are {len(problems) - _LISTED_PROBLEMS} more."]
         raise UnsupportedError("\n".join(problems))
 
-    values = {name: np.array(getattr(m.opt if name in OPTIONS else m, name)) for name in FIELDS}
+    values = {name: np.array(getattr(holder_of(m, name), name)) for name in FIELDS}
     pairs = pair_table(m, collisions)
     leaves = jax.device_put(values)
     is_urdf = isinstance(source, str | os.PathLike) and urdf.is_urdf(_find_file(source))

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_MESH, _HFIELD = 7, 1
+from kinegrad.dynamics.contact.colliders import Geom
+
 _DEFAULT_GREY = (0.5, 0.5, 0.5, 1.0)  # which yields to a material's colour
 _SHOWN_GROUPS = 3  # MuJoCo draws the groups below this
 
@@ -96,7 +97,7 @@ def of_model(m: Any, extras: tuple[Extra, ...], leaves: dict[str, Any], origin: 
     shown |= (roots > 0) & ~np.isin(roots, roots[shown]) & (rgba[:, 3] > 0)
 
     meshes: dict[int, Mesh] = {}
-    for kind, read in ((_MESH, _mesh), (_HFIELD, _terrain)):
+    for kind, read in ((Geom.MESH, _mesh), (Geom.HFIELD, _terrain)):
         geoms = np.flatnonzero((m.geom_type == kind) & shown)
         assets = {k: read(m, k) for k in set(m.geom_dataid[geoms])}
         meshes |= {int(geom): assets[m.geom_dataid[geom]] for geom in geoms}

@@ -134,6 +134,11 @@ _PINNED_ZEROS = (
 _ROUNDING = 4e-16  # what normalising leaves of an exact zero or one
 
 
+def holder_of(m: Any, name: str) -> Any:
+    """The part of a `mujoco.MjModel` that has this field."""
+    return m.opt if name in OPTIONS else m
+
+
 def _as_pinned(name: str, value: np.ndarray) -> np.ndarray:
     """A field in the form that its pins describe: a unit axis, a rotation matrix, or itself."""
     value = np.asarray(value, float)
@@ -181,12 +186,11 @@ def _normalised(sys: Parameters) -> dict[str, Array]:
 def _pin(sys: Parameters) -> dict[str, Array]:
     values, intact = _normalised(sys), jnp.array(True)
     for name, pins in sys.structure.pins.items():
-        pinned, value = ~np.isnan(pins), values[_MATRICES.get(name, name)]
+        pinned, target = ~np.isnan(pins), _MATRICES.get(name, name)
         if pinned.any():
-            values[_MATRICES.get(name, name)] = constant = jnp.where(
-                pinned, pins.astype(value.dtype), value
-            )
-            drift = jnp.sum(jnp.where(pinned, jnp.abs(value - constant), 0.0))
+            value = values[target]
+            values[target] = jnp.where(pinned, pins.astype(value.dtype), value)
+            drift = jnp.sum(jnp.where(pinned, jnp.abs(value - values[target]), 0.0))
             intact &= drift <= (0.0 if name in _PINNED_ZEROS else 1e-6 * pinned.sum())
     return {**values, "intact": intact}
 
@@ -204,7 +208,9 @@ def pinned_model(sys: Parameters) -> Model:
     s, values = sys.structure, _pinned(sys)
     gear_sq = rows(values["actuator_gear"].T, [0]) ** 2
     for target, table in (("dof", s.drives), ("tendon", s.pulls)):
-        for name in ("armature", "damping", "dampingpoly") if table.any() else ():
+        if not table.any():
+            continue
+        for name in ("armature", "damping", "dampingpoly"):
             values[f"{target}_{name}"] += (table * gear_sq) @ values[f"actuator_{name}"]
 
     disabled = {

@@ -6,12 +6,10 @@ trajectory or a batch of states gives results with the same leading axes.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -21,7 +19,7 @@ from kinegrad.dynamics import kinematics, rigid_body, rotations
 from kinegrad.dynamics.arrays import jit, matvec, rows
 from kinegrad.dynamics.forward import configuration_of
 from kinegrad.dynamics.kinematics import Configuration, at_position
-from kinegrad.dynamics.parameters import pinned_model
+from kinegrad.dynamics.parameters import Model, pinned_model
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.state import State, checked
 from kinegrad.dynamics.system import System
@@ -127,8 +125,9 @@ def _mass_matrix(sys: System, qpos: Array) -> Array:
 @library_kernel
 def _inverse_dynamics(sys: System, qpos: Array, qvel: Array, qacc: Array) -> Array:
     model = pinned_model(sys)
-    bodies, nothing = rigid_body.place_bodies(model, at_position(model, qpos)), (sys.nbody, 6)
-    return rigid_body.newton_euler(model, bodies, qvel, qacc, jnp.zeros(nothing), model.gravity)
+    bodies = rigid_body.place_bodies(model, at_position(model, qpos))
+    external = jnp.zeros((sys.nbody, 6))
+    return rigid_body.newton_euler(model, bodies, qvel, qacc, external, model.gravity)
 
 
 def _query(sys: System, state: State, kind: str, name: Name, quantity: str) -> Array:
@@ -170,24 +169,26 @@ def _evaluate(sys: System, configuration: Configuration, qvel: Array, question: 
         return rotations.multiply(quat, getattr(model, f"{kind}_quat")[index])
     kin = kinematics.kinematics(model, configuration)
     twists = kinematics.body_twists(s, kin, qvel)
-    if quantity in ("com", "com_velocity"):
-        mean = functools.partial(subtree_mean, model.body_mass, s.body_parentid, index)
-        at_com = kinematics.at_point(twists, kin.com)[1]
-        return mean(kin.origin + kin.com if quantity == "com" else at_com)
+    if quantity == "com":
+        return subtree_mean(model, index, kin.origin + kin.com)
+    if quantity == "com_velocity":
+        return subtree_mean(model, index, kinematics.at_point(twists, kin.com)[1])
     point = kin.pos[body]
     if kind != "body":
         point += matvec(kin.rot[body], getattr(model, f"{kind}_pos")[index])
     if quantity == "position":
         return jnp.add(kin.origin[body], point)
-    return kinematics.at_point(twists[body], point)[quantity == "velocity"]
+    spin, velocity = kinematics.at_point(twists[body], point)
+    return velocity if quantity == "velocity" else spin
 
 
-def subtree_mean(mass: Array, parents: np.ndarray, top: int, values: Array) -> Array:
-    """Over the subtree of `top`. If that has no mass, the value of `top` itself."""
-    subtree = [top]
+def subtree_mean(model: Model, top: int, values: Array) -> Array:
+    """By mass, over the subtree of `top`. If that has no mass, the value of `top` itself."""
+    parents, subtree = model.structure.body_parentid, [top]
     for body in range(top + 1, len(parents)):
-        subtree += [body] if parents[body] in subtree else []
-    mass = rows(mass, subtree)
+        if parents[body] in subtree:
+            subtree.append(body)
+    mass = rows(model.body_mass, subtree)
     heavy = mass.sum() > 0
     mean = mass @ rows(values, subtree) / jnp.where(heavy, mass.sum(), 1.0)
     return jnp.where(heavy, mean, values[top])

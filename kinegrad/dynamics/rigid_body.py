@@ -101,17 +101,15 @@ def mass_matrix(model: Model, bodies: Bodies) -> Array:
         matvec(inertia, angular) + cross(moment, linear),
         mass[:, None] * linear + cross(angular, moment),
     )
-    return _from_momenta(model.structure, bodies.kin, momentum) + tendons.armature(
-        model, bodies.kin
-    )
+    of_bodies = _from_momenta(model.structure, bodies.kin, momentum)
+    return of_bodies + tendons.armature(model, bodies.kin)
 
 
 def _from_momenta(s: Structure, kin: Kinematics, momentum: Array) -> Array:
     """A symmetric matrix (nv, nv), from what each dof's motion does to all that it carries."""
     supports = s.topology.supports
-    is_long_chain = np.count_nonzero(supports) > max(
-        700, s.nv**2 / 4
-    )  # a loop then beats unrolling
+    # On a long chain, the loop that a dense product becomes beats unrolling.
+    is_long_chain = np.count_nonzero(supports) > max(700, s.nv**2 / 4)
     products = momentum @ kin.axes.T if is_long_chain else dot(momentum[:, None], kin.axes)
     return symmetric(jnp.where(supports, products, 0))
 

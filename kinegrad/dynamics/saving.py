@@ -20,7 +20,7 @@ from kinegrad.dynamics import rebuilding, support
 from kinegrad.dynamics.constants import DERIVED
 from kinegrad.dynamics.contact.pairs import pair_table
 from kinegrad.dynamics.looks import Origin
-from kinegrad.dynamics.parameters import FIELDS, OPTIONS
+from kinegrad.dynamics.parameters import FIELDS, holder_of
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ModelError
 
@@ -29,7 +29,7 @@ _SHAPE_INERTIA = ("body_mass", "body_i", "geom_pos", "geom_quat", "geom_size")  
 
 
 def _origin(sys: System) -> Origin:
-    if sys.structure.looks is None or (sys.softening and not sys.softening.derivatives_only):
+    if sys.structure.looks is None or sys.structure.motion_softening:
         raise ModelError("MJCF cannot hold a softened model. Use sys.replace(softening=None).")
     return sys.structure.looks.origin
 
@@ -60,7 +60,7 @@ def to_spec(sys: System) -> Any:
 
 
 def _field(m: Any, name: str) -> Any:
-    return getattr(m.opt if name in OPTIONS else m, name)
+    return getattr(holder_of(m, name), name)
 
 
 def _apply(sys: System, m: Any) -> list[str]:
@@ -72,7 +72,7 @@ def _apply(sys: System, m: Any) -> list[str]:
         ours, theirs = np.asarray(getattr(sys, name)), np.asarray(_field(m, name))
         if (differs := ours != theirs.astype(ours.dtype)).any():
             changed.append(name)
-            setattr(m.opt if name in OPTIONS else m, name, np.where(differs, ours, theirs)[()])
+            setattr(holder_of(m, name), name, np.where(differs, ours, theirs)[()])
     return changed
 
 
@@ -125,7 +125,9 @@ def _exclude_unused_pairs(sys: System, spec: Any, m: Any) -> None:
 
 
 def _compare(found: Any, wanted: Any) -> None:
-    for name in (name for name in _WRITTEN if not name.startswith(("pair_", "eq_data"))):
+    for name in _WRITTEN:
+        if name.startswith(("pair_", "eq_data")):
+            continue
         a, b = (np.array(_field(m, name), ndmin=1) for m in (found, wanted))
         if a.shape == b.shape and name.endswith(("quat", "axis")):
             b *= np.sign(np.sum(a * b, -1, keepdims=True)) / np.linalg.norm(b, axis=-1)[:, None]

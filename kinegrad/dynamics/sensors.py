@@ -22,12 +22,12 @@ from kinegrad.dynamics.constants import resolve
 from kinegrad.dynamics.contact import touch
 from kinegrad.dynamics.forward import Accelerations
 from kinegrad.dynamics.parameters import Model
-from kinegrad.dynamics.queries import subtree_mean
+from kinegrad.dynamics.queries import over_states, subtree_mean
 from kinegrad.dynamics.rotations import cross
 from kinegrad.dynamics.simulation import check_system
-from kinegrad.dynamics.state import State, checked
-from kinegrad.dynamics.structure import Structure
-from kinegrad.dynamics.system import System
+from kinegrad.dynamics.state import State
+from kinegrad.dynamics.structure import Element, Structure
+from kinegrad.dynamics.system import System, with_exact_derivatives
 from kinegrad.dynamics.transmissions import transmissions
 from kinegrad.errors import ArgumentError, UnsupportedError
 
@@ -46,7 +46,11 @@ class Sensor(IntEnum):
 
 QUATERNIONS = (Sensor.BALLQUAT, Sensor.FRAMEQUAT)
 _ACCELERATED = (Sensor.TOUCH, Sensor.ACCELEROMETER, Sensor.FRAMELINACC, Sensor.FRAMEANGACC)
-_BODY, _XBODY, _GEOM, _SITE, _CAMERA = 1, 2, 5, 6, 7  # mjtObj
+_FIELD_PREFIXES: dict[int, str] = {
+    Element.BODY: "body_i",
+    Element.GEOM: "geom_",
+    Element.SITE: "site_",
+}
 
 
 @jax.tree_util.register_static
@@ -61,21 +65,25 @@ def choose(s: Structure, sensors: Any) -> Chosen:
         given = [given]
     chosen = Chosen(s.index("sensor", name) for name in given)
     for k in chosen:
-        kind, what = s.sensor_type[k], ""
-        if kind not in list(Sensor):
-            what = "is of a kind"
-        elif _CAMERA in (s.sensor_objtype[k], s.sensor_reftype[k]):
-            what = "has a camera's frame, a feature"
-        elif s.sensor_history[k, 0]:
-            what = "has a delay or an interval, a feature"
-        elif kind in (Sensor.TENDONPOS, Sensor.TENDONVEL):
-            what = "" if s.is_plain_tendon[s.sensor_objid[k]] else "is on a wrapped tendon, a part"
-        if what:
+        if what := _why_unreadable(s, k):
             raise UnsupportedError(
                 f"The sensor '{s.names['sensor'][k] or k}' {what} that kinegrad cannot read. Name "
                 "the sensors that you need, and leave it out."
             )
     return chosen
+
+
+def _why_unreadable(s: Structure, k: int) -> str | None:
+    kind = s.sensor_type[k]
+    if kind not in list(Sensor):
+        return "is of a kind"
+    if Element.CAMERA in (s.sensor_objtype[k], s.sensor_reftype[k]):
+        return "has a camera's frame, a feature"
+    if s.sensor_history[k, 0]:
+        return "has a delay or an interval, a feature"
+    if kind in (Sensor.TENDONPOS, Sensor.TENDONVEL) and not s.is_plain_tendon[s.sensor_objid[k]]:
+        return "is on a wrapped tendon, a part"
+    return None
 
 
 def read_sensors(
@@ -92,20 +100,15 @@ def read_sensors(
     check_system(sys, state)
     if not sys.nsensor:
         raise ArgumentError("The model has no sensors. Add a <sensor> element to its MJCF.")
-    if sys.softening and sys.softening.derivatives_only:
-        sys = sys.replace(softening=None)
     if ctrl is not None:
         state = dataclasses.replace(state, ctrl=checks.as_floats("ctrl", ctrl, state.ctrl.shape))
-    return _of_states(sys, state, choose(sys.structure, sensors))
+    return _of_states(with_exact_derivatives(sys), state, choose(sys.structure, sensors))
 
 
 @jit
 def _of_states(sys: System, states: State, chosen: Chosen) -> Array:
     model = resolve(sys)
-    batched: Any = lambda state: readings(model, checked(sys.structure, state), chosen)  # noqa: E731
-    for _ in jnp.shape(states.time):
-        batched = jax.vmap(batched)
-    return jnp.asarray(batched(states))
+    return over_states(sys, states, lambda state: readings(model, state, chosen))
 
 
 def readings(
@@ -156,9 +159,9 @@ class _Scene:
 
     def frame(self, kind: int, index: int) -> _Frame:
         body, point, turn, local = index, jnp.zeros(3), jnp.array(rotations.IDENTITY), jnp.eye(3)
-        if kind != _XBODY:
-            prefix = {_BODY: "body_i", _GEOM: "geom_", _SITE: "site_"}[kind]
-            body = index if kind == _BODY else getattr(self.s, f"{prefix}bodyid")[index]
+        if kind != Element.XBODY:
+            prefix = _FIELD_PREFIXES[kind]
+            body = index if kind == Element.BODY else getattr(self.s, f"{prefix}bodyid")[index]
             point, turn, local = (
                 getattr(self.model, prefix + name)[index] for name in ("pos", "quat", "rot")
             )
@@ -189,7 +192,7 @@ class _Scene:
             case Sensor.SUBTREECOM | Sensor.SUBTREELINVEL:
                 moving = kinematics.at_point(self.twists, self.kin.com)[1]
                 each = self.kin.origin + self.kin.com if kind == Sensor.SUBTREECOM else moving
-                return subtree_mean(model.body_mass, s.body_parentid, index, each)
+                return subtree_mean(model, index, each)
         own = self.frame(s.sensor_objtype[k], index)
         if kind == Sensor.TOUCH:
             contacts = self.kin, state.qvel, self.qacc, self.keys
@@ -202,8 +205,9 @@ class _Scene:
             return linear if kind == Sensor.FRAMELINACC else angular
         if kind in (Sensor.GYRO, Sensor.VELOCIMETER):
             return matvec(own.rot.T, own.spin if kind == Sensor.GYRO else own.velocity)
-        reference = (s.sensor_reftype[k], s.sensor_refid[k])
-        return _relative(kind, own, self.frame(*reference if reference[1] >= 0 else (_XBODY, 0)))
+        if s.sensor_refid[k] < 0:
+            return _relative(kind, own, self.frame(Element.XBODY, 0))
+        return _relative(kind, own, self.frame(s.sensor_reftype[k], s.sensor_refid[k]))
 
 
 def _relative(kind: Sensor, own: _Frame, reference: _Frame) -> Array:

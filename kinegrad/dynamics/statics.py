@@ -41,7 +41,7 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
 
     load = rigid_body.newton_euler(model, bodies, rest, rest, state.xfrc_applied, model.gravity)
     load -= passive.spring_force(model, state.qpos) + state.qfrc_applied
-    load -= passive.tendon_forces(model, configuration_of(state), rest)[0]
+    load -= passive.tendon_forces(model, configuration, rest)[0]
     load -= passive.gravity_compensation(model, bodies.kin)
     if footing.may_lean(s):
         load -= footing.contact_load(sys, configuration, mass, moment, load)
@@ -92,21 +92,25 @@ def effective_bounds(model: Model, state: State, held: Any) -> tuple[Array, Arra
         return bounds
     configuration = configuration_of(state)
     length, moment = transmissions(model, configuration, kinematics(model, configuration))
-    terms = jnp.stack([jnp.ones(s.nu), length, moment @ state.qvel], 1)
+    velocity = moment @ state.qvel
+    terms = jnp.stack([jnp.ones(s.nu), length, velocity], 1)
     gain_law, bias_law = actuators.affine_law(model)
     gain, bias = dot(gain_law, terms), dot(bias_law, terms)
     turn, (_, of_length, of_velocity) = period(model), bias_law.T
-    drift = of_length * terms[:, 2] * held
+    drift = of_length * velocity * held
     mobility = moment**2 @ model.dof_invweight0
     fall = _FREE_SHARE * mobility * held * jnp.maximum(-of_velocity - of_length * held / 2, 0.0)
 
     own, by_joint = _force_limited(s)
     joint_range = rows(model.jnt_actfrcrange, np.where(by_joint, s.actuator_trnid[:, 0], 0))
-    ranges = (
+    limits = (
         (own, 1.0, model.actuator_forcerange),
         (by_joint, model.actuator_gear[:, 0], joint_range),
     )
-    for limited, gear, (least, most) in ((a, b, c.T) for a, b, c in ranges if a.any()):
+    for limited, gear, ranges in limits:
+        if not limited.any():
+            continue
+        least, most = ranges.T
         slope = gear * gain
         applies = limited & (slope != 0) & (True if turn is None else turn == 0)
         margin, per_force = _FORCE_MARGIN * (most - least), 1 / jnp.where(applies, slope, 1.0)

@@ -71,6 +71,16 @@ class Disable(IntFlag):
     MULTICCD = 524288
 
 
+class Element(IntEnum):
+    """The members of mjtObj that sensors and equalities refer to."""
+
+    BODY = 1  # its inertial frame
+    XBODY = 2  # its own frame
+    GEOM = 5
+    SITE = 6
+    CAMERA = 7
+
+
 class Transmission(IntEnum):
     JOINT = 0
     JOINTINPARENT = 1
@@ -195,12 +205,23 @@ class Structure:
         np.fill_diagonal(table, True)
         return table
 
+    @property
+    def motion_softening(self) -> Softening | None:
+        """The softening, if the motion itself follows it."""
+        return self.softening if self.softening and not self.softening.derivatives_only else None
+
+    @property
+    def derivative_softening(self) -> Softening | None:
+        """The softening, if derivatives are taken at other forces than those of the motion."""
+        soft = self.softening
+        return soft if soft and soft.derivatives_only and soft.changes_forces else None
+
     def enabled(self, flags: Disable) -> bool:
         """Whether none of these flags is set."""
         return not self.disableflags & flags
 
     def index(self, kind: str, name: str | int) -> int:
-        """The number of the body, joint, site, actuator or keyframe with this name or number."""
+        """The number of the element, of a kind in `names`, that has this name or number."""
         names = self.names[kind]
         if isinstance(name, int | np.integer) and 0 <= name < len(names):
             return int(name)

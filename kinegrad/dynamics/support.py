@@ -89,11 +89,8 @@ def _options(m: Any) -> Iterator[str]:
             if word not in known:
                 yield f"The flag {word.lower()} is not supported. Leave it at its default."
     friction = not m.opt.disableflags & (Disable.CONSTRAINT | Disable.FRICTIONLOSS)
-    if (
-        m.opt.noslip_iterations
-        and friction
-        and (m.dof_frictionloss.any() or m.tendon_frictionloss.any())
-    ):
+    rubs = m.dof_frictionloss.any() or m.tendon_frictionloss.any()
+    if m.opt.noslip_iterations and friction and rubs:
         yield "The noslip solver is not supported. Set the option noslip_iterations to 0."
 
 
@@ -126,18 +123,17 @@ def _contacts(m: Any, collisions: str) -> Iterator[str]:
         yield f'Contact with {feature} is not supported. Remove it, or load with collisions="none".'
 
 
-def _active(m: Any) -> Any:
+def _active_equalities(m: Any) -> Any:
     return m.eq_active0 & (not m.opt.disableflags & (Disable.CONSTRAINT | Disable.EQUALITY))
 
 
 def _elements(m: Any) -> Iterator[str]:
-    in_fluid = ~m.opt.disableflags & (Disable.SPRING | Disable.DAMPER) and (
-        m.opt.density or m.opt.viscosity
-    )
+    passive = Disable.SPRING | Disable.DAMPER  # disabling both also disables the fluid
+    in_fluid = (m.opt.density or m.opt.viscosity) and m.opt.disableflags & passive != passive
     found = [
         (
             "equality",
-            _active(m) & ~np.isin(m.eq_type, list(Equality)),
+            _active_equalities(m) & ~np.isin(m.eq_type, list(Equality)),
             "is not supported. Remove it.",
         ),
         (
@@ -161,9 +157,9 @@ def _elements(m: Any) -> Iterator[str]:
 
 def _tendons(m: Any) -> Iterator[str]:
     """A tendon that exerts no force is only a sensor or a decoration."""
-    fields = ["limited", "stiffness", "stiffnesspoly", "damping", "dampingpoly", "armature"]
-    fields += ["frictionloss"]
-    coupled = _active(m) & (m.eq_type == Equality.TENDON)
+    springs, dampers = ("stiffness", "stiffnesspoly"), ("damping", "dampingpoly")
+    fields = ("limited", *springs, *dampers, "armature", "frictionloss")
+    coupled = _active_equalities(m) & (m.eq_type == Equality.TENDON)
     pulled = m.actuator_trnid[m.actuator_trntype == Transmission.TENDON, 0]
     used = {*m.eq_obj1id[coupled], *m.eq_obj2id[coupled], *pulled}
     for k in np.flatnonzero(~plain_tendons(m)):
@@ -181,10 +177,13 @@ def _actuators(m: Any) -> Iterator[str]:
             for name, (enum, known) in _ACTUATOR_TYPES.items()
             if (word := enum_word(enum, getattr(m, f"actuator_{name}")[k])) not in known
         ]
-        uses += ["a plugin"] * int(m.actuator_plugin[k] >= 0)
-        uses += ["a delay"] * int(m.actuator_delay[k] > 0)
+        if m.actuator_plugin[k] >= 0:
+            uses.append("a plugin")
+        if m.actuator_delay[k] > 0:
+            uses.append("a delay")
         sizes = (m.actuator_ctrlnum[k], m.actuator_outnum[k], max(m.actuator_actnum[k], 1))
-        uses += ["several inputs, outputs or activations"] * int(sizes != (1, 1, 1))
+        if sizes != (1, 1, 1):
+            uses.append("several inputs, outputs or activations")
         if uses:
             yield (
                 f"The {element(m, 'actuator', k)} has {uses[0]}, which is not supported. Use a "

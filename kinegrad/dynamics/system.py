@@ -134,6 +134,13 @@ class System(Parameters):
         return {**s.tables, **simple}
 
 
+def with_exact_derivatives(sys: System) -> System:
+    """`sys` without a softening that is for derivatives only."""
+    if sys.softening and sys.softening.derivatives_only:
+        return sys.replace(softening=None)
+    return sys
+
+
 def _check_values(name: str, value: np.ndarray) -> None:
     if name.endswith("range"):
         if not np.all(value[:, 0] <= value[:, 1]):

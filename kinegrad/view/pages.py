@@ -33,7 +33,8 @@ class Page:
         self._parts.append(_tags("p", [text]))
 
     def items(self, texts: Sequence[str]) -> None:
-        self._parts += [f"<ul>{_tags('li', texts)}</ul>"] * bool(texts)
+        if texts:
+            self._parts.append(f"<ul>{_tags('li', texts)}</ul>")
 
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         lines = [_tags("th", headers), *(_tags("td", row) for row in rows)]

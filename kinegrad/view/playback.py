@@ -23,6 +23,7 @@ from kinegrad.errors import ArgumentError, KinegradWarning
 
 _FRAME_RATE = 60  # per second of playback, at most
 _FARTHEST = 1e10  # a state beyond this has diverged
+_WORLD = 0  # the body to follow for a camera that stays put
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,10 +66,10 @@ def replay(
     parts = shapes.parts(sys)
     if follow is None or follow is True:
         bases = sys.jnt_bodyid[floating_joints(sys.structure)]
-        body = int(bases[0]) if len(bases) else 0
-        body *= follow or scene.travels_far(motion, parts, body)
+        base = int(bases[0]) if len(bases) else _WORLD
+        body = base if follow or scene.travels_far(motion, parts, base) else _WORLD
     else:
-        body = 0 if follow is False else sys.structure.index("body", follow)
+        body = _WORLD if follow is False else sys.structure.index("body", follow)
     return Replay(scene.page(sys.names("body"), parts, motion, body))
 
 

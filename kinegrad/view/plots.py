@@ -32,14 +32,11 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def _position_labels(sys: System) -> list[str]:
-    ends = [*sys.jnt_qposadr[1:], sys.nq]
-    return [
-        (name or f"joint {j}") + (f"[{k}]" if end - start > 1 else "")
-        for j, (name, start, end) in enumerate(
-            zip(sys.names("joint"), sys.jnt_qposadr, ends, strict=False)
-        )
-        for k in range(end - start)
-    ]
+    labels = []
+    for joint, width in enumerate(np.diff([*sys.jnt_qposadr, sys.nq])):
+        name = sys.names("joint")[joint] or f"joint {joint}"
+        labels += [name] if width == 1 else [f"{name}[{k}]" for k in range(width)]
+    return labels
 
 
 def _draw(axes: Any, time: Any, values: Any, labels: list[str], **style: Any) -> None:

@@ -65,11 +65,8 @@ def _of_extra(extra: Extra) -> list[Part]:
     """Nothing, for a mesh that cannot be read."""
     body, pose, kind, size, rgba, file = extra
     if kind != "mesh":
-        return (
-            [_part(body, "visual", pose, _GREY if rgba is None else rgba, kind, size)]
-            if size.any()
-            else []
-        )
+        colour = _GREY if rgba is None else rgba
+        return [_part(body, "visual", pose, colour, kind, size)] if size.any() else []
     if file is None:
         return []
     try:

@@ -17,7 +17,6 @@ from kinegrad.dynamics.contact.solids import Couple
 from kinegrad.dynamics.rotations import cross
 from kinegrad.dynamics.structure import Structure
 
-MOST_POINTS = 8
 # A pair of edges yields to a face whose normal is this near, unless it is this much less deep.
 _NEAR, _CLEARLY = 0.99, 0.05
 
@@ -51,7 +50,7 @@ def _widest(couple: Couple, axes: Array, tie: Array) -> tuple[Array, Array, Arra
     return best
 
 
-def collide(s: Structure, couple: Couple, margin: Array) -> Patch:
+def collide(s: Structure, couple: Couple, margin: Array, most: int) -> Patch:
     eps = np.finfo(couple.pos.dtype).eps
     tie = 16 * eps * (couple.first.straight.max() + couple.second.straight.max())
     gap, normal, axis = _widest(couple, jnp.concatenate([jnp.eye(3), couple.rot.T]), tie)
@@ -64,11 +63,11 @@ def collide(s: Structure, couple: Couple, margin: Array) -> Patch:
     def on_edges() -> Patch:
         corners = _edge(edges // 3, edge_normal), _edge(edges % 3, -edge_normal @ couple.rot)
         feature = jnp.stack([jnp.int32(patches.EDGES), *corners])
-        return patches.lone(MOST_POINTS, edge_gap, feature, jnp.zeros(3), edge_normal)
+        return patches.lone(most, edge_gap, feature, jnp.zeros(3), edge_normal)
 
     def on_faces() -> Patch:
         both = faces.of_box(s, normal), faces.of_box(s, -normal @ couple.rot)
-        return patches.find(s, couple, both, axis >= 3, margin, MOST_POINTS)
+        return patches.find(s, couple, both, axis >= 3, margin, most)
 
     flat = (edge_gap <= gap + bias + tie) & (jnp.maximum(gap, edge_gap) < margin)
     found: Patch = jax.lax.cond(flat, on_faces, on_edges)

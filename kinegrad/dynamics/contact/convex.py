@@ -95,9 +95,8 @@ def _lean(s: Structure, solid: Solid, outward: Array) -> tuple[Array, Array]:
         edges.append(edge)
         found.append(lean)
     hull = solids.is_hull(s, solid)
-    return jnp.where(hull, jnp.stack([*edges, outward]), np.eye(3)), jnp.where(
-        hull, jnp.stack([*found, jnp.ones(())]), leans
-    )
+    sides = jnp.where(hull, jnp.stack([*edges, outward]), np.eye(3))
+    return sides, jnp.where(hull, jnp.stack([*found, jnp.ones(())]), leans)
 
 
 def _square(x: Array) -> float:
@@ -177,8 +176,9 @@ def _polished(s: Structure, couple: Couple, f: Features, gap: Array) -> Array:
         step = _correction(s, couple, f, tilt, _mismatch(s, couple, f, tilt))
         return tilt + step, (length(step) > rounding) & (count < _MOST_NEWTON_STEPS), count + 1
 
-    tilt = jax.lax.while_loop(lambda carry: carry[1], improve, (jnp.zeros(2), True, jnp.int32(1)))
-    normal, size = _tilted(f, tilt[0]), sum(solids.extent(s, solid) for solid in couple[:2])
+    start = jnp.zeros(2), True, jnp.int32(1)
+    tilt, _, _ = jax.lax.while_loop(lambda carry: carry[1], improve, start)
+    normal, size = _tilted(f, tilt), sum(solids.extent(s, solid) for solid in couple[:2])
     loss = gap - dot(normal, solids.facing(s, couple, normal)[1])
     return jnp.where(loss < _square(gap) * size, normal, f.normal)
 

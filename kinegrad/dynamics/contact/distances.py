@@ -70,10 +70,13 @@ def between(
 
 @jit
 def _between(sys: System, states: State, cutoff: Array, pairs: _Pairs) -> Array:
-    types, found, order = sys.geom_type[np.array(pairs)[:, 0]], [], []
-    for kind in np.unique(kinds := np.minimum(types, Geom.SPHERE)):
-        order += [*np.flatnonzero(kinds == kind)]
-        own = _Pairs(pairs[k] for k in np.flatnonzero(kinds == kind))
+    # One loop each for the pairs whose first geom is a plane, a height field or a solid.
+    kinds = np.minimum(sys.geom_type[np.array(pairs)[:, 0]], Geom.SPHERE)
+    found, order = [], list[int]()
+    for kind in np.unique(kinds):
+        places = np.flatnonzero(kinds == kind).tolist()
+        order += places
+        own = _Pairs(pairs[k] for k in places)
         measure = _from_planes if kind == Geom.PLANE else _of_solids
         found.append(over_states(sys, states, functools.partial(_one, measure, sys, cutoff, own)))
     return jnp.concatenate(found, -1)[..., np.argsort(order)]

@@ -20,9 +20,8 @@ from kinegrad.dynamics.contact.solids import Solid
 from kinegrad.dynamics.rotations import cross
 from kinegrad.dynamics.structure import Structure
 
-ALIGNED = (
-    0.996  # MuJoCo's: the cosine of the angle, 5 degrees, within which a face counts as flat on
-)
+# MuJoCo's: the cosine of the angle, 5 degrees, within which a face counts as lying flat.
+ALIGNED = 0.996
 
 
 class Face(NamedTuple):

@@ -34,9 +34,8 @@ def of_separation(
         faces.facing(s, couple.first, normal),
         faces.facing(s, couple.second, -normal @ couple.rot),
     )
-    of_second = (-dot(normal, matvec(couple.rot, both[1].normal)) > faces.ALIGNED) & ~jnp.array(
-        on_first
-    )
+    second_is_flat = -dot(normal, matvec(couple.rot, both[1].normal)) > faces.ALIGNED
+    of_second = second_is_flat & ~jnp.array(on_first)
 
     def spread() -> Patch:
         patch = patches.find(s, couple, both, of_second, margin, most)

@@ -32,9 +32,8 @@ def _harmonic_mean(a: Array, b: Array) -> Array:
 def _spring_and_damper(solref: Array) -> tuple[Array, Array]:
     standard = solref[0] > 0
     time, ratio = jnp.where(standard, solref, 1.0)
-    return jnp.where(standard, (time * ratio) ** -2, -solref[0]), jnp.where(
-        standard, 2 / time, -solref[1]
-    )
+    stiffness = jnp.where(standard, (time * ratio) ** -2, -solref[0])
+    return stiffness, jnp.where(standard, 2 / time, -solref[1])
 
 
 def _in_series(a: Array, b: Array) -> Array:
@@ -43,16 +42,14 @@ def _in_series(a: Array, b: Array) -> Array:
     springy = (k_a > 0) & (k_b > 0)
     first, second = jnp.where(springy, k_a, 1.0), jnp.where(springy, k_b, 1.0)
     stiffness = _harmonic_mean(first, second)
-    ratio = (second * b_a / jnp.sqrt(first) + first * b_b / jnp.sqrt(second)) / (
-        2 * (first + second)
-    )
+    weighted = second * b_a / jnp.sqrt(first) + first * b_b / jnp.sqrt(second)
+    ratio = weighted / (2 * (first + second))
     of_dampers = jnp.where(k_a > 0, b_b, jnp.where(k_b > 0, b_a, _harmonic_mean(b_a, b_b)))
     damping = jnp.where(springy, 2 * jnp.sqrt(stiffness) * ratio, of_dampers)
     standard = (a[0] > 0) & (b[0] > 0)
     as_standard = jnp.stack([2 / jnp.where(standard, damping, 1.0), ratio])
-    return jnp.where(
-        standard, as_standard, -jnp.stack([jnp.where(springy, stiffness, 0.0), damping])
-    )
+    as_direct = -jnp.stack([jnp.where(springy, stiffness, 0.0), damping])
+    return jnp.where(standard, as_standard, as_direct)
 
 
 def _mixed(model: Model, a: Material, b: Material) -> Material:
@@ -79,8 +76,8 @@ def margin_of(model: Model, first: Array, second: Array, explicit: Array) -> Arr
     s, margin = model.structure, take(model.geom_margin, first) + take(model.geom_margin, second)
     if len(model.pair_margin):
         margin = jnp.where(explicit < 0, margin, take(model.pair_margin, explicit))
-    if s.softening and not s.softening.derivatives_only:
-        margin += jnp.where(_softened(s, first, second), s.softening.margin, 0.0)
+    if softening := s.motion_softening:
+        margin += jnp.where(_softened(s, first, second), softening.margin, 0.0)
     return margin
 
 
@@ -111,6 +108,6 @@ def material(model: Model, first: Array, second: Array, explicit: Array) -> Mate
             model.pair_solreffriction,
         )
         found = pick(explicit < 0, found, Material(*(take(x, explicit) for x in given)))
-    if (softening := model.structure.softening) and not softening.derivatives_only:
+    if softening := model.structure.motion_softening:
         found = pick(_softened(model.structure, first, second), _soft(softening, found), found)
     return found._replace(friction=clamp(found.friction, _LEAST_FRICTION, jnp.inf))

@@ -46,7 +46,7 @@ def candidates(s: Structure, kind: Kind, a: Shape, b: Shape, margin: Array) -> t
         return jnp.where(counts, heights + dot(b.pos - a.pos, a.axis), FAR), features
     couple = solids.couple(s, a, b)
     if kind == General.BOXES:
-        return boxes.collide(s, couple, margin)[:2]
+        return boxes.collide(s, couple, margin, most)[:2]
     enough = margin + couple.first.radius + couple.second.radius
     found = separate(s, couple, enough, thorough=most > 1)
     if most == 1:

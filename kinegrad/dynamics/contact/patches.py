@@ -127,7 +127,8 @@ def _best(sides: _Sides, margin: Array, score: Any, least: Array) -> Any:
                 point = start + share * way
                 gap = sides.gap_to(1 - k, point, anchor)
                 distance, pos = sides.contact(point - k * gap * sides.normal, gap)
-                corners = [corner, jnp.where(cut < 0, other.first, cut)][:: 1 - 2 * k]
+                opposite = jnp.where(cut < 0, other.first, cut)
+                corners = (opposite, corner) if k else (corner, opposite)
                 feature = jnp.stack([jnp.where(cut < 0, jnp.int32(k), _CROSSING), *corners])
                 found = (score(distance, pos), feature, distance, pos)
                 # An edge's last vertex is the next one's first.
@@ -211,4 +212,5 @@ def point(s: Structure, couple: Couple, feature: Array) -> tuple[Array, Array, A
     on_b = b + clamp(dot(a_side, b - a) * inverse, -1e-6, 1 + 1e-6) * b_way
     from_b = sides.gap_to(0, b, a)
     found = pick(what == _CROSSING, (on_a, dot(normal, on_b - on_a)), (b - from_b * normal, from_b))
-    return *sides.contact(*pick(what == _FIRST_VERTEX, (a, sides.gap_to(1, a, b)), found)), normal
+    on_first, gap = pick(what == _FIRST_VERTEX, (a, sides.gap_to(1, a, b)), found)
+    return *sides.contact(on_first, gap), normal

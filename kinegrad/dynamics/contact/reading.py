@@ -21,7 +21,7 @@ from kinegrad.dynamics.contact.keys import is_filled
 from kinegrad.dynamics.kinematics import body_twists, kinematics
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.state import State, checked
-from kinegrad.dynamics.system import System
+from kinegrad.dynamics.system import System, with_exact_derivatives
 
 
 class Contacts(NamedTuple):
@@ -49,11 +49,9 @@ def contacts(sys: System, state: State, ctrl: ArrayLike | None = None) -> Contac
     derivatives of a `Softening` that is for derivatives only.
     """
     check_system(sys, state)
-    if sys.softening and sys.softening.derivatives_only:
-        sys = sys.replace(softening=None)
     if ctrl is not None:
         state = dataclasses.replace(state, ctrl=checks.as_floats("ctrl", ctrl, (sys.nu,)))
-    return _contacts(sys, state)
+    return _contacts(with_exact_derivatives(sys), state)
 
 
 @jit

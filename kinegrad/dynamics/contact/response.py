@@ -37,12 +37,13 @@ from kinegrad.dynamics.rotations import cross
 from kinegrad.dynamics.structure import Structure
 
 _COUPLED = -1
+_PER_BODY = 6 + 21  # a wrench, then the lower triangle of a spatial stiffness
 
 
 class Slots(NamedTuple):
     """Each field has a leading axis of slots."""
 
-    owner: Array  # the place in `_anchored_bodies` of the body that moves, or a mark
+    owner: Array  # the place in `_anchored_bodies` of the body that moves, or `_COUPLED`
     frame: Array  # (3, 3), reversed if that body is the first
     moments: Array  # (3, 3): of the frame's axes, about that body's origin
     jacobian: Array  # (rows, nv), of a coupled contact
@@ -174,8 +175,9 @@ def linearize(
 
         return slots.fold(contacts.filled, visit, start, contacts.slots, at)
 
-    totals = over(_is_anchored, add_anchored, jnp.zeros((len(bodies), 27)))
-    wrenches, spatial = jnp.split(assemble(s.nbody, np.zeros(27), (bodies, totals)), [6], 1)
+    totals = over(_is_anchored, add_anchored, jnp.zeros((len(bodies), _PER_BODY)))
+    totals = assemble(s.nbody, np.zeros(_PER_BODY), (bodies, totals))
+    wrenches, spatial = jnp.split(totals, [6], 1)
     force = over(_is_coupled, add_force, jnp.zeros(s.nv))
     coupled = over(_is_coupled, add_stiffness, jnp.zeros(s.nv * (s.nv + 1) // 2))
     anchored = rigid_body.from_spatial(s, kin, unpack_lower(spatial))

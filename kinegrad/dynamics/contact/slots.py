@@ -41,9 +41,8 @@ def _frame(normal: Array, hint: Array) -> Array:
 
 
 def _in_frame(s: Structure, contact: Contact, angular: Array, linear: Array) -> Array:
-    return cat(matvec(contact.frame, linear), matvec(contact.frame, angular))[
-        ..., : cones.dimension(s)
-    ]
+    motion = cat(matvec(contact.frame, linear), matvec(contact.frame, angular))
+    return motion[..., : cones.dimension(s)]
 
 
 def _relative(s: Structure, kin: Kinematics, contact: Contact, twists: Array) -> Array:

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kinegrad import checks
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.errors import ArgumentError
+
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "margin": ("at least 0", lambda x: 0 <= x < math.inf),
+    "width": ("above 0", lambda x: 0 < x < math.inf),
+    "time": ("above 0", lambda x: 0 < x < math.inf),
+    "impedance": ("between 0 and 1", lambda x: 0 < x < 1),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,16 +40,14 @@ class Softening:
     impedance_slope: bool = True
 
     def __post_init__(self) -> None:
-        limits = {"margin": "at least 0", "width": "above 0", "time": "above 0"}
-        for name, needed in (limits | {"impedance": "between 0 and 1"}).items():
+        for name, (needed, is_valid) in _RANGES.items():
             if (value := getattr(self, name)) is None and name != "margin":
                 continue
             if is_tracer(value):
                 raise ArgumentError(f"A Softening is static, so its {name} cannot be traced.")
             checks.check_shape(name, checks.as_array(name, value), (), "a Softening")
             value = vars(self)[name] = float(value)
-            low = value >= 0 if name == "margin" else value > 0
-            if not (low and value < (1 if name == "impedance" else float("inf"))):
+            if not is_valid(value):
                 raise ArgumentError(f"The {name} of a Softening must be {needed}, not {value}.")
         for name in ("derivatives_only", "impedance_slope"):
             vars(self)[name] = bool(getattr(self, name))
