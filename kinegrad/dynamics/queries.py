@@ -28,12 +28,16 @@ Name = str | int
 
 
 def body_position(sys: System, state: State, body: Name) -> Array:
-    """(3,) [m]: the origin of the body's frame, as `xpos`."""
+    """(3,) [m]: the origin of the body's frame in the world, as `xpos`.
+
+    body: a name or a number. As for every query of a body, a site or a centre of mass, a trajectory
+    or a batch of states gives a result with the same leading axes.
+    """
     return _query(sys, state, "body", body, "position")
 
 
 def body_orientation(sys: System, state: State, body: Name) -> Array:
-    """(4,): the quaternion (w, x, y, z) of the body's frame, as `xquat`."""
+    """(4,): the quaternion (w, x, y, z) of the body's frame in the world, as `xquat`."""
     return _query(sys, state, "body", body, "orientation")
 
 
@@ -43,12 +47,12 @@ def body_velocity(sys: System, state: State, body: Name) -> Array:
 
 
 def body_angular_velocity(sys: System, state: State, body: Name) -> Array:
-    """(3,) [rad/s], in world axes."""
+    """(3,) [rad/s]: the angular velocity of the body, in world axes."""
     return _query(sys, state, "body", body, "spin")
 
 
 def site_position(sys: System, state: State, site: Name) -> Array:
-    """(3,) [m], as `site_xpos`."""
+    """(3,) [m]: the place in the world of the site with this name or number, as `site_xpos`."""
     return _query(sys, state, "site", site, "position")
 
 
@@ -58,17 +62,20 @@ def site_orientation(sys: System, state: State, site: Name) -> Array:
 
 
 def site_velocity(sys: System, state: State, site: Name) -> Array:
-    """(3,) [m/s], in world axes."""
+    """(3,) [m/s]: the velocity of `site_position`, in world axes."""
     return _query(sys, state, "site", site, "velocity")
 
 
 def site_angular_velocity(sys: System, state: State, site: Name) -> Array:
-    """(3,) [rad/s], in world axes."""
+    """(3,) [rad/s]: the angular velocity of the site, in world axes."""
     return _query(sys, state, "site", site, "spin")
 
 
 def center_of_mass(sys: System, state: State, body: Name = 0) -> Array:
-    """(3,) [m]: of this body and all below it, as `subtree_com`. By default, of the whole model."""
+    """(3,) [m]: the centre of mass of this body and all below it, in the world, as `subtree_com`.
+
+    By default, that of the whole model.
+    """
     return _query(sys, state, "body", body, "com")
 
 
@@ -101,7 +108,7 @@ def _body_poses(sys: System, configuration: Configuration) -> tuple[Array, Array
 
 
 def mass_matrix(sys: System, qpos: ArrayLike) -> Array:
-    """(nv, nv): the joint-space inertia at `qpos` (nq,), armature included."""
+    """(nv, nv) [kg, kg m, kg m²]: the joint-space inertia at `qpos` (nq,), armature included."""
     check_system(sys)
     return _mass_matrix(sys, checks.as_floats("qpos", qpos, (sys.nq,)))
 
@@ -109,7 +116,7 @@ def mass_matrix(sys: System, qpos: ArrayLike) -> Array:
 def inverse_dynamics(sys: System, qpos: ArrayLike, qvel: ArrayLike, qacc: ArrayLike) -> Array:
     """(nv,) [N, N m]: M qacc + bias. Armature counts; passive and constraint forces do not.
 
-    qpos: (nq,). qvel, qacc: (nv,).
+    qpos (nq,) and qvel (nv,) are as in a `State`. qacc (nv,) [m/s², rad/s²] is the rate of `qvel`.
     """
     check_system(sys)
     rates = (checks.as_floats(name, x, (sys.nv,)) for name, x in (("qvel", qvel), ("qacc", qacc)))

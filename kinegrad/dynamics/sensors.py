@@ -92,10 +92,13 @@ def read_sensors(
     sensors: str | Sequence[str | int] | None = None,
     ctrl: ArrayLike | None = None,
 ) -> Array:
-    """The noiseless readings of these sensors, end to end. By default, all of `sensordata`.
+    """(n,): the noiseless readings of sensors, end to end, in the units and frames of `sensordata`.
 
-    Forces and accelerations are those under `ctrl` (nu,), by default `state.ctrl`. A trajectory
-    gives one row for each state. Differentiable like `step`.
+    sensors: a name, or a list of names or numbers. By default, all of them.
+    ctrl: (nu,), under which forces and accelerations are found. By default, `state.ctrl`.
+
+    A trajectory gives one row for each state, and takes one row of `ctrl` for each. Differentiable
+    like `step`, but never with the derivatives of a `Softening` that is for derivatives only.
     """
     check_system(sys, state)
     if not sys.nsensor:

@@ -43,7 +43,10 @@ def step(sys: System, state: State, ctrl: ArrayLike | None = None) -> State:
 
 
 def rollout(sys: System, state: State, ctrls: ArrayLike) -> State:
-    """The T + 1 states under `ctrls` (T, nu), stacked on a leading axis, starting with `state`."""
+    """The T + 1 states under `ctrls` (T, nu), stacked on a leading axis, starting with `state`.
+
+    `ctrls[k]` leads from state k to state k + 1, and is the `ctrl` of the latter.
+    """
     check_system(sys, state)
     fields, empty = _rollout(packed(sys), state, checks.as_array("ctrls", ctrls))
     return State(**fields, **_empty_fields(empty))
@@ -52,8 +55,11 @@ def rollout(sys: System, state: State, ctrls: ArrayLike) -> State:
 def linearize(sys: System, state: State, ctrl: ArrayLike | None = None) -> tuple[Array, Array]:
     """The exact Jacobians A (nx, nx) and B (nx, nu) of `step`, laid out as by `mjd_transitionFD`.
 
-    The nx = 2 nv + na coordinates are changes of position, velocity and activation. At a control
-    limit, B is the derivative from inside the range.
+    ctrl: (nu,). By default, `state.ctrl`.
+
+    The nx = 2 nv + na coordinates are changes of position, velocity and activation, with rotations
+    [rad] in the axes of the child body. At a control limit, B is the derivative from inside the
+    range. With a `Softening` for derivatives only, both are those of the softened model.
     """
     check_system(sys, state)
     a, b = _linearize(packed(sys), state, None if ctrl is None else checks.as_array("ctrl", ctrl))

@@ -19,10 +19,14 @@ from kinegrad.errors import ArgumentError
 
 
 class Flag(IntFlag):
-    """The bits of `State.flags`. Once set, a bit stays set in later steps."""
+    """The bits of `State.flags`. Once set, a bit stays set in later steps.
 
-    DIVERGED = 1  # a position or velocity is not finite, or is beyond 1e10
-    CONTACT_OVERFLOW = 2  # more points touched than `max_contacts`, and the shallowest were dropped
+    DIVERGED: a position or velocity is not finite, or their norm is beyond 1e10.
+    CONTACT_OVERFLOW: more points touched than `max_contacts`, and the shallowest were dropped.
+    """
+
+    DIVERGED = 1
+    CONTACT_OVERFLOW = 2
 
 
 @jax.tree_util.register_dataclass
@@ -31,6 +35,7 @@ class State:
     """MjData's fields of the same names. Build one with `System.state` and `replace`.
 
     qpos (nq,) [m, rad, quaternions]; qvel (nv,) [m/s, rad/s]; act (na,); time () [s].
+    A free joint's linear velocity is in world axes, and every angular one in its body's axes.
     ctrl (nu,): the control applied last. qacc_warmstart (nv,): the last step's acceleration.
     mocap_pos (nmocap, 3) [m] and mocap_quat (nmocap, 4): poses of mocap bodies in the world.
     qfrc_applied (nv,) [N, N m]. xfrc_applied (nbody, 6): force [N], then torque [N m], on each

@@ -42,6 +42,7 @@ class System(Parameters):
 
     Physical parameters, such as `body_mass`, are the leaves of this pytree. Sizes (`nq`, `nv`,
     `nu`, `na`), index tables (`jnt_type`) and options (`timestep`, `integrator`) are static.
+    Units are SI, and those fields that MjModel keeps in `opt`, such as `gravity`, are at the top.
     """
 
     def __getattr__(self, name: str) -> Any:
@@ -77,7 +78,9 @@ class System(Parameters):
         """A copy with these fields changed, as by editing MjModel and calling `mj_setConst`.
 
         Parameters are differentiable and cause no recompile, except for one when an entry that
-        was exactly zero at load is changed or traced. Options are static, and recompile.
+        was exactly zero at load is changed or traced. Each needs the shape of its field.
+        The options `timestep` [s], `integrator` ("euler", "implicit", "implicitfast" or "rk4"),
+        `max_contacts` and `softening` (a `Softening` or None) are static, and recompile.
         With no arguments, this refreshes a system whose leaves were changed by `jax.tree.map`.
         """
         options = {name: changes.pop(name) for name in _OPTIONS if name in changes}

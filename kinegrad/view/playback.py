@@ -54,8 +54,8 @@ def replay(
     """A page that plays `states` at the pace of their times, with a scrubber and an orbit camera.
 
     states: a trajectory, such as a rollout or `plan.states`, a list of states, or one state.
-    follow: the body that the camera travels with, or False for none. By default, a floating base
-        that would otherwise leave the picture.
+    follow: the body that the camera travels with, True for the floating base, or False for none.
+        By default, a floating base that would otherwise leave the picture.
     """
     from kinegrad.view import scene, shapes  # viser and trimesh are slow to import
 

@@ -27,7 +27,7 @@ from kinegrad.dynamics.system import System, with_exact_derivatives
 class Contacts(NamedTuple):
     """One row for each of n slots, in world axes. Active rows come first, and the others are zero.
 
-    active (n,). geoms, bodies (n, 2). distance (n,) [m]: negative in penetration.
+    active (n,): bool. geoms, bodies (n, 2): numbers. distance (n,) [m]: negative in penetration.
     position (n, 3) [m]: midway between the surfaces. normal (n, 3): from the first geom to the
     second. force (n, 3) [N], torque (n, 3) [N m]: on the second geom, about `position`.
     """
@@ -43,7 +43,7 @@ class Contacts(NamedTuple):
 
 
 def contacts(sys: System, state: State, ctrl: ArrayLike | None = None) -> Contacts:
-    """The contacts at `state`, and their forces under `ctrl` (nu,), as after `mj_forward`.
+    """The contacts at one `state`, and their forces under `ctrl` (nu,), as after `mj_forward`.
 
     By default the control is `state.ctrl`. Differentiable like `step`, but never with the
     derivatives of a `Softening` that is for derivatives only.
