@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -120,16 +121,18 @@ def to_spec(sys: System) -> Any:
 
 
 def _origin(source: Any, m: Any, is_urdf: bool) -> looks.Origin:
-    if source is m or is_urdf:
+    if source is m:  # which its owner may go on editing
+        return looks.Origin(copy.copy(m), None)
+    if is_urdf:
         return looks.Origin(m, None)
     is_file = isinstance(source, str | os.PathLike)
     return looks.Origin(m, _find_file(source).absolute() if is_file else source.copy())
 
 
 def _frozen(table: np.ndarray) -> np.ndarray:
-    copy = table.copy()
-    copy.flags.writeable = False
-    return copy
+    frozen = table.copy()
+    frozen.flags.writeable = False
+    return frozen
 
 
 def read_model(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from kinegrad import archives
 from kinegrad.view.plots import save
 
 
@@ -28,5 +28,5 @@ def plot_iterations(
     panels[-1].set_xlabel("iteration")
     panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     if path is not None:
-        save(figure, Path(path))
+        save(figure, archives.as_path("path", path))
     return figure

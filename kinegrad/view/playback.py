@@ -34,7 +34,7 @@ class Replay:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the page to a file, and return its path."""
-        path = Path(path).expanduser()
+        path = archives.as_path("path", path)
         archives.check_destination(path, "run.html")
         with archives.replacing(path) as file:
             file.write(self.html.encode())
