@@ -15,9 +15,10 @@ from jax.typing import ArrayLike
 from kinegrad import checks
 from kinegrad.checks import accepts, name_of
 from kinegrad.compiler.jax_internals import is_tracer
+from kinegrad.control.arguments import as_params, fit
 from kinegrad.control.constraint_terms import Constraint
 from kinegrad.control.obstacles import Clearance, frame_position
-from kinegrad.control.terms import as_pytree, fit
+from kinegrad.control.terms import as_pytree
 from kinegrad.dynamics import manifold
 from kinegrad.dynamics.arrays import cat, rows
 from kinegrad.dynamics.state import State, checked
@@ -47,17 +48,23 @@ def _own(fn: Any, params: Any, is_equality: bool, final: Any) -> Constraint:
         raise ArgumentError(f"A constraint must be a function, not {fn!r:.60}.")
     if not isinstance(final, bool | np.bool_):
         raise ArgumentError(f"final must be True or False, not {final!r:.60}.")
-    forms: list[tuple[str, ...]] = [("ctrl", "params")]
-    forms = [("ctrl",), (), *forms] if params is None else forms + [("params",)] * bool(final)
+    forms: list[tuple[str, ...]]  # what `fn` may take after sys and state, likeliest first
+    if params is None:
+        forms = [("ctrl",), (), ("ctrl", "params")]
+    else:
+        forms = [("ctrl", "params"), ("params",)] if final else [("ctrl", "params")]
     fitting = [names for names in forms if accepts(fn, 2 + len(names))]
     if not fitting:
         raise ArgumentError(f"{name_of(fn)} must take (sys, state, ctrl, params).")
-    params = jax.tree.map(lambda x: checks.as_array("params", x), params)
+    params = as_params(params)
     return Constraint(name_of(fn), is_equality, bool(final), fitting[0], as_pytree(fn), params)
 
 
-def built_in(name: str, fn: Any, params: Any, *, equal: bool = False, final: Any = False) -> Any:
-    return Constraint(name, equal, bool(final), ("params",), as_pytree(fn), params)
+def built_in(
+    name: str, fn: Any, params: Any, *, equal: bool = False, final: bool = False
+) -> Constraint:
+    """The constraint `fn(sys, state, params)`."""
+    return Constraint(name, equal, final, ("params",), as_pytree(fn), params)
 
 
 def _numbers(name: str, value: Any, least: float = -np.inf) -> Any:
@@ -127,8 +134,7 @@ def joint_bounds(
         if comparable and np.any(lowest > highest):
             raise ArgumentError("joint_bounds has a low above its high. Give the lower end first.")
     params = (*ends, _numbers("margin", margin, 0))
-    found: Constraint = built_in("joint_bounds", _JointBounds(_names("joints", joints)), params)
-    return found
+    return built_in("joint_bounds", _JointBounds(_names("joints", joints)), params)
 
 
 @jax.tree_util.register_static
@@ -150,8 +156,7 @@ def speed_bounds(limit: ArrayLike, *, joints: Names = None) -> Constraint:
     limit: a scalar, or one for each of those entries; infinite for no bound.
     """
     fn = _SpeedBounds(_names("joints", joints))
-    found: Constraint = built_in("speed_bounds", fn, _numbers("limit", limit, 0))
-    return found
+    return built_in("speed_bounds", fn, _numbers("limit", limit, 0))
 
 
 def clearance(center: ArrayLike, radius: ArrayLike, *, of: Names = None) -> Constraint:
@@ -166,8 +171,7 @@ def clearance(center: ArrayLike, radius: ArrayLike, *, of: Names = None) -> Cons
     checks.check_finite("radius", radii)
     if radii.ndim:
         checks.check_shape("radius", radii, centers.shape[:-1], "this center")
-    found: Constraint = built_in("clearance", Clearance(_names("of", of)), (centers, radii))
-    return found
+    return built_in("clearance", Clearance(_names("of", of)), (centers, radii))
 
 
 def _to_within(error: Array, tolerance: Array | None) -> Array:
@@ -179,8 +183,7 @@ def _to_within(error: Array, tolerance: Array | None) -> Array:
 
 def _at_end(name: str, fn: Any, target: Any, tolerance: Any) -> Constraint:
     band = None if tolerance is None else _numbers("tolerance", tolerance, 0)
-    found: Constraint = built_in(name, fn, (target, band), equal=band is None, final=True)
-    return found
+    return built_in(name, fn, (target, band), equal=band is None, final=True)
 
 
 def _goal_error(sys: System, state: State, params: Any) -> Array:

@@ -17,9 +17,10 @@ from kinegrad import checks
 from kinegrad.checks import accepts, name_of
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.control import references
+from kinegrad.control.arguments import as_params, finite, fit, names, never_negative
 from kinegrad.control.norms import NORMS, Norm
-from kinegrad.control.references import Reference, finite, now
-from kinegrad.control.terms import Cost, Squares, Sum, as_cost, as_pytree, fit
+from kinegrad.control.references import Reference, now
+from kinegrad.control.terms import Cost, Squares, Sum, as_cost, as_pytree
 from kinegrad.dynamics import manifold
 from kinegrad.dynamics.arrays import cat, rows
 from kinegrad.dynamics.footing import floating_joints
@@ -32,22 +33,8 @@ Target = ArrayLike | Sequence[Any] | Reference
 Weight = ArrayLike | Sequence[Any]
 
 
-def never_negative(name: str, value: Any) -> Any:
-    array = finite(name, value)
-    if not is_tracer(array) and np.any(np.asarray(array) < 0):
-        raise ArgumentError(f"{name} must be at least 0, not {value}.")
-    return array
-
-
 def squares(name: str, weight: Any, fn: Any, params: Any) -> Squares:
     return Squares(name, never_negative("weight", weight), as_pytree(fn), params)
-
-
-def names(name: str, given: Any) -> tuple[str, ...]:
-    listed = (given,) if isinstance(given, str) or not np.iterable(given) else tuple(given)
-    if not listed or not all(isinstance(each, str) for each in listed):
-        raise ArgumentError(f"{name} must be a list of names, not {given!r:.60}.")
-    return listed
 
 
 @jax.tree_util.register_dataclass
@@ -217,8 +204,7 @@ def residual(fn: Callable[..., Any], params: Any = None, *, weight: Weight = 1.0
     """
     if callable(fn) and not accepts(fn, 4):
         raise ArgumentError(f"{name_of(fn)} must take (sys, state, ctrl, params).")
-    params = jax.tree.map(lambda x: checks.as_array("params", x), params)
-    return squares(name_of(fn), weight, fn, params)
+    return squares(name_of(fn), weight, fn, as_params(params))
 
 
 def scalar(fn: Callable[..., Any], *, weight: ArrayLike = 1.0) -> Cost:

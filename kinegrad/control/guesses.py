@@ -14,9 +14,8 @@ from kinegrad.control.constraint_terms import Constraint, ConstraintSet
 from kinegrad.control.knots import from_start
 from kinegrad.control.plans import Plan
 from kinegrad.control.problem import Guess, Memory, Origin, Status, Trajectory
-from kinegrad.control.trees import select
 from kinegrad.dynamics.actuators import control_bounds
-from kinegrad.dynamics.arrays import clamp
+from kinegrad.dynamics.arrays import clamp, pick
 from kinegrad.dynamics.state import State, checked
 from kinegrad.dynamics.statics import hold_and_response
 from kinegrad.dynamics.stepping import Motion, motion_of
@@ -103,7 +102,7 @@ def first_guess(
     gains = no_gains.at[..., : known.shape[-1]].set(jnp.where(jnp.isfinite(known), known, 0.0))
     warm = guess(Origin.PLAN, states[0].replace(time=state.time), motion_of(states[1:]), controls)
     failed = warm_start.status == Status.NON_FINITE
-    return select(failed, cold, warm._replace(gains=gains, memory=memory))
+    return pick(failed, cold, warm._replace(gains=gains, memory=memory))
 
 
 def _shifted(

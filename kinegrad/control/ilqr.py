@@ -21,7 +21,8 @@ from kinegrad.control import damping, history, lagrangian, line_search
 from kinegrad.control.line_search import Trial
 from kinegrad.control.options import Solver, option
 from kinegrad.control.problem import Guess, Origin, Policy, Problem, Solution, Status
-from kinegrad.control.trees import select, when
+from kinegrad.control.trees import when
+from kinegrad.dynamics.arrays import pick
 
 _LONGEST_ROUND = 20  # iterations between updates of the multipliers
 _SETTLED = 0.01  # of what an update would change the merit by
@@ -195,6 +196,6 @@ def _update_duals(solver: ILQR, equalities: np.ndarray, run: _Run, remaining: Ar
     damped = jnp.where(duals.violation > tolerance, jnp.minimum(damped, damping.MILD), damped)
     memory = found.memory._replace(duals=duals, damping=damped)
     kept = (found.status, found.memory, run.updates, run.updated_at)
-    status, memory, *counts = select(due, (status, memory, run.updates + 1, found.iterations), kept)
+    status, memory, *counts = pick(due, (status, memory, run.updates + 1, found.iterations), kept)
     solution = found._replace(status=status, memory=memory)
     return run._replace(solution=solution, updates=counts[0], updated_at=counts[1])

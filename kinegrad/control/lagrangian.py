@@ -11,7 +11,7 @@ from jax import Array
 
 from kinegrad.control.options import Solver
 from kinegrad.control.problem import Duals, Problem, Score, Status
-from kinegrad.control.trees import select
+from kinegrad.dynamics.arrays import pick
 
 PATIENCE = 5  # fruitless updates in a row, after which the constraints are taken to be impossible
 _FIRST_PENALTY = 0.1  # of the guess's cost. A stiffer one shortens steps, and finds worse minima.
@@ -126,7 +126,7 @@ def updated(
     after = Duals(
         multipliers, penalty, now, jnp.abs(score.cost), jnp.where(fruitless, duals.stuck + 1, 0)
     )
-    return select(jnp.isfinite(now + score.cost), after, duals)
+    return pick(jnp.isfinite(now + score.cost), after, duals)
 
 
 def verdict(status: Array, duals: Duals, violated: Array) -> Array:

@@ -15,8 +15,9 @@ from jax.typing import ArrayLike
 from kinegrad import checks
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.control import references
-from kinegrad.control.cost_library import Target, Weight, names, never_negative, squares
-from kinegrad.control.references import finite, now
+from kinegrad.control.arguments import finite, names, never_negative
+from kinegrad.control.cost_library import Target, Weight, squares
+from kinegrad.control.references import now
 from kinegrad.control.terms import Cost
 from kinegrad.dynamics import queries
 from kinegrad.dynamics.state import State

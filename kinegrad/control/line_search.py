@@ -12,7 +12,8 @@ from jax import Array
 from kinegrad.compiler.jax_internals import while_loop
 from kinegrad.control import lagrangian
 from kinegrad.control.problem import Duals, Guess, Move, Policy, Problem, Score, Trajectory
-from kinegrad.control.trees import member, select
+from kinegrad.control.trees import member
+from kinegrad.dynamics.arrays import pick
 
 _LANE = np.arange(8)  # the same on every machine, so that plans repeat
 _STEPS = ((0.5**_LANE).tolist(), (0.5**8 * 0.3**_LANE).tolist())  # two rounds, down to 1e-6
@@ -69,7 +70,7 @@ def search(
         trials = _try(problem, policy, duals, moves)
         priced = trials.merit - reward * steps
         better = closing | (priced.min() < best.merit)
-        return select(better, member(trials, priced.argmin()), best), tried + 1
+        return pick(better, member(trials, priced.argmin()), best), tried + 1
 
     def going(carry: tuple[Trial, Array]) -> Any:
         return (carry[0].step == 0) & (carry[1] < jnp.where(deep & ~closing, len(_STEPS), 1))

@@ -29,6 +29,9 @@ def whole_number(most: int) -> Check:
     return check
 
 
+check_seed = whole_number(2**31 - 1)
+
+
 class Solver:
     """The base of the solvers, each of which is a frozen dataclass of `option`s."""
 

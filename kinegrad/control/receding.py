@@ -18,7 +18,7 @@ from kinegrad.control.options import Solver
 from kinegrad.control.plans import Plan
 from kinegrad.control.prediction import Sent
 from kinegrad.control.problem import Status
-from kinegrad.control.trees import select
+from kinegrad.dynamics.arrays import pick
 from kinegrad.dynamics.state import State, checked
 from kinegrad.dynamics.statics import hold_and_response
 from kinegrad.dynamics.system import System
@@ -89,7 +89,7 @@ def begin(task: Task, state: State) -> tuple[Plan, Sent]:
     state = checked(task.sys.structure, state)
     shapes = jax.eval_shape(lambda task, state: task.solve(state, None, jnp.int32(1)), task, state)
     blank: Plan = jax.tree.map(jnp.zeros_like, shapes)
-    pose = select(is_sound(state), state, defaults.default_goal(task.sys))
+    pose = pick(is_sound(state), state, defaults.default_goal(task.sys))
     hold = hold_and_response(task.sys, pose, jnp.ones(()))[0]
     plan = dataclasses.replace(
         blank,
@@ -144,7 +144,7 @@ def replan(
 
         dynamics = task.options.get("dynamics")
         state = prediction.under_feedback(task.sys, dynamics, state, control, lead)
-        state, age = select(again, plan.states[0], state), age + lead
+        state, age = pick(again, plan.states[0], state), age + lead
 
     # `plan` starts afresh from a warm start that has failed.
     expired = age >= len(plan.controls) * plan.dt
@@ -193,5 +193,5 @@ def step(task: Task, memory: Memory, state: State, first: Any, later: Any) -> tu
     iterations = jnp.where(plan.status == Status.NON_FINITE, first, later).astype(jnp.int32)
     ctrl, sent, found = replan(task, plan, memory.sent, state, moment, iterations)
     failed = found.status == Status.NON_FINITE
-    plan, plan_age = select(failed, (memory.plan, plan_age), (found, jnp.zeros_like(plan_age)))
+    plan, plan_age = pick(failed, (memory.plan, plan_age), (found, jnp.zeros_like(plan_age)))
     return ctrl, Memory(plan, plan_age, found.status, time, sent)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.compiler.jax_internals import is_tracer
+from kinegrad.control.arguments import finite
 from kinegrad.dynamics.arrays import clamp, take
 from kinegrad.errors import ArgumentError
 
@@ -59,12 +60,6 @@ class Reference:
             jax.tree.map(lambda x, i=i: take(x, i), self.values) for i in (k, following)
         )
         return blend(before, after, share)
-
-
-def finite(name: str, value: Any) -> Any:
-    array = checks.as_floats(name, value)
-    checks.check_finite(name, array)
-    return array
 
 
 def sampled(times: Any, values: Any, period: Any) -> Reference:

@@ -18,11 +18,11 @@ from kinegrad import checks
 from kinegrad.checks import above_zero, at_least_zero
 from kinegrad.compiler.jax_internals import while_loop
 from kinegrad.control import history, lagrangian, splines
-from kinegrad.control.options import Solver, option, whole_number
+from kinegrad.control.arguments import fit
+from kinegrad.control.options import Solver, check_seed, option, whole_number
 from kinegrad.control.problem import Guess, Problem, Score, Solution, Status, Trajectory
-from kinegrad.control.terms import fit
-from kinegrad.control.trees import member, select
-from kinegrad.dynamics.arrays import clamp
+from kinegrad.control.trees import member
+from kinegrad.dynamics.arrays import clamp, pick
 from kinegrad.errors import ArgumentError
 
 _FINEST = 1 / 30  # of the spread. Samples of all sizes between can both explore and refine.
@@ -70,7 +70,7 @@ class _Sampler(Solver):
     noise: Any = option(None, _noise)
     points: int = option(10, checks.positive_integer, static=True)
     degree: int = option(1, whole_number(3), static=True)
-    seed: int = option(0, whole_number(2**31 - 1))
+    seed: int = option(0, check_seed)
 
     def _weights(self, ranking: Array) -> Array:
         """(samples,), in any scale, from costs in which infinity marks a useless sample."""
@@ -110,7 +110,7 @@ class _Sampler(Solver):
         score, best = problem.score(trajectory), end.best
         both = jax.tree.map(lambda *x: jnp.stack(x), best.score, score)
         better = self._ranking(problem, both).argmin() == 1
-        trajectory, score = select(better, (trajectory, score), (best.trajectory, best.score))
+        trajectory, score = pick(better, (trajectory, score), (best.trajectory, best.score))
         violation = lagrangian.violation(score.values, problem.equalities)
         log = history.amend(best.log, best.iterations - 1, score.cost, violation)
         violated = violation > self.constraint_tolerance

@@ -21,7 +21,7 @@ from kinegrad.control.ilqr import ILQR
 from kinegrad.control.knots import UNBOUNDED_LEAD, Physics
 from kinegrad.control.problem import Guess, Origin, Solution, Status
 from kinegrad.control.transcription import RobotProblem
-from kinegrad.control.trees import select
+from kinegrad.dynamics.arrays import pick
 from kinegrad.dynamics.statics import can_saturate
 
 _LAST_STAGE = 2
@@ -63,7 +63,7 @@ def solve_in_stages(
         # If the jumps have kept it from meeting the constraints again, the earlier one stands.
         spoilt = (before.iterations > 0) & (violation(before) <= tolerance)
         spoilt &= violation(found) > tolerance
-        found, own_lead = select(
+        found, own_lead = pick(
             spoilt, (before, earlier_lead), (found._replace(status=status), own_lead)
         )
         found = found._replace(iterations=iterations, log=log)

@@ -17,8 +17,8 @@ from kinegrad.control import history, lagrangian, splines
 from kinegrad.control.descent import Descent, Objective, check_optimizer, descent
 from kinegrad.control.options import Solver, option, whole_number
 from kinegrad.control.problem import Duals, Guess, Problem, Score, Solution, Status, Trajectory
-from kinegrad.control.trees import select, when
-from kinegrad.dynamics.arrays import clamp
+from kinegrad.control.trees import when
+from kinegrad.dynamics.arrays import clamp, pick
 
 _QUIET = 10  # iterations in a row that change the merit by less than the tolerance make a minimum
 _LONGEST_ROUND = 100  # iterations between updates of the multipliers
@@ -105,7 +105,7 @@ class Shooting(Solver):
         minimal = (quiet >= _QUIET) | (stuck & (quiet > 0))
 
         better = sound & (merit < lowest)
-        trajectory, score = select(better, (trajectory, score), (before.trajectory, before.score))
+        trajectory, score = pick(better, (trajectory, score), (before.trajectory, before.score))
         met = lagrangian.residual(score.values, duals, equalities) <= self.constraint_tolerance
         status = jnp.select(
             [stuck & ~sound, minimal & met, stuck & met],
@@ -117,7 +117,7 @@ class Shooting(Solver):
         log = history.record(before.log, before.iterations, score.cost, violation, change)
         done = before.iterations + 1
         best = Solution(trajectory, before.gains, score, status, done, log, before.memory)
-        x, merit = select(failed, (run.x, run.merit), (x, merit))
+        x, merit = pick(failed, (run.x, run.merit), (x, merit))
         run = run._replace(best=best, x=x, merit=merit, state=state, restart=failed, quiet=quiet)
         return self._update_duals(spline, run, minimal | stuck) if len(equalities) else run
 
@@ -147,7 +147,7 @@ class Shooting(Solver):
             updates=run.updates + 1,
             updated_at=done,
         )
-        return select(due, after, run)
+        return pick(due, after, run)
 
 
 class _Spline:

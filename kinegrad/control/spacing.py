@@ -14,9 +14,10 @@ from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.control import references
+from kinegrad.control.arguments import never_negative
 from kinegrad.control.constraint_library import built_in
 from kinegrad.control.constraint_terms import Constraint
-from kinegrad.control.cost_library import Target, Weight, never_negative, squares
+from kinegrad.control.cost_library import Target, Weight, squares
 from kinegrad.control.obstacles import solid_geoms
 from kinegrad.control.terms import Cost
 from kinegrad.dynamics.contact import distances
@@ -129,6 +130,6 @@ def separated(
     margin: ArrayLike = 0.0, *, pairs: Pairs | None = None, ignore: Pairs = ()
 ) -> Constraint:
     """Each pair of geoms stays at least `margin` [m] apart. See `costs.separation`."""
-    found: Constraint = built_in("separation", *_intrusion(margin, pairs, ignore))
+    found = built_in("separation", *_intrusion(margin, pairs, ignore))
     # Under a gentler first penalty the geoms would come to touch, and a plan stalls in contact.
     return dataclasses.replace(found, unit=_LARGE)

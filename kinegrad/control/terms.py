@@ -13,6 +13,7 @@ from jax import Array
 
 from kinegrad import checks
 from kinegrad.checks import accepts, name_of
+from kinegrad.control.arguments import fit
 from kinegrad.control.norms import Norm
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
@@ -124,13 +125,6 @@ class Scalar(Term):
             )
         value: Array = self.weight * found.reshape(())
         return value
-
-
-def fit(name: str, value: Array, shape: tuple[int, ...]) -> Array:
-    """A scalar, or an array of this shape, as the latter."""
-    if jnp.ndim(value):
-        checks.check_shape(name, value, shape, "it")
-    return jnp.broadcast_to(value, shape)
 
 
 def as_pytree(fn: Any) -> Callable[..., Any]:

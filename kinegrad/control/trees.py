@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.compiler.jax_internals import while_loop
@@ -16,13 +15,9 @@ T = TypeVar("T")
 
 
 def member(batch: T, index: Array) -> T:
+    """Row `index` of each leaf."""
     found: T = jax.tree.map(lambda x: take(x, index), batch)
     return found
-
-
-def select(condition: Any, yes: T, no: T) -> T:
-    chosen: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-    return chosen
 
 
 def when(condition: Array, change: Callable[[T], T], value: T) -> T:

@@ -8,18 +8,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
-from kinegrad.checks import above_zero, accepts, name_of
+from kinegrad.checks import accepts, name_of
 from kinegrad.compiler.api import reads
+from kinegrad.control.arguments import as_params
 from kinegrad.control.knots import Knots, at, follow_policy
 from kinegrad.control.problem import Move, Policy
 from kinegrad.control.terms import as_pytree
 from kinegrad.dynamics.actuators import control_bounds
-from kinegrad.dynamics.loading import load
 from kinegrad.dynamics.state import Flag, State, checked
 from kinegrad.dynamics.stepping import Motion, motion_of
 from kinegrad.dynamics.system import System
@@ -44,7 +43,7 @@ class Dynamics:
                 f"with fn(sys, state, ctrl, params), but {name_of(fn)} is not."
             )
         self.fn, self.takes_params = as_pytree(fn), params is not None or not accepts(fn, 3)
-        self.params = jax.tree.map(lambda x: checks.as_array("params", x), params)
+        self.params = as_params(params)
 
     def tree_flatten(self) -> tuple[tuple[Any, Any], bool]:
         return (self.fn, self.params), self.takes_params
@@ -145,35 +144,3 @@ class UserPhysics:
         measure = jax.linearize(lambda x: knots.deviation(s, x, end), end)[1]
         jacobian = jax.vmap(lambda change: measure(push(change)), 0, 1)(jnp.eye(n + s.nu))
         return jacobian, knots.deviation(s, end, at(state, listed))
-
-
-def blank_system(
-    size: int, controls: int, timestep: float, ctrl_range: ArrayLike | None = None
-) -> System:
-    """A system to go with `dynamics=`, where there is no model of a robot.
-
-    Its states have a `qpos` and a `qvel` of `size` numbers each, which mean what you make of them.
-    ctrl_range: the lowest and the highest control, (2,) or (controls, 2). By default unlimited.
-    """
-    import mujoco
-
-    size = checks.positive_integer("size", size)
-    controls = checks.positive_integer("controls", controls)
-    ranges = checks.as_array("ctrl_range", [-np.inf, np.inf] if ctrl_range is None else ctrl_range)
-    if ranges.shape != (2,):
-        checks.check_shape("ctrl_range", ranges, (controls, 2), "this many controls")
-    ranges = np.broadcast_to(ranges, (controls, 2))
-    if not np.all(ranges[:, 0] < ranges[:, 1]):
-        raise ArgumentError("ctrl_range has a row that is no range. Give the lower end first.")
-
-    spec = mujoco.MjSpec()
-    spec.option.timestep, spec.option.gravity = above_zero("timestep", timestep), np.zeros(3)
-    for k in range(size):
-        body = spec.worldbody.add_body(mass=1, inertia=np.ones(3), explicitinertial=True)
-        body.add_joint(name=f"x{k}", type=mujoco.mjtJoint.mjJNT_SLIDE)
-    for k, bounds in enumerate(ranges):
-        motor = spec.add_actuator(
-            name=f"u{k}", target=f"x{k % size}", trntype=mujoco.mjtTrn.mjTRN_JOINT
-        )
-        motor.ctrlrange = bounds if np.isfinite(bounds).any() else np.zeros(2)
-    return load(spec)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from kinegrad.control.trees import select
+from kinegrad.dynamics.arrays import pick
 
 _ADAM = optax.scale_by_adam(b1=0.7, b2=0.95, eps=1e-12)
 
@@ -30,4 +30,4 @@ def descend(weights: Weights, gradient: Any, rate: Array) -> Weights:
     change, state = _ADAM.update(gradient, optax.ScaleByAdamState(*weights[1:]))
     params = jax.tree.map(lambda x, d: x - (rate * d).astype(x.dtype), weights.params, change)
     sound = jnp.isfinite(sum(x.sum() for x in jax.tree.leaves(state.nu)))
-    return select(sound, Weights(params, *state), weights)
+    return pick(sound, Weights(params, *state), weights)

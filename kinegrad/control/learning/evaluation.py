@@ -13,7 +13,7 @@ from jax import Array
 
 from kinegrad import checks
 from kinegrad.control.learning.policies import Policy
-from kinegrad.control.options import whole_number
+from kinegrad.control.options import check_seed
 from kinegrad.dynamics.state import State
 from kinegrad.envs import Env, EnvState
 from kinegrad.envs.records import choose
@@ -42,7 +42,7 @@ def evaluate(
                 f"The policy has {own[0]} observations and {own[1]} actions, but this environment "
                 f"has {needed[0]} and {needed[1]}."
             )
-    key = jax.random.key(whole_number(2**31 - 1)("seed", seed))
+    key = jax.random.key(check_seed("seed", seed))
     keys = jax.random.split(key, checks.positive_integer("episodes", episodes))
     rewards, counted, states = jax.device_get(jax.jit(functools.partial(_run, env, policy))(keys))
     lengths = counted.sum(0)

@@ -21,7 +21,7 @@ from kinegrad.control.learning.networks import MLP, as_network
 from kinegrad.control.learning.policies import Policy
 from kinegrad.control.learning.reports import Metrics, Run
 from kinegrad.control.learning.updates import Learner, Tally, Trainer
-from kinegrad.control.options import whole_number
+from kinegrad.control.options import check_seed
 from kinegrad.envs import Env, validation
 from kinegrad.errors import ArgumentError, KinegradWarning
 
@@ -58,7 +58,7 @@ def train(
     checks.check_type("method", method, Method, "apg.SHAC() or apg.BPTT()")
     if callback is not None and not (callable(callback) and checks.accepts(callback, 1)):
         raise ArgumentError("callback must be a function of one argument, the metrics.")
-    seed = whole_number(2**31 - 1)("seed", seed)
+    seed = check_seed("seed", seed)
     trainer = _trainer(env, method.settings(env.training), network, steps)
     mesh = Devices(devices, trainer.settings["num_envs"])
 
