@@ -46,10 +46,7 @@ class ILQR(Solver):
         score, equalities = problem.score(guess.trajectory), problem.equalities
         duals = lagrangian.started(guess.memory.duals, score, problem, self)
         merit, zero = lagrangian.merit(score, duals, equalities), jnp.int32(0)
-        unsolved, memory = jnp.int32(Status.MAX_ITERATIONS), guess.memory._replace(duals=duals)
-        first = Solution(
-            guess.trajectory, guess.gains, score, unsolved, zero, history.blank(), memory
-        )
+        first = Solution.unsolved(guess, score)._replace(memory=guess.memory._replace(duals=duals))
         unusable = (guess.origin == Origin.CONTROLS) | jnp.isinf(merit)
         floor = _rounding(merit) ** 2 * jnp.where(jnp.isinf(merit), 0.0, jnp.abs(merit))
 
@@ -62,8 +59,7 @@ class ILQR(Solver):
 
         start = _Run(first, jnp.array(True), unusable, zero, zero)
         found: Solution = while_loop(going, iterate, start).solution
-        violated = lagrangian.violation(found.score.values, equalities) > self.constraint_tolerance
-        return found._replace(status=lagrangian.verdict(found.status, found.memory.duals, violated))
+        return lagrangian.with_verdict(found, equalities, self.constraint_tolerance)
 
 
 class _Run(NamedTuple):
@@ -98,7 +94,8 @@ def _propose(problem: Problem, guess: Guess, run: _Run) -> tuple[Policy, damping
     widest = jnp.maximum(jnp.abs(dynamics.gaps).max(), jnp.abs(dynamics.offset).max())
     resumed = (guess.origin == Origin.PLAN) & (widest < np.finfo(widest.dtype).eps ** 0.8)
     has_gaps = run.has_gaps & ~resumed
-    gaps, offset = (jnp.where(has_gaps, x, 0.0) for x in dynamics[1:])  # else only rounding
+    # Without gaps, these two hold only rounding.
+    gaps, offset = (jnp.where(has_gaps, x, 0.0) for x in (dynamics.gaps, dynamics.offset))
     moved = has_gaps & (guess.origin == Origin.PLAN)
     step = damping.damped_step(
         dynamics._replace(gaps=gaps, offset=offset),
@@ -115,7 +112,10 @@ def _propose(problem: Problem, guess: Guess, run: _Run) -> tuple[Policy, damping
 
 
 def _iterate(solver: ILQR, problem: Problem, guess: Guess, floor: Array, run: _Run) -> _Run:
-    """floor: a saving that is negligible even if the cost is zero."""
+    """Propose a step, see if it is negligible, search along it, and give the result a status.
+
+    floor: a saving that is negligible even if the cost is zero.
+    """
     before, equalities = run.solution, problem.equalities
     duals, last = before.memory.duals, before.iterations + 1 >= solver.max_iterations
     policy, (_, _, saving, drift, damped), has_gaps = _propose(problem, guess, run)
@@ -190,12 +190,12 @@ def _update_duals(solver: ILQR, equalities: np.ndarray, run: _Run, remaining: Ar
     duals = lagrangian.updated(
         duals, found.score, equalities, tolerance, first=run.updates == 0, settled=settled
     )
-    hopeless = (duals.stuck >= lagrangian.PATIENCE) & (run.updates + 1 >= lagrangian.PATIENCE)
-    status = jnp.where(hopeless, jnp.int32(Status.INFEASIBLE), found.status)
+    status = lagrangian.after_update(found.status, duals, run.updates + 1)
     # A stall says nothing about the new merit, unless the constraints had no part in it.
     damped = jnp.where(duals.violation > tolerance, jnp.minimum(damped, damping.MILD), damped)
     memory = found.memory._replace(duals=duals, damping=damped)
     kept = (found.status, found.memory, run.updates, run.updated_at)
-    status, memory, *counts = pick(due, (status, memory, run.updates + 1, found.iterations), kept)
+    changed = (status, memory, run.updates + 1, found.iterations)
+    status, memory, updates, updated_at = pick(due, changed, kept)
     solution = found._replace(status=status, memory=memory)
-    return run._replace(solution=solution, updates=counts[0], updated_at=counts[1])
+    return run._replace(solution=solution, updates=updates, updated_at=updated_at)

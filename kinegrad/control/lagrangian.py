@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from kinegrad.control.options import Solver
-from kinegrad.control.problem import Duals, Problem, Score, Status
+from kinegrad.control.problem import Duals, Problem, Score, Solution, Status
 from kinegrad.dynamics.arrays import pick
 
-PATIENCE = 5  # fruitless updates in a row, after which the constraints are taken to be impossible
+_PATIENCE = 5  # fruitless updates in a row, after which the constraints are taken to be impossible
 _FIRST_PENALTY = 0.1  # of the guess's cost. A stiffer one shortens steps, and finds worse minima.
 _FIRM = 100.0  # times the cost: a penalty that enforces well, and does not yet hinder
 _LONG_CALL = 50  # iterations, which leave time to raise the penalty afresh
@@ -85,7 +85,7 @@ def started(duals: Duals, score: Score, problem: Problem, solver: Solver) -> Dua
     has_time = solver.max_iterations >= _LONG_CALL
     penalty = jnp.fmin(penalty, firm / jnp.maximum(squares, has_time))
     # The multipliers of impossible constraints only grow, and estimate nothing.
-    hopeless = duals.stuck >= PATIENCE
+    hopeless = duals.stuck >= _PATIENCE
     usable, afresh = jnp.isfinite(duals.multipliers) & ~hopeless, hopeless & has_time
     return duals._replace(
         multipliers=jnp.where(usable, duals.multipliers, 0.0),
@@ -129,7 +129,16 @@ def updated(
     return pick(jnp.isfinite(now + score.cost), after, duals)
 
 
-def verdict(status: Array, duals: Duals, violated: Array) -> Array:
-    """The status to report. Updates may have been fruitless over many short calls."""
-    hopeless = (status == Status.MAX_ITERATIONS) & violated & (duals.stuck >= PATIENCE)
-    return jnp.where(hopeless, Status.INFEASIBLE, status).astype(jnp.int32)
+def after_update(status: Array, duals: Duals, updates: Array) -> Array:
+    """`INFEASIBLE` once this call's own `updates` have been fruitless for long enough."""
+    hopeless = (duals.stuck >= _PATIENCE) & (updates >= _PATIENCE)
+    return jnp.where(hopeless, jnp.int32(Status.INFEASIBLE), status)
+
+
+def with_verdict(found: Solution, equalities: np.ndarray, tolerance: float) -> Solution:
+    """With the status to report. Updates may have been fruitless over many short calls."""
+    violated = violation(found.score.values, equalities) > tolerance
+    stuck = found.memory.duals.stuck >= _PATIENCE
+    hopeless = (found.status == Status.MAX_ITERATIONS) & violated & stuck
+    status = jnp.where(hopeless, Status.INFEASIBLE, found.status).astype(jnp.int32)
+    return found._replace(status=status)

@@ -74,16 +74,13 @@ def plan(
     gains. Higher derivatives, and those of other solvers' plans, raise.
     """
     check_system(sys, state)
-    checks.check_type("solver", solver, Solver, "mpc.ILQR(), Shooting(), MPPI() or CEM()")
+    check_solver(solver)
     horizon = checks.positive_integer("horizon", horizon)
     if substeps is None:
         substeps = defaults.default_substeps(sys)
     if not sys.nu:
         raise ArgumentError("This model has no actuators to plan for. Add some to its file.")
-    if cost is not None and goal is not None:
-        raise ArgumentError("cost replaces the goal. Drop goal, or add costs.state(goal) to cost.")
-    if goal is not None:
-        checks.check_type("goal", goal, State, "sys.state(...)")
+    check_goal(goal, cost)
     for name, given in (("state", state), ("goal", goal)):
         if given is not None:
             checks.check_finite_fields(name, vars(given))
@@ -95,10 +92,8 @@ def plan(
         )
 
     substeps = checks.positive_integer("substeps", substeps)
-    costs = [
-        None if given is None else as_cost(name, given, final=name == "final_cost")
-        for name, given in (("cost", cost), ("final_cost", final_cost))
-    ]
+    cost = None if cost is None else as_cost("cost", cost)
+    final_cost = None if final_cost is None else as_cost("final_cost", final_cost, final=True)
     if cost is None and goal is None:
         goal = defaults.default_goal(sys)
     parts = as_constraints(constraints)
@@ -107,8 +102,20 @@ def plan(
         guess = _guess(packed(sys), state, parts, start, horizon=horizon, substeps=substeps)
     else:
         guess = first_guess(sys, state, parts, start, horizon, substeps)
-    functions = costs[0], costs[1], parts, as_dynamics(dynamics)
+    functions = cost, final_cost, parts, as_dynamics(dynamics)
     return _solve(packed(sys), state, goal, *functions, solver, guess, substeps=substeps)
+
+
+def check_solver(solver: Any) -> None:
+    checks.check_type("solver", solver, Solver, "mpc.ILQR(), Shooting(), MPPI() or CEM()")
+
+
+def check_goal(goal: Any, cost: Any) -> None:
+    if goal is None:
+        return
+    if cost is not None:
+        raise ArgumentError("cost replaces the goal. Drop goal, or add costs.state(goal) to cost.")
+    checks.check_type("goal", goal, State, "sys.state(...)")
 
 
 @stored_jit
@@ -158,8 +165,9 @@ def _solve(
     *,
     substeps: int,
 ) -> Plan:
-    sys, guess = unpacked(sys), guess.open() if isinstance(guess, Bundle) else guess
-    goal = goal and checked(sys.structure, goal, "goal")
+    sys = unpacked(sys)
+    guess = guess.open() if isinstance(guess, Bundle) else guess
+    goal = None if goal is None else checked(sys.structure, goal, "goal")
     state = checked(sys.structure, state)
     state = dataclasses.replace(state, flags=jnp.zeros_like(state.flags))
     functions = with_closures_as_leaves((cost, final_cost, parts, dynamics), sys, state, state.ctrl)

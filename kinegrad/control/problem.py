@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad.control import history
+
 
 class Status(IntEnum):
     """Why a solver stopped. Whatever the reason, its controls are finite and within limits."""
@@ -178,3 +180,9 @@ class Solution(NamedTuple):
     iterations: Array
     log: Array  # see `history`
     memory: Memory
+
+    @staticmethod
+    def unsolved(guess: Guess, score: Score) -> Solution:
+        """What a solver holds before its first iteration."""
+        status, done, log = jnp.int32(Status.MAX_ITERATIONS), jnp.int32(0), history.blank()
+        return Solution(guess.trajectory, guess.gains, score, status, done, log, guess.memory)

@@ -30,6 +30,7 @@ _RESIZE = 0.3  # how far the spread moves towards the size of the samples that d
 _REFIT = 0.3  # how far CEM's variances move towards those of the elites
 _QUIET = 20  # iterations in a row without progress, after which a solver stops
 _RESERVED = 3  # samples without noise: the best controls so far, the mean, and the fallback
+_BEST, _FALLBACK = 0, 2  # their places
 _PROGRESS = 0.99  # a violation must fall below this fraction of itself
 
 
@@ -97,10 +98,8 @@ class _Sampler(Solver):
             return unfinished & (run.best.iterations < self.max_iterations)
 
         unknown = jax.tree.map(lambda x: x + jnp.nan, problem.score(guess.trajectory))
-        unsolved, zero = jnp.int32(Status.MAX_ITERATIONS), jnp.int32(0)
-        gains, log = jnp.zeros_like(guess.gains), history.blank()
-        first = Solution(guess.trajectory, gains, unknown, unsolved, zero, log, guess.memory)
-        start = _Run(first, controls, jnp.ones((basis.shape[1], len(noise))), zero)
+        first = Solution.unsolved(guess, unknown)._replace(gains=jnp.zeros_like(guess.gains))
+        start = _Run(first, controls, jnp.ones((basis.shape[1], len(noise))), jnp.int32(0))
         end: _Run = while_loop(
             going, lambda run: self._iterate(problem, guess, basis, noise, run), start
         )
@@ -114,7 +113,8 @@ class _Sampler(Solver):
         violation = lagrangian.violation(score.values, problem.equalities)
         log = history.amend(best.log, best.iterations - 1, score.cost, violation)
         violated = violation > self.constraint_tolerance
-        status = jnp.where((best.status == Status.INFEASIBLE) & ~violated, unsolved, best.status)
+        refuted = (best.status == Status.INFEASIBLE) & ~violated
+        status = jnp.where(refuted, jnp.int32(Status.MAX_ITERATIONS), best.status)
         return best._replace(trajectory=trajectory, score=score, status=status, log=log)
 
     def _ranking(self, problem: Problem, scores: Score) -> Array:
@@ -125,13 +125,10 @@ class _Sampler(Solver):
             excess = lagrangian.excess(scores.values, problem.equalities)
             met = finite & (excess.max((1, 2)) <= self.constraint_tolerance)
             total = jnp.where(finite, excess.sum((1, 2)), jnp.inf)
-            worst, least = (
-                costs.max(where=met, initial=-jnp.inf),
-                costs.min(where=met, initial=jnp.inf),
-            )
-            beyond = worst + (worst - least + jnp.abs(worst) + 1e-12) * (
-                1 + total / total.mean(where=finite)
-            )
+            worst = costs.max(where=met, initial=-jnp.inf)
+            least = costs.min(where=met, initial=jnp.inf)
+            margin = worst - least + jnp.abs(worst) + 1e-12
+            beyond = worst + margin * (1 + total / total.mean(where=finite))
             costs = jnp.where(met.any(), jnp.where(met, costs, beyond), total)
         return jnp.where(finite, costs, jnp.inf)
 
@@ -143,9 +140,8 @@ class _Sampler(Solver):
         sizes = np.geomspace(1, _FINEST, self.samples - _RESERVED)
         draws = jax.random.normal(key, (len(sizes), *run.spread.shape))
         plain = jnp.stack([before.trajectory.controls, run.mean, guess.fallback])
-        noisy = run.mean + jnp.asarray(basis, float) @ (
-            draws * sizes[:, None, None] * run.spread * noise
-        )
+        points = draws * sizes[:, None, None] * run.spread * noise
+        noisy = run.mean + jnp.asarray(basis, float) @ points
         controls = clamp(jnp.concatenate([plain, noisy]), *problem.bounds())
         trajectories: Trajectory = jax.vmap(problem.rollout)(controls)
         scores = jax.vmap(problem.score)(trajectories)
@@ -153,17 +149,18 @@ class _Sampler(Solver):
         ranking = self._ranking(problem, scores)
         sound = jnp.isfinite(ranking.min())
         # The best so far and the fallback may lie far from the mean, so they stay out of it.
-        weights = self._weights(ranking.at[np.array([0, 2])].set(jnp.inf))
+        weights = self._weights(ranking.at[np.array([_BEST, _FALLBACK])].set(jnp.inf))
         usable = weights.sum() > 0
         weights /= jnp.where(usable, weights.sum(), 1.0)
-        trajectory, score = member((trajectories, scores), jnp.where(sound, ranking.argmin(), 2))
+        winner = jnp.where(sound, ranking.argmin(), _FALLBACK)
+        trajectory, score = member((trajectories, scores), winner)
         mean = clamp(jnp.tensordot(weights, controls, 1), *problem.bounds())
-        mean = jnp.where(usable & (ranking.argmin() != 2), mean, trajectory.controls)
+        mean = jnp.where(usable & (ranking.argmin() != _FALLBACK), mean, trajectory.controls)
         spread = self._reshaped(run.spread, weights[_RESERVED:], draws)
         growth = jnp.exp(_RESIZE * weights[_RESERVED:] @ np.log(sizes / sizes[len(sizes) * 2 // 3]))
         spread = jnp.minimum(spread * growth, 1.0)
 
-        old = member(scores, jnp.int32(0))
+        old = member(scores, jnp.int32(_BEST))
         violation, earlier = (
             lagrangian.violation(x.values, problem.equalities) for x in (score, old)
         )

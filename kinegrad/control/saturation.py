@@ -77,10 +77,7 @@ def solve_in_stages(
         start = Guess(found.trajectory, found.gains, fallback, stage == 1, origin, memory)
         return jnp.where(again & ~spoilt, stage + 1, _LAST_STAGE + 1), start, found, own_lead
 
-    unsolved, score = jnp.int32(Status.MAX_ITERATIONS), problem.score(guess.trajectory)
-    nothing = Solution(
-        guess.trajectory, guess.gains, score, unsolved, jnp.int32(0), history.blank(), guess.memory
-    )
+    nothing = Solution.unsolved(guess, problem.score(guess.trajectory))
     # A warm start has the middle stage only.
     first = (jnp.int32(~cold), guess, nothing, jnp.zeros(()))
     _, _, solution, last_lead = while_loop(lambda carry: carry[0] <= _LAST_STAGE, run_stage, first)

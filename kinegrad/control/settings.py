@@ -12,13 +12,11 @@ from kinegrad.control import defaults, planning
 from kinegrad.control.clocks import seconds
 from kinegrad.control.constraint_terms import as_constraints
 from kinegrad.control.ilqr import ILQR
-from kinegrad.control.options import Solver
 from kinegrad.control.receding import Task
 from kinegrad.control.shooting import Shooting
 from kinegrad.control.terms import as_cost
 from kinegrad.control.user_dynamics import as_dynamics
 from kinegrad.dynamics.simulation import check_system
-from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 
@@ -35,6 +33,15 @@ class Budget(NamedTuple):
     seconds: float | None
 
 
+def _default_iterations(solver: Any, time_budget: float | None) -> Any:
+    """A solver's own default suits one plan from scratch, and is far too long for each call."""
+    if solver is not None and solver.max_iterations != type(solver).max_iterations:
+        return solver.max_iterations
+    if time_budget is not None:
+        return _UNLIMITED
+    return _GRADIENT_ITERATIONS if isinstance(solver, Shooting) else _ITERATIONS
+
+
 def budget(solver: Any, max_iterations: Any, first_iterations: Any, time_budget: Any) -> Budget:
     if time_budget is not None:
         time_budget = seconds("time_budget", time_budget)
@@ -43,10 +50,7 @@ def budget(solver: Any, max_iterations: Any, first_iterations: Any, time_budget:
                 f"time_budget must be a positive number of seconds, not {time_budget}."
             )
     if max_iterations is None:
-        # A solver's default suits one plan from scratch, and is far too long for each call.
-        chosen = solver is not None and solver.max_iterations != type(solver).max_iterations
-        usual = _GRADIENT_ITERATIONS if isinstance(solver, Shooting) else _ITERATIONS
-        max_iterations = solver.max_iterations if chosen else _UNLIMITED if time_budget else usual
+        max_iterations = _default_iterations(solver, time_budget)
     if first_iterations is not None:
         first_iterations = checks.positive_integer("first_iterations", first_iterations)
     most = checks.positive_integer("max_iterations", max_iterations)
@@ -60,7 +64,7 @@ def task(
     if not sys.nu:
         raise ArgumentError("This model has no actuators to control. Add some to its file.")
     solver = ILQR() if solver is None else solver
-    checks.check_type("solver", solver, Solver, "mpc.ILQR(), Shooting(), MPPI() or CEM()")
+    planning.check_solver(solver)
     latency = seconds("latency", latency)
     if not 0 <= latency < math.inf:
         raise ArgumentError(f"latency must be at least 0 seconds, not {latency}.")
@@ -88,10 +92,8 @@ def changed(task: Task, changes: dict[str, Any]) -> Task:
             f"sys has (nq, nv, na, nu) = {sizes[0]}, but this controller's model has {sizes[1]}. "
             "Build a new Controller for it."
         )
-    if "goal" in changes and "cost" in changes:
-        raise ArgumentError("cost replaces the goal. Drop goal, or add costs.state(goal) to cost.")
+    planning.check_goal(changes.get("goal"), changes.get("cost"))
     if "goal" in changes:
-        checks.check_type("goal", changes["goal"], State, "sys.state(...)")
         options.pop("cost", None)
     if "cost" in changes:
         options.pop("goal", None)

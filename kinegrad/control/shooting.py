@@ -64,12 +64,11 @@ class Shooting(Solver):
             unfinished = run.best.status == Status.MAX_ITERATIONS
             return unfinished & (run.best.iterations < self.max_iterations)
 
-        zero, unset = jnp.int32(0), method.restart(jnp.sum, x)
-        start = _Run(first, x, jnp.asarray(jnp.inf, x.dtype), unset, jnp.array(True), *[zero] * 3)
+        unset = method.restart(jnp.sum, x)  # for its shape only: the first iteration restarts
+        merit, zero = jnp.asarray(jnp.inf, x.dtype), jnp.int32(0)
+        start = _Run(first, x, merit, unset, jnp.array(True), zero, zero, zero)
         found: Solution = while_loop(going, lambda r: self._iterate(spline, method, r), start).best
-        violation = lagrangian.violation(found.score.values, problem.equalities)
-        violated = violation > self.constraint_tolerance
-        return found._replace(status=lagrangian.verdict(found.status, found.memory.duals, violated))
+        return lagrangian.with_verdict(found, problem.equalities, self.constraint_tolerance)
 
     def _start(self, problem: Problem, guess: Guess) -> Solution:
         def tried(controls: Array) -> tuple[Trajectory, Score]:
@@ -135,10 +134,9 @@ class Shooting(Solver):
             first=first,
             settled=settled,
         )
-        hopeless = (duals.stuck >= lagrangian.PATIENCE) & (run.updates + 1 >= lagrangian.PATIENCE)
         after = run._replace(
             best=best._replace(
-                status=jnp.where(hopeless, jnp.int32(Status.INFEASIBLE), best.status),
+                status=lagrangian.after_update(best.status, duals, run.updates + 1),
                 memory=best.memory._replace(duals=duals),
             ),
             merit=jnp.full_like(run.merit, jnp.inf),
