@@ -40,7 +40,7 @@ class Worker:
         self._running, self._arrived = (job, self._pool.submit(work)), math.nan
 
     def collect(self, now: float) -> tuple[Job, Result, bool] | None:
-        """The job and its result once that is ready and due, and if it is over a knot late."""
+        """The job and its result once that is ready and due, and whether it is a knot late."""
         if self._running is None or not self._running[1].done():
             return None
         job, future = self._running

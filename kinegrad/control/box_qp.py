@@ -41,7 +41,8 @@ def box_qp(hessian: Array, gradient: Array, low: Array, high: Array) -> tuple[Ar
         return x, (free & ~blocked) | released, (length < 1) | released.any(), count + 1
 
     def going(carry: Any) -> Any:
-        return carry[2] & (carry[3] < 4 * len(gradient) + 8)
+        _, _, unfinished, count = carry
+        return unfinished & (count < 4 * len(gradient) + 8)
 
     zero = jnp.zeros_like(gradient)
     x, free, _, _ = while_loop(going, iterate, (zero, ~pressed(zero), True, jnp.int32(0)))

@@ -32,6 +32,7 @@ def with_closures_as_leaves(owners: T, *args: Any) -> T:
 
             return Partial(call)
 
+        # Only a call of the owner shows the arguments with which to trace each of its functions.
         if lift_tracers(jax.make_jaxpr(_apply)(owner, *args))[1]:
             spies = [watched(k, x) if is_function(x) else x for k, x in found.items()]
             jax.eval_shape(jax.tree.unflatten(tree, spies), *args)

@@ -50,7 +50,9 @@ class Constraint:
 
 
 def as_constraints(given: Any) -> tuple[Constraint, ...]:
-    listed = () if given is None else given if isinstance(given, list | tuple) else (given,)
+    if given is None:
+        return ()
+    listed = given if isinstance(given, list | tuple) else (given,)
     for item in listed:
         source = "constraints.inequality(fn, params) or constraints.equality(fn, params)"
         checks.check_type("each of constraints", item, Constraint, source)

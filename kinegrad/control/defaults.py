@@ -37,8 +37,8 @@ def default_goal(sys: System) -> State:
     """The keyframe called "goal", else the first keyframe, else `qpos0`; at rest."""
     check_system(sys)
     names = sys.names("keyframe")
-    keyframe = names.index("goal") if "goal" in names else 0 if names else None
-    return sys.state(keyframe, qvel=np.zeros(sys.nv))
+    first = 0 if names else None
+    return sys.state("goal" if "goal" in names else first, qvel=np.zeros(sys.nv))
 
 
 def default_substeps(sys: System) -> int:

@@ -51,6 +51,7 @@ def _solve_tangent(run: Run, primals: Any, tangents: Any) -> tuple[Solution, Any
     problem = dataclasses.replace(problem, physics=physics)
     pushed, sound = _push(problem, moving[0], found, solver)
 
+    # What has no trusted derivative gets NaN, but only if some input moves.
     seen = _nan_unless_zero(jnp.concatenate([jnp.ravel(t) for t in jax.tree.leaves(moving)])).sum()
 
     def spoiled(condition: Any, x: Array, tangent: Any = 0.0) -> Any:
@@ -91,6 +92,7 @@ _same: Callable[[Any], Array] = kernel(lambda x: x, jvp=_refuse_tangent)
 
 
 def _differentiable_once(tree: Any) -> Any:
+    """`tree`, plus a zero that depends on all of it and raises if it is differentiated."""
     leaves, nesting = jax.tree.flatten(tree)
     real = [k for k, x in enumerate(leaves) if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
     zero = _same(sum(jnp.sum(0 * jnp.nan_to_num(leaves[k])) for k in real))

@@ -36,9 +36,8 @@ def factor(jacobian: Array, hessian: Array, slopes: Array, free: Array, stiffnes
     def knot(curvature: Array, inputs: Any) -> Any:
         f, own, moves = inputs
         q, both = own + f @ curvature @ f.T, moves[:, None] & moves
-        inverse = (
-            cho_solve((jnp.linalg.cholesky(jnp.where(both, q[n:, n:], eye)), True), eye) * both
-        )
+        lower = jnp.linalg.cholesky(jnp.where(both, q[n:, n:], eye))
+        inverse = cho_solve((lower, True), eye) * both
         gain = -inverse @ q[n:, :n]
         # This form stays definite under a stiff penalty, where the shorter one cancels.
         closed = jnp.concatenate([jnp.eye(n), gain])

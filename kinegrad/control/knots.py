@@ -33,7 +33,8 @@ class Knots:
 
     @property
     def coordinates(self) -> tuple[str, ...]:
-        return ("qpos", "qvel", "act", *["ctrl"] * self.remembers_control)
+        own = ("qpos", "qvel", "act")
+        return (*own, "ctrl") if self.remembers_control else own
 
     def width(self, s: Structure) -> int:
         return int(2 * s.nv + s.na + s.nu * self.remembers_control)
@@ -50,6 +51,7 @@ class Knots:
 
 
 def at(start: State, knot: Motion, **changes: Array) -> State:
+    """The whole state at a knot, which holds only the fields that move."""
     return dataclasses.replace(start, **(knot | changes))
 
 

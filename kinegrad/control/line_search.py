@@ -40,7 +40,10 @@ def roll_out_guess(problem: Problem, guess: Guess, duals: Duals) -> Trial:
     states, controls, _ = guess.trajectory
     no_gaps = jnp.zeros_like(guess.gains[:, 0])
     policy = Policy(states, controls, guess.fallback - controls, guess.gains, no_gaps)
-    moves = Move(1.0 * (_LANE > 1), 1.0 * (_LANE == 1), 0.0 * _LANE, _LANE >= 0)
+    # Lane 0 takes the guess's controls, lane 1 adds their feedback, and the rest take the fallback.
+    moves = Move(
+        step=1.0 * (_LANE > 1), feedback=1.0 * (_LANE == 1), keep=0.0 * _LANE, loose=_LANE >= 0
+    )
     trials = _try(problem, policy, duals, moves)
     rival = jnp.where(guess.prefer_cheaper, trials.merit[2], jnp.inf)
     return member(trials, jnp.where(trials.merit[:2].min() < rival, trials.merit[:2].argmin(), 2))
@@ -73,7 +76,8 @@ def search(
         return pick(better, member(trials, priced.argmin()), best), tried + 1
 
     def going(carry: tuple[Trial, Array]) -> Any:
-        return (carry[0].step == 0) & (carry[1] < jnp.where(deep & ~closing, len(_STEPS), 1))
+        best, tried = carry
+        return (best.step == 0) & (tried < jnp.where(deep & ~closing, len(_STEPS), 1))
 
     trial: Trial = while_loop(going, attempt, (present, jnp.int32(0)))[0]
     return trial

@@ -55,7 +55,8 @@ def solid_geoms(s: Structure, body: int) -> np.ndarray:
 def _moving_bodies(s: Structure) -> list[int]:
     moving: list[int] = []
     for body in range(1, s.nbody):
-        moving += [body] * bool(body in s.jnt_bodyid or s.body_parentid[body] in moving)
+        if body in s.jnt_bodyid or s.body_parentid[body] in moving:
+            moving.append(body)
     return moving
 
 
@@ -79,7 +80,8 @@ class Clearance:
     frames: tuple[str, ...] | None
 
     def __call__(self, sys: System, state: State, params: Any) -> Array:
-        s, centers, distances = sys.structure, params[0].reshape(-1, 3), []
+        s, (centers, radii) = sys.structure, params
+        centers, distances = centers.reshape(-1, 3), []
         bodies = _moving_bodies(s) if self.frames is None else []
         for name in self.frames or ():
             if name in sys.names("body") and name not in sys.names("site"):
@@ -90,5 +92,5 @@ class Clearance:
             distances += _body_distances(sys, state, body, centers)
         if not distances:
             raise ArgumentError("No body of this model moves. Name sites or bodies with of=.")
-        depths: Array = params[1] - jnp.stack(distances)
+        depths: Array = radii - jnp.stack(distances)
         return depths

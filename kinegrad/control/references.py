@@ -101,11 +101,12 @@ def target(name: str, value: Any, *shapes: tuple[int, ...]) -> Any:
     value = value if moves else finite(name, value)
     shape = value.values.shape[1:] if moves else value.shape
     if shapes and shape not in shapes:
-        each = " at each time" * moves
+        each = " at each time" if moves else ""
         raise ArgumentError(f"{name} has shape {shape}{each}, but needs {shapes[0]}.")
     return value
 
 
 def now(target: Any, time: Array, blend: Blend = _linear) -> Array:
+    """The value of a target at this time, whether or not it moves."""
     value: Array = target.blended(time, blend) if isinstance(target, Reference) else target
     return value

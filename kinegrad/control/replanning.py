@@ -71,12 +71,16 @@ def _opened(sys: System, rest: Bundle[Task]) -> Task:
 
 @stored_jit
 def _begin(sys: System, rest: Bundle[Task], state: State) -> Any:
-    return (*map(bundle, receding.begin(_opened(sys, rest), state)),)
+    plan, sent = receding.begin(_opened(sys, rest), state)
+    return bundle(plan), bundle(sent)
 
 
 @stored_jit
 def _replan(sys: Any, rest: Any, plan: Any, sent: Any, state: State, numbers: Any) -> Any:
-    """`done` iterations on this same measurement have led to `plan`."""
+    """numbers: a `Moment`, the iterations to run and those `done`, and the lead if there is one.
+
+    `done` iterations on this same measurement have led to `plan`.
+    """
     task, plan, moment = _opened(sys, rest), plan.open(), Moment(*numbers[:3])
     iterations, done = numbers[3:5].astype(jnp.int32)
     ctrl, sent, found = receding.replan(
@@ -114,8 +118,9 @@ def follow(job: Job) -> tuple[Array, Bundle[Sent], bool]:
 
 def solve(job: Job, pace: Pace) -> Result:
     """Replan. If that fails, the result holds the old plan and the control that it gives."""
-    began, lead = wall.perf_counter(), [] if job.lead is None else [job.lead]
-    (task, sys, rest), results = job.loaded, list[Result]()
+    began, (task, sys, rest) = wall.perf_counter(), job.loaded
+    lead = [] if job.lead is None else [job.lead]
+    results: list[Result] = []
     start = job.clock.now + task.latency + sum(lead)
 
     def run(iterations: int, done: int) -> tuple[int, bool]:

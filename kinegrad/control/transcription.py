@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -132,14 +133,14 @@ class RobotProblem:
             cost = self.final_cost if final else self.running_cost
             if len(shift):
                 cost += self.constraints.penalty(shift, duals.penalty, used, final)
-            names = Coordinates((*self.knots.coordinates, *[CONTROL] * (not final)))
+            of_state = self.knots.coordinates
+            names = Coordinates(of_state if final else (*of_state, CONTROL))
             return Quadratic(*expansion.expand(cost, self.sys, at(self.start, knot), ctrl, names))
 
         knots, controls, last = trajectory
+        along_path = jax.vmap(functools.partial(expanded, False))
         return (
-            jax.vmap(lambda *row: expanded(False, *row))(
-                knots, controls, shifts[:-1], applies[:-1]
-            ),
+            along_path(knots, controls, shifts[:-1], applies[:-1]),
             expanded(True, last, last["ctrl"], shifts[-1], applies[-1]),
         )
 
@@ -162,6 +163,7 @@ class RobotProblem:
 
         listed = later(trajectory)
         after = jax.vmap(moved)(listed, changes[1:, :n])
+        # This adds zero, but lets every knot's time move with the start's.
         after["time"] += self.start.time - jax.lax.stop_gradient(self.start.time)
         controls = trajectory.controls + changes[:-1, n : n + s.nu]
         knots, _, final = from_start(self.start, after["ctrl"], after)

@@ -57,7 +57,8 @@ class Dynamics:
     def __call__(self, sys: System, state: State, ctrl: ArrayLike) -> State:
         """One step, as the planner takes it."""
         ctrl = checks.as_floats("ctrl", ctrl, (sys.nu,))
-        found = self.fn(sys, state, ctrl, *[self.params] * self.takes_params)
+        extra = (self.params,) if self.takes_params else ()
+        found = self.fn(sys, state, ctrl, *extra)
         if not isinstance(found, State):
             raise ArgumentError(
                 f"dynamics must return a State, not {type(found).__name__}. "
@@ -82,11 +83,13 @@ class UserPhysics:
     step: Dynamics
 
     def reads_last_control(self, sys: System, state: State) -> bool:
-        """Raises if the dynamics change a field that plans hold fixed."""
+        """Whether the dynamics read `state.ctrl`. Raises if they change a field held fixed."""
 
         def inputs(*names: str) -> set[str]:
-            def fields(*args: Any) -> Any:
-                return motion_of(args[0](*args[1:]), names)
+            """The state's fields that these depend on, and "other" for any other input."""
+
+            def fields(step: Dynamics, *args: Any) -> Any:
+                return motion_of(step(*args), names)
 
             step, system, read, ctrl = reads(fields, self.step, sys, state, state.ctrl)
             others = ctrl or any(jax.tree.leaves((step, system)))

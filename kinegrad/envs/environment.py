@@ -103,7 +103,8 @@ class Env:
 
     def __repr__(self) -> str:
         sizes = f"observation_size={self.observation_size}, action_size={self.action_size}"
-        return f"Env({f'{self.name!r}, ' if self.name else ''}{sizes}, dt={self.dt:g})"
+        name = f"{self.name!r}, " if self.name else ""
+        return f"Env({name}{sizes}, dt={self.dt:g})"
 
     def replace(self, **changes: Any) -> Env:
         """A copy with these arguments changed. It compiles anew, and is differentiable in `sys`."""
@@ -146,8 +147,18 @@ class Env:
         sound = jnp.isfinite(obs.sum() + reward + shaped) & (state.flags & Flag.DIVERGED.value == 0)
         terminated, obs = ends | ~sound, jnp.where(sound, obs, s.obs)
         truncated = (s.steps + 1 >= recipe.episode_length) & ~terminated
-        outcome = (obs, jnp.where(sound, reward, 0.0), terminated, truncated, ~sound, obs)
-        after = EnvState(*outcome, state, task, s.steps + 1, s.parameters, s.key)
+        after = dataclasses.replace(
+            s,
+            obs=obs,
+            reward=jnp.where(sound, reward, 0.0),
+            terminated=terminated,
+            truncated=truncated,
+            diverged=~sound,
+            final_obs=obs,
+            state=state,
+            task=task,
+            steps=s.steps + 1,
+        )
         return after, jnp.where(sound, shaped, 0.0)
 
     def restart(self, s: EnvState) -> EnvState:

@@ -67,9 +67,11 @@ class GymnasiumVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         num_envs: int,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     ) -> None:
-        if autoreset_mode not in (modes := [*AutoresetMode, *(m.value for m in AutoresetMode)]):
-            raise checks.unknown_name("autoreset_mode", autoreset_mode, map(str, modes[3:]))
-        self._mode = AutoresetMode(autoreset_mode)
+        try:
+            self._mode = AutoresetMode(autoreset_mode)
+        except ValueError:
+            known = [mode.value for mode in AutoresetMode]
+            raise checks.unknown_name("autoreset_mode", autoreset_mode, known) from None
         self.metadata = {"autoreset_mode": self._mode}
         self.env = as_env(env).replace(auto_reset=self._mode == AutoresetMode.SAME_STEP)
         self.num_envs = checks.positive_integer("num_envs", num_envs)
@@ -94,8 +96,9 @@ class GymnasiumVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
             raise ArgumentError(f"There are {len(seed)} seeds for {self.num_envs} environments.")
         super().reset(seed=seed[0] if listed else seed)
         seeds = _seeds(self.np_random, self.num_envs)
-        for k, own in enumerate(seed) if listed else ():
-            seeds[k] = seeds[k] if own is None else _seeds(np.random.default_rng(own))
+        for k, own in enumerate(seed if listed else ()):
+            if own is not None:
+                seeds[k] = _seeds(np.random.default_rng(own))
         s: EnvState = self._reset(seeds)
         if (mask := (options or {}).get("reset_mask")) is not None:
             mask = checks.as_array("reset_mask", mask)
@@ -114,6 +117,7 @@ class GymnasiumVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
         info = {"diverged": np.array(s.diverged), "_diverged": np.ones(self.num_envs, bool)}
         if self._mode == AutoresetMode.SAME_STEP and (done := terminated | truncated).any():
             info |= {"final_obs": np.full(self.num_envs, None), "_final_obs": done}
+            final_obs = np.array(s.final_obs)
             for k in np.flatnonzero(done):
-                info["final_obs"][k] = np.array(s.final_obs)[k]
+                info["final_obs"][k] = final_obs[k]
         return np.array(s.obs), np.array(s.reward, float), terminated, truncated, info

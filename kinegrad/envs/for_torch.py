@@ -67,6 +67,8 @@ class _Call:
 
 
 class _Crossing(torch.autograd.Function):
+    """Autograd passes flat tensors only, so the results' structure leaves in the list `nesting`."""
+
     @staticmethod
     def forward(ctx: Any, call: _Call, nesting: list[Any], *leaves: Any) -> Any:
         ctx.call, ctx.arrays = call, [*map(_array_of, leaves)]

@@ -15,6 +15,7 @@ from kinegrad.dynamics import queries
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
+from kinegrad.dynamics.topology import Joint
 from kinegrad.envs.environment import Env
 from kinegrad.envs.records import Transition
 from kinegrad.envs.shaping import attitude, squares, start_near
@@ -23,7 +24,6 @@ from kinegrad.errors import ArgumentError
 _PERIOD = 0.02  # [s], between actions
 _COMMANDS = np.array([[-0.5, -0.3, -0.8], [1.0, 0.3, 0.8]])  # forward, left [m/s]; turn [rad/s]
 _KEYFRAME, _FREQUENCY, _LIFT = "home", 2.0, 0.06
-_FREE, _HINGE = 0, 3  # mjtJoint
 # In units of each motor's limit: of an action, per radian from the pose, and per rad/s.
 _AUTHORITY, _STIFFNESS, _DAMPING = 0.5, 0.6, 0.012
 
@@ -51,7 +51,7 @@ def walking(
 
 def _driven_dofs(sys: System) -> np.ndarray:
     joints, s = sys.actuator_trnid[:, 0], sys.structure
-    legged = sys.nq > 7 and s.jnt_type[0] == _FREE and np.all(s.jnt_type[1:] == _HINGE)
+    legged = sys.nq > 7 and s.jnt_type[0] == Joint.FREE and np.all(s.jnt_type[1:] == Joint.HINGE)
     motors = not (s.actuator_trntype.any() or s.actuator_biastype.any() or sys.na)
     if not (legged and motors and s.actuator_ctrllimited.all()):
         raise ArgumentError(

@@ -89,9 +89,8 @@ def choose(condition: Array, yes: T, no: T) -> T:
     """Between two batches, for each environment."""
 
     def pick(a: Array, b: Array) -> Array:
-        return jnp.where(
-            condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b
-        )
+        trailing = (1,) * (a.ndim - condition.ndim)
+        return jnp.where(condition.reshape(condition.shape + trailing), a, b)
 
     chosen: T = jax.tree.map(pick, yes, no)
     return chosen

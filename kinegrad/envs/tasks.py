@@ -53,9 +53,8 @@ def arm() -> Options:
     def reset(sys: System, key: Array) -> tuple[State, Array]:
         first, second = jax.random.split(key)
         low, high = np.array([[0.3, -0.3, 0.3], [0.6, 0.3, 0.7]])
-        return start_near(sys, first, "home", 0.2), jax.random.uniform(
-            second, (3,), float, low, high
-        )
+        target = jax.random.uniform(second, (3,), float, low, high)
+        return start_near(sys, first, "home", 0.2), target
 
     def miss(sys: System, t: Transition) -> Array:
         return jnp.asarray(queries.site_position(sys, t.state, "tool") - t.task)

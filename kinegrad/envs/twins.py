@@ -42,11 +42,12 @@ def _start(noise: float, normal: bool = False, task: Any = None) -> Callable[[Sy
     def reset(sys: System, key: Array) -> tuple[State, Any]:
         first, second = jax.random.split(key)
         qpos = sys.qpos0 + jax.random.uniform(first, (sys.nq,), minval=-noise, maxval=noise)
-        unit = jax.random.uniform(second, (sys.nv,), minval=-1)
-        state = sys.state(
-            qpos=qpos, qvel=noise * (jax.random.normal(second, (sys.nv,)) if normal else unit)
-        )
-        return state, task and task(sys, state)
+        if normal:
+            unit = jax.random.normal(second, (sys.nv,))
+        else:
+            unit = jax.random.uniform(second, (sys.nv,), minval=-1)
+        state = sys.state(qpos=qpos, qvel=noise * unit)
+        return state, None if task is None else task(sys, state)
 
     return reset
 

@@ -80,6 +80,7 @@ def seed_of(key: Any) -> Any:
 
 
 def _strong(name: str, value: Any) -> Array:
+    """An array without a weak type, which would change in a step and cause a second trace."""
     array = jnp.asarray(checks.as_array(name, value))
     return array.astype(array.dtype)
 

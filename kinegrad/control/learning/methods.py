@@ -31,9 +31,10 @@ def _widths(name: str, value: Any) -> tuple[int, ...]:
 
 
 def _softening(name: str, value: Any) -> Any:
-    if value is not False:
-        checks.check_type(name, value, Softening, "kinegrad.Softening(...), or False")
-    return value and dataclasses.replace(value, derivatives_only=True)
+    if value is False:
+        return False
+    checks.check_type(name, value, Softening, "kinegrad.Softening(...), or False")
+    return dataclasses.replace(value, derivatives_only=True)
 
 
 # Each option's default, and its check.

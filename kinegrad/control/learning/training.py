@@ -68,7 +68,8 @@ def train(
         store = Checkpoints(folder, identity(trainer, seed))
         saved = store.load(jax.eval_shape(trainer.start, key))
     state, history = saved or (jax.jit(trainer.start)(key), [])
-    mesh.check_agreement(done := int(state[0].updates))
+    done = int(state[0].updates)
+    mesh.check_agreement(done)
     state, update = mesh.put(state), mesh.compile(trainer.update)
 
     batch = trainer.settings["num_envs"] * trainer.settings["horizon"]
@@ -77,14 +78,16 @@ def train(
         while done < trainer.updates:
             began, count = time.perf_counter(), min(interval, trainer.updates - done)
             state, tally = _run_updates(update, state, count)
-            done, last, seconds = done + count, history[-1] if history else {}, time.perf_counter()
-            history.append(reports.summarize(tally, count, count * batch, seconds - began, last))
+            seconds, last = time.perf_counter() - began, history[-1] if history else {}
+            done += count
+            history.append(reports.summarize(tally, count, count * batch, seconds, last))
             if store:
                 whole = mesh.get(state)
                 if mesh.leads:
                     store.save(whole, history)
             show(history[-1])
-            if callback and callback(dict(history[-1])) is True:
+            answer = callback(dict(history[-1])) if callback else None
+            if answer is True or answer is np.True_:  # what `file.write` returns must not stop it
                 break
 
     run = Run(_policy(env, trainer, mesh.get(state[0])), history)

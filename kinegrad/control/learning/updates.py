@@ -82,7 +82,7 @@ class Trainer:
         short = max(env.episode_length // _SHORTER, self.settings["horizon"])
         skipped = jnp.int32(practises * max(env.episode_length - short, 0))
         envs = envs.replace(steps=jnp.maximum(head_starts, skipped))
-        return learner, Fleet(envs, keys, jnp.zeros(count), 0 * skipped, skipped)
+        return learner, Fleet(envs, keys, jnp.zeros(count), jnp.zeros_like(skipped), skipped)
 
     def update(self, learner: Learner, fleet: Fleet) -> tuple[Learner, Fleet, Array]:
         settings, normalize = self.settings, learner.normalizer.normalize
@@ -101,8 +101,10 @@ class Trainer:
 
         # Drawing a start at every step would cost more than some physics. So one is drawn for each
         # window, and an environment that ends twice within it starts from there twice.
-        starts = fleet.envs, jax.vmap(self.env.restart)(fleet.envs).replace(steps=fleet.skipped)
-        slopes, (envs, window) = windows.explore(self.env, settings, act, value, *starts, noise)
+        fresh = jax.vmap(self.env.restart)(fleet.envs).replace(steps=fleet.skipped)
+        slopes, (envs, window) = windows.explore(
+            self.env, settings, act, value, fleet.envs, fresh, noise
+        )
         x = normalize(window.obs)
         gradient, size, dropped = self._gradient(params, x, window, slopes, noise, fading)
         actor = descent.descend(learner.actor, gradient, left * settings["learning_rate"])
@@ -146,7 +148,8 @@ class Trainer:
         sizes = adjoints.norms(each)
         sound = jnp.isfinite(sizes)
         # In units of the typical size, or one large gradient would stall Adam for a long time.
-        kept = -adjoints.shares(sizes, self.settings["gradient_clip"]) / (size := typical(sizes))
+        size = typical(sizes)
+        kept = -adjoints.shares(sizes, self.settings["gradient_clip"]) / size
         each = choose(sound, adjoints.scaled(kept, each), jax.tree.map(jnp.zeros_like, each))
         return total(each, 0), size, total(~sound)
 

@@ -62,17 +62,20 @@ def explore(
     act, value: of a batch of observations. noise (steps, environments, actions) joins the actions.
     fresh: where each environment goes when its episode ends.
     """
+    # At the last step, as at the end of an episode, the critic's slope is all that there is.
     traces = settings.get("trace", 1.0) * (np.arange(len(noise))[::-1] > 0)
 
     def step(s: EnvState, inputs: tuple[Array, Array]) -> tuple[EnvState, Window]:
-        raw = act(s.obs) + inputs[0]
+        jitter, trace = inputs
+        raw = act(s.obs) + jitter
         action = squash(raw.astype(s.obs.dtype), *env.action_bounds)
         after, shaped = jax.vmap(env.advance)(s, action)
-        trace = jnp.where(after.done, 0.0, inputs[1])
+        trace = jnp.where(after.done, 0.0, trace)
         after, valued = _gated(settings, after, trace, env.recipe.update is not None)
-        outcome = (after.reward, shaped, after.terminated, after.done, valued, shaped)
-        following = choose(after.done, fresh, after).replace(final_obs=fresh.final_obs)
-        return following.replace(reward=fresh.reward), Window(s.obs, raw, *outcome)
+        outcome = (after.reward, shaped, after.terminated, after.done, valued)
+        row = Window(s.obs, raw, *outcome, value=shaped)  # a stand-in, until the critic sees all
+        following = choose(after.done, fresh, after)
+        return following.replace(final_obs=fresh.final_obs, reward=fresh.reward), row
 
     def objective(noise: Array) -> tuple[Array, Any]:
         end, window = jax.lax.scan(step, start, (noise, traces))
