@@ -1,4 +1,9 @@
-"""Cost terms for `mpc.plan` and `mpc.Controller`. Add them with `+`. See docs/costs.md."""
+"""Cost terms for `mpc.plan` and `mpc.Controller`. Add them with `+`. See docs/costs.md.
+
+Each function describes a residual r, and its term is ½·weight·r², summed over the entries. A weight
+is a scalar, or has one entry for each of r. A frame is the name of a site, else a body, else a
+geom. A `target` that is an array may also be a `reference`, which moves with time.
+"""
 
 from kinegrad.control.cost_library import (
     control_rate,

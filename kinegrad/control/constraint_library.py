@@ -33,7 +33,10 @@ def inequality(fn: Callable[..., Any], params: Any = None, *, final: bool = Fals
 
     params: any pytree of arrays. It is traced, so new values cause no recompile; a new `fn` does.
         Without it, `fn` may take just (sys, state, ctrl), or (sys, state).
-    final: whether it applies only to the last state.
+    final: whether it applies only to the last state. Then `fn` must ignore `ctrl`, and may take
+        (sys, state, params).
+
+    One that ignores `ctrl` skips the first knot, which is given, and holds at the last state too.
     """
     return _own(fn, params, False, final)
 
@@ -125,7 +128,7 @@ def joint_bounds(
     """The positions [m, rad] of the named joints, or of all hinges and slides, stay in bounds.
 
     low, high: scalars, or one for each joint; infinite for no bound. By default, the model's range.
-    margin: how far to keep inside them.
+    margin: how far [m, rad] to keep inside them; a scalar, or one for each joint.
     """
     ends = [None if x is None else _numbers(k, x) for k, x in (("low", low), ("high", high))]
     if all(x is not None and not is_tracer(x) for x in ends):
@@ -162,6 +165,7 @@ def speed_bounds(limit: ArrayLike, *, joints: Names = None) -> Constraint:
 def clearance(center: ArrayLike, radius: ArrayLike, *, of: Names = None) -> Constraint:
     """The robot stays outside spheres at `center` (3,) or (k, 3), of `radius` () or (k,) [m].
 
+    The centres are in the world. An ellipsoid or a mesh counts as its bounding box.
     of: the names of sites, which count as points, or of bodies, which count with their geoms.
         By default, every body that moves.
     """
@@ -194,7 +198,8 @@ def _goal_error(sys: System, state: State, params: Any) -> Array:
 def goal(state: State, *, tolerance: ArrayLike | None = None) -> Constraint:
     """The plan ends at the position and velocity of `state`. Hinge angles are not wrapped.
 
-    tolerance: a scalar or (2 nv,), infinite for what is free. It makes this an inequality.
+    tolerance: a scalar or (2 nv,), of position [m, rad] and then velocity [m/s, rad/s], as in
+        `kinegrad.linearize`; infinite for what is free. It makes this an inequality.
     """
     checks.check_type("goal", state, State, "sys.state(...)")
     checks.check_finite("goal.qpos", state.qpos)
@@ -214,7 +219,7 @@ class _ReachError:
 def reach(frame: str, target: ArrayLike, *, tolerance: ArrayLike | None = None) -> Constraint:
     """The plan ends with the named site, or else body, at `target` (3,) [m] in the world.
 
-    tolerance: a scalar, or (3,) for x, y and z. It makes this an inequality.
+    tolerance [m]: a scalar, or (3,) for x, y and z. It makes this an inequality.
     """
     point = checks.as_floats("target", target)
     checks.check_shape("target", point, (3,), "reach")

@@ -26,7 +26,8 @@ from kinegrad.errors import ArgumentError, UnsupportedError
 class Constraint:
     """A function `constraint(sys, state, ctrl)` to a vector that must be zero, or at most zero.
 
-    Without `ctrl`, the control is `state.ctrl`.
+    Without `ctrl` (nu,), the control is `state.ctrl`. The functions of `constraints` build one.
+    It is an immutable pytree, so new `params` cause no recompile.
     """
 
     name: str = field(metadata={"static": True})

@@ -30,10 +30,10 @@ class Controller:
     `horizon`, `substeps`, `solver` and all `options` (`goal`, `cost`, `final_cost`,
     `constraints`, `dynamics`) are those of `mpc.plan`.
 
-    max_iterations: the solver's budget in each call. By default what `solver` was given, or
-        else 2 (10 for `Shooting`).
+    max_iterations: the solver's budget in each call. By default that of `solver`, if it is not
+        that solver's own default; else unlimited under a `time_budget`; else 2 (10 for `Shooting`).
     time_budget: the budget in seconds on the wall. At least one iteration runs.
-    first_iterations: a budget of its own for the first plan of an episode.
+    first_iterations: a budget of its own for the first plan of an episode, with no time limit.
     latency: the delay [s] from a measurement until the control returned for it acts. The
         controller predicts the plant over that time, under the controls still on their way.
     background: replan in a thread, while calls return the latest plan's feedback law at once.
@@ -162,6 +162,7 @@ class Controller:
     def step(self, memory: Memory, state: State, **changes: Any) -> tuple[Array, Memory]:
         """A call as a pure function, for `jit`, `scan` and `vmap`: the control and the next memory.
 
+        The control is (nu,). The memory has the `plan`, `plan_age` and `status` of a controller.
         The clock is `state.time`, and `changes` apply to this call only.
         """
         if self._background or self._budget.seconds is not None:

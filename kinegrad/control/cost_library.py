@@ -156,7 +156,8 @@ def posture(
 ) -> Cost:
     """Joint positions [rad, m] less `target`: a state, a `qpos`, or these joints' part of one.
 
-    joints: by default, all but those of a floating base.
+    joints: by default, all but those of a floating base. A target with nq entries is always a
+        whole `qpos`, in the model's order.
     weight: a scalar, or one for each degree of freedom of those joints.
     """
     pose = references.target("target", target.qpos if isinstance(target, State) else target)
@@ -167,7 +168,10 @@ def posture(
 def joint_velocity(
     weight: Weight = 1.0, *, target: Target = 0.0, joints: Sequence[str] | None = None
 ) -> Cost:
-    """Joint speeds [rad/s, m/s] less `target`. `joints` and `weight` are those of `posture`."""
+    """Joint speeds [rad/s, m/s] less `target`. `joints` and `weight` are those of `posture`.
+
+    target: a scalar, or one for each degree of freedom of those joints.
+    """
     error = _JointError(None if joints is None else names("joints", joints), of_velocity=True)
     return squares("joint_velocity", weight, error, references.target("target", target))
 
@@ -177,7 +181,7 @@ def _control_error(sys: System, state: State, ctrl: Array, reference: Any) -> Ar
 
 
 def effort(weight: Weight = 1.0, *, reference: Target = 0.0) -> Cost:
-    """The control less `reference`. Both arguments are scalars or (nu,).
+    """The control less `reference`, in the actuators' units. Each argument is a scalar or (nu,).
 
     A position servo's control is a setpoint, so give servos a `reference`, such as the home pose.
     """

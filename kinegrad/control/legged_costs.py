@@ -39,8 +39,9 @@ class _CentreError:
 
 
 def center_of_mass(target: Target, weight: Weight = 1.0, *, body: str | int = 0) -> Cost:
-    """The centre of mass [m] less `target` (3,): of the model, or of `body` and all below it.
+    """The centre of mass [m] less `target` (3,), in the world.
 
+    body: counts with all below it. By default, the whole model.
     weight: a scalar, or (3,) for x, y and z.
     """
     point = references.target("target", target, (3,))
@@ -50,7 +51,7 @@ def center_of_mass(target: Target, weight: Weight = 1.0, *, body: str | int = 0)
 def center_of_mass_velocity(
     target: Target = (0, 0, 0), weight: Weight = 1.0, *, body: str | int = 0
 ) -> Cost:
-    """The velocity [m/s] of `center_of_mass`, less `target` (3,)."""
+    """The velocity [m/s] of `center_of_mass`, less `target` (3,), in world axes."""
     rate = references.target("target", target, (3,))
     return squares("center_of_mass_velocity", weight, _CentreError(body, of_velocity=True), rate)
 
@@ -122,8 +123,10 @@ def gait(
     phases: when each foot lifts off, as a share of the cycle that starts at time 0. To trot, give
         diagonal feet the same phase, and the two pairs 0 and 0.5.
     frequency: cycles per second. duty: the share of a cycle for which a foot stands.
-    ground: the frame's z when its foot stands. lift: the top of the half sine that it swings along.
-    All but `frequency` and `phases` may be a scalar, or hold one number for each foot.
+    ground [m]: the frame's z in the world when its foot stands.
+    lift [m]: the top, above that, of the half sine that it swings along.
+
+    `frequency` is a scalar, and `phases` has one number for each foot. The others may be either.
     """
     feet = names("feet", feet)
     each = (), (len(feet),)

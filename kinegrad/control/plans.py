@@ -28,8 +28,9 @@ class Plan:
 
     controls (horizon, nu): each is held for `dt` seconds, which is `substeps` physics steps.
     states: the horizon + 1 states that they lead to, starting with the given one.
-    gains (horizon, nu, 2 nv + na): the change in control per tangent change in state. If the cost
-    reads `state.ctrl`, nu more columns follow for that. Only `ILQR` gives any but zeros.
+    gains (horizon, nu, 2 nv + na): the change in control per tangent change in state. If a cost,
+        a constraint or the dynamics read `state.ctrl`, nu more columns follow for that. Only
+        `ILQR` gives any but zeros.
     cost (): the sum of the cost over the knots, plus the final cost.
     status (): an int32 to compare with `Status`. iterations (): how many the solver ran.
     violation (): the most by which a constraint is violated, or 0.

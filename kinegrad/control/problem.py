@@ -16,13 +16,19 @@ from kinegrad.control import history
 
 
 class Status(IntEnum):
-    """Why a solver stopped. Whatever the reason, its controls are finite and within limits."""
+    """Why a solver stopped. Whatever the reason, its controls are finite and within limits.
+
+    CONVERGED: it has met its tolerances. MAX_ITERATIONS: its budget ran out first.
+    INFEASIBLE: the constraints are violated, and no nearby plan violates them less.
+    NON_FINITE: the start, the motion, the cost or a derivative is a NaN or an infinity.
+    STALLED: no step lowers the cost although its slope says one should, as at a kink.
+    """
 
     CONVERGED = 0
     MAX_ITERATIONS = 1
-    INFEASIBLE = 2  # the constraints are violated, and no nearby plan violates them less
-    NON_FINITE = 3  # the start, the motion, the cost or a derivative is a NaN or an infinity
-    STALLED = 4  # no step lowers the cost although its slope says one should, as at a kink
+    INFEASIBLE = 2
+    NON_FINITE = 3
+    STALLED = 4
 
 
 class Trajectory(NamedTuple):

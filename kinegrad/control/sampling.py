@@ -187,7 +187,7 @@ class _Sampler(Solver):
 class MPPI(_Sampler):
     """Model-predictive path integral control. It returns the best controls that it has tried.
 
-    samples: rollouts in each iteration.
+    max_iterations: the most batches of samples. samples: rollouts in each, at least 8.
     noise: the standard deviation of the largest samples, a scalar or (nu,), in the controls' units.
         Others are up to 30 times smaller. By default it is scaled to the model.
     points, degree: those of the spline that shapes the noise. Degree 0 holds each point.

@@ -41,6 +41,7 @@ class Shooting(Solver):
 
     optimizer: any from optax, or None for jaxopt's bounded L-BFGS. It sees the spline's points in
         units of a large change of each control, so `optax.adam(0.05)` suits most models.
+    max_iterations: the most steps of the optimiser.
     points, degree: those of the spline. With as many points as knots, every control is free.
     tolerance: converged after 10 iterations that each change the cost by less than this fraction.
     constraint_tolerance: the most by which a converged plan violates a constraint, in its units.

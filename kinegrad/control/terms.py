@@ -23,7 +23,7 @@ from kinegrad.errors import ArgumentError
 class Cost:
     """A function `cost(sys, state, ctrl)` to a scalar. Costs add, and scale by a number.
 
-    Without `ctrl`, as in a final cost, the control is `state.ctrl`.
+    Without `ctrl` (nu,), as in a final cost, the control is `state.ctrl`.
     """
 
     __array_ufunc__ = None  # so that NumPy leaves `number * cost` to the cost

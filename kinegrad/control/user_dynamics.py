@@ -55,7 +55,7 @@ class Dynamics:
         return dynamics
 
     def __call__(self, sys: System, state: State, ctrl: ArrayLike) -> State:
-        """One step, as the planner takes it."""
+        """One step under `ctrl` (nu,), as the planner takes it."""
         ctrl = checks.as_floats("ctrl", ctrl, (sys.nu,))
         extra = (self.params,) if self.takes_params else ()
         found = self.fn(sys, state, ctrl, *extra)

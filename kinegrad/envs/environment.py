@@ -76,8 +76,8 @@ class Env:
         `action_bounds` scale to the control range. Actions are clipped to their bounds first.
     action_size, action_bounds: by default `sys.nu`, and (-1, 1).
     randomize: draws parameters for each episode. A dictionary from fields of the system to a range
-        of factors, one for each element, or to functions of (key, value). Or a function of
-        (sys, key) that returns `sys.replace(...)`.
+        of factors, drawn for each row of the field, or to functions of (key, value). Or a function
+        of (sys, key) that returns `sys.replace(...)`.
     auto_reset: whether the step that ends an episode also starts the next.
     training: this task's defaults for `steps` and for the options of `apg.SHAC`.
     name: kept in policy files.
@@ -107,7 +107,10 @@ class Env:
         return f"Env({name}{sizes}, dt={self.dt:g})"
 
     def replace(self, **changes: Any) -> Env:
-        """A copy with these arguments changed. It compiles anew, and is differentiable in `sys`."""
+        """A copy with these arguments changed. It compiles anew, and is differentiable in `sys`.
+
+        A new `reward` leaves `shaped_reward` in place. To train on it, give `shaped_reward=None`.
+        """
         return Env(**(vars(self.recipe) | changes))
 
     def reset(self, key: Any) -> EnvState:
@@ -126,16 +129,16 @@ class Env:
         return self._with(s.parameters)
 
     def observation(self, state: State, task: Any = None) -> Array:
-        """What `observe` gives as at a reset, for a state that is measured on another plant."""
+        """(observation_size,): what `observe` gives at a reset, for a state of another plant."""
         state = checked(self.sys.structure, state)
         return self._observe(self.sys, self._standing(state, task, np.zeros(2, np.uint32)))
 
     def ctrl(self, state: State, action: ArrayLike) -> Array:
-        """The control (nu,) that `action` stands for in this state."""
+        """The control (nu,) that `action` (action_size,) stands for in this state."""
         return self._ctrl(self.sys, state, self._action(action))
 
     def advance(self, s: EnvState, action: Array) -> tuple[EnvState, Array]:
-        """A step with no reset, and its shaped reward. Unlike `step`, it is not jitted."""
+        """A `step` with no reset, and its shaped reward (). It is neither jitted nor checked."""
         sys, recipe, before = self.system(s), self.recipe, checked(self.sys.structure, s.state)
         driven = dataclasses.replace(before, ctrl=self._ctrl(sys, before, action))
         state, evaluated, contacts = holding.hold(sys, driven, self.substeps)

@@ -35,7 +35,11 @@ def _started(s: EnvState | None) -> EnvState:
 
 
 class GymnasiumEnv(gymnasium.Env[np.ndarray, np.ndarray]):
-    """env: an `Env`, or a task's name. `env_state` holds the present `EnvState`."""
+    """An `Env`, or a named task, as one of Gymnasium's. It never resets by itself.
+
+    Observations are (observation_size,) in JAX's precision, and actions are (action_size,).
+    `info["diverged"]` tells if a step was not finite. `env_state` holds the present `EnvState`.
+    """
 
     def __init__(self, env: Env | str) -> None:
         self.env = as_env(env).replace(auto_reset=False)
@@ -58,6 +62,8 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, np.ndarray]):
 class GymnasiumVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     """`num_envs` copies of an `Env` or a named task, stepped together across SIMD lanes.
 
+    Observations are (num_envs, observation_size), and actions (num_envs, action_size). Rewards,
+    flags and `info["diverged"]` are (num_envs,). `env_state` holds the present `EnvState`.
     autoreset_mode: Gymnasium's. Under `SAME_STEP`, `info["final_obs"]` holds the last observations.
     """
 

@@ -128,7 +128,7 @@ class TorchEnv:
         return found
 
     def step(self, s: EnvState, action: Any) -> EnvState:
-        """action (..., action_size), with the batch's axes."""
+        """`Env.step` on tensors. action: (..., action_size), with the batch's leading axes."""
         checks.check_type("The first argument of step", s, EnvState, "reset")
         action = action if torch.is_tensor(action) else checks.as_floats("action", action)
         found: EnvState = self._step(s, action)

@@ -23,6 +23,8 @@ _ENDINGS = ("done", "terminated", "truncated")
 class TorchRLEnv(EnvBase):  # type: ignore[misc]
     """An `Env`, or a named task, in a batch of any shape. Observations and rewards are float32.
 
+    "observation" is (*batch_size, observation_size) and "action" is (*batch_size, action_size).
+    "reward", "done", "terminated" and "truncated" are (*batch_size, 1).
     The graph lasts until a reset of the whole batch, or until `detach`.
     """
 

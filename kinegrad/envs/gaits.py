@@ -40,11 +40,13 @@ def walking(
 ) -> Env:
     """Follow a random command: forward and left [m/s] and turning [rad/s]. That is the `task`.
 
+    The first two are in the base's axes, and turning is about its z axis.
     sys: one free joint, then hinges that each have a torque motor with a control range.
-    feet: sites, bodies or geoms. phases: the share of a cycle at which each lifts off.
+    feet: sites, bodies or geoms. phases: for each, the share of a cycle at which it lifts off.
     keyframe: a standing pose. frequency [Hz], lift [m]: of the steps. changes: arguments of `Env`.
 
     An action, at 50 Hz, is a torque on top of a spring to the pose. The reward is 1 at the command.
+    Training climbs a `shaped_reward`, so give a new `reward` together with `shaped_reward=None`.
     """
     return Env(**walking_options(sys, feet, phases, keyframe, frequency, lift) | changes)
 

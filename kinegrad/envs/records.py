@@ -56,7 +56,7 @@ class EnvState:
     reward, terminated, truncated, diverged (): of the step that led here. An episode is terminated
         by the task's rule or by diverging, and otherwise truncated by its length.
     obs (observation_size,), state, task, steps (): after an automatic reset, of the new episode.
-    final_obs: the observation that the step led to, before any reset.
+    final_obs (observation_size,): the observation that the step led to, before any reset.
     parameters: the fields of the system that were drawn for this episode.
     key (2,): the seed of this episode.
     """

@@ -21,7 +21,11 @@ from kinegrad.errors import ArgumentError
 
 
 class Evaluation(NamedTuple):
-    """returns, lengths (episodes,): the summed reward, and the steps. states: the first episode."""
+    """The result of `evaluate`.
+
+    returns, lengths (episodes,): each episode's summed reward, without shaping, and its steps.
+    states: the lengths[0] + 1 states of the first episode, from its start.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -31,7 +35,10 @@ class Evaluation(NamedTuple):
 def evaluate(
     env: Env, policy: Callable[[Array], Any], episodes: int = 10, *, seed: int = 0
 ) -> Evaluation:
-    """Run `policy`, any JAX function of one observation, for whole episodes of `env`."""
+    """Run `policy` for whole episodes of `env`, without noise.
+
+    policy: any JAX function from an observation (observation_size,) to an action (action_size,).
+    """
     checks.check_type("env", env, Env, "envs.create(name) or envs.Env(...)")
     if not callable(policy):
         raise ArgumentError("policy must be a function, such as run.policy or load_policy(path).")

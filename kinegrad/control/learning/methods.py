@@ -76,7 +76,7 @@ class Method:
         The weight is relative to the typical gradient of an action, and falls with the noise.
     adjoint_clip: at each step backwards, an environment's adjoint is cut to this multiple of the
         typical one. gradient_clip: likewise, its gradient of the weights. False turns either off.
-    softening: the contact model for derivatives only, or False for the system's own.
+    softening: the contact model for derivatives only, or False. A system's own takes precedence.
     """
 
     num_envs: int | None = None

@@ -43,7 +43,8 @@ def train(
 ) -> Run:
     """Train a policy on the gradients of the physics. The same arguments give the same weights.
 
-    steps: of all environments together, rounded down to whole updates. By default, the task's.
+    steps: of all environments together, rounded down to whole updates. By default, the task's,
+        or else a million.
     method: `SHAC()`, the default, or `BPTT()`.
     network: a flax module, or anything with `init(key, obs)` and `apply(params, obs)`, from one
         normalised observation to one action before it is squashed.
@@ -51,7 +52,8 @@ def train(
     callback: gets a dictionary of metrics at each report, of which there are at least 50, or one
         for each update. If it returns True, training stops.
     progress: whether to show a bar on a terminal.
-    devices: those that share the environments. By default, all of every process.
+    devices: those that share the environments. By default, all of every process; a lone process
+        takes as many as divide `num_envs`.
     """
     checks.check_type("env", env, Env, "envs.create(name) or envs.Env(...)")
     method = SHAC() if method is None else method
