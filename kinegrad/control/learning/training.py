@@ -89,7 +89,7 @@ def train(
                     store.save(whole, history)
             show(history[-1])
             answer = callback(dict(history[-1])) if callback else None
-            if answer is True or answer is np.True_:  # what `file.write` returns must not stop it
+            if answer is True or answer is np.True_:  # not any truthy value, as from `file.write`
                 break
 
     run = Run(_policy(env, trainer, mesh.get(state[0])), history)
