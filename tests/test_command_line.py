@@ -100,6 +100,9 @@ def test_ctrl_c_while_compiling_ends_with_one_line(tmp_path, monkeypatch):
         ("demo --plot nowhere/a.png", "there is no folder 'nowhere'"),
         ("demo --replay nowhere/a.html", "there is no folder 'nowhere'"),
         ("demo --plot a.txt", "End its name in .png"),
+        ("demo --plot a.png --replay a.png", "would be overwritten. Give another --replay"),
+        ("eval a.policy --replay a.policy", "would be overwritten. Give another --replay"),
+        ("identify arm a.csv --window 0", "--window must be above 0"),
     ],
 )
 def test_bad_input_gives_one_line_and_a_failing_exit(words, message, capsys):
@@ -107,3 +110,17 @@ def test_bad_input_gives_one_line_and_a_failing_exit(words, message, capsys):
     error = capsys.readouterr().err
     assert message in error
     assert error.count("\n") == 1
+
+
+def test_an_error_in_the_users_task_gives_its_line(tmp_path, capsys):
+    (file := tmp_path / "task.py").write_text("def env():\n    return missing\n")
+    assert main(["train", f"{file}:env"]) == 1
+    assert "task.py', line 2: NameError" in capsys.readouterr().err
+
+
+def test_a_log_without_a_header_is_read_by_column_numbers(tmp_path, capsys):
+    (log := tmp_path / "run.csv").write_text("0,1,2\n0.1,1,2\n0.2,1,2\n")
+    assert main(["identify", "pendulum", str(log), "--time", "0", "--qpos", "1", "2"]) == 1
+    printed, error = capsys.readouterr()
+    assert "fitting 3 samples" in printed
+    assert "qpos has 2 columns, but the model needs 1" in error and "NAME=COLUMN" in error

@@ -14,9 +14,16 @@ from kinegrad.dynamics.loading import read_model
 
 
 def add_commands(commands: Any) -> None:
-    check = commands.add_parser("check", help="compare steps and gradients with MuJoCo's")
+    check = commands.add_parser(
+        "check",
+        help="compare steps and gradients with MuJoCo's",
+        description="Compare steps and gradients with MuJoCo's, at the states that it visits under "
+        "random controls. The exit status is 1 if they differ, or if the model is refused.",
+    )
     models.add_arguments(check)
-    check.add_argument("--states", type=int, default=200, help="how many to compare; default: 200")
+    check.add_argument(
+        "--states", type=int, default=200, metavar="N", help="how many to compare; default: 200"
+    )
     check.set_defaults(run=_check)
 
 

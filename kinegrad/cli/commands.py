@@ -27,9 +27,13 @@ _STYLE: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("kinegrad", description="Differentiable physics and control.")
+    parser = argparse.ArgumentParser(
+        "kinegrad",
+        description="Differentiable physics and control.",
+        epilog="kinegrad COMMAND --help lists that command's flags.",
+    )
     parser.add_argument("--version", action="version", version=metadata.version("kinegrad"))
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for module in (planning, checking, learning, identification, doctor):
         module.add_commands(commands)
     for command in commands.choices.values():

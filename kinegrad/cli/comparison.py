@@ -168,5 +168,11 @@ def compare(m: Any, collisions: str, count: int) -> Report:
     sys, some = load(m, collisions=collisions), usable[:: max(1, count // _GRADIENT_STATES)]
     with _oracle(m, collisions) as m:
         gradient_error = _gradient_error(sys, m, some, np.random.default_rng(1))
-    left_out = len(usable) - len(errors), count - len(usable)
-    return Report(len(errors), in_contact, *left_out, np.max(errors, initial=0), gradient_error)
+    return Report(
+        states=len(errors),
+        in_contact=in_contact,
+        general=len(usable) - len(errors),
+        overflowed=count - len(usable),
+        step_error=np.max(errors, initial=0),
+        gradient_error=gradient_error,
+    )

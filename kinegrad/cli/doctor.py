@@ -17,7 +17,10 @@ _PACKAGES = ("kinegrad", "jax", "jaxlib", "llvmlite", "mujoco", "numpy")
 
 def add_commands(commands: Any) -> None:
     doctor = commands.add_parser(
-        "doctor", help="show versions, devices, the back end and the cache"
+        "doctor",
+        help="show versions, devices, the back end and the cache",
+        description="Show the versions, the devices, the CPU back end and the kernel cache. If "
+        "native kernels or the cache are not in use, say why.",
     )
     doctor.set_defaults(run=_examine)
 
@@ -25,9 +28,9 @@ def add_commands(commands: Any) -> None:
 def _examine(_: argparse.Namespace, console: Console) -> dict[str, Any]:
     versions = {"python": platform.python_version()} | {p: metadata.version(p) for p in _PACKAGES}
     devices = [f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.devices()]
-    reason, lanes, shown = lowering.why_not_native(), None, "xla"
+    reason = lowering.why_not_native()
     if reason:
-        shown += f", because {reason}"
+        lanes, shown = None, f"xla, because {reason}"
     else:
         host = machine.host()
         lanes = {"float64": host.lanes(8), "float32": host.lanes(4)}

@@ -8,11 +8,11 @@ from typing import Any
 
 from rich.console import Console
 
-from kinegrad import archives
-from kinegrad.cli import models
+from kinegrad import checks
+from kinegrad.cli import models, outputs
 from kinegrad.dynamics.loading import load
 from kinegrad.errors import ArgumentError
-from kinegrad.estimators.unknowns import ARM_PARAMS
+from kinegrad.estimators import unknowns
 
 _SIGNALS = {
     "qpos": "positions",
@@ -24,90 +24,130 @@ _SIGNALS = {
 
 
 def add_commands(commands: Any) -> None:
-    command = commands.add_parser("identify", help="fit a model's parameters to logs")
+    command = commands.add_parser(
+        "identify",
+        help="fit a model's parameters to logs",
+        description="Fit a model's parameters to logs. Print them with their standard errors, and "
+        "save the fitted model and a report.",
+    )
     command.set_defaults(run=_identify)
     models.add_arguments(command)
     command.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="CSV, TSV or NPZ")
     columns = command.add_argument_group(
         "columns",
-        "Give them in the model's order, or as NAME=COLUMN[,COLUMN...] for a joint, actuator or "
-        "sensor. By default they are qpos0, qpos1, ..., qvel0, ..., ctrl0, and so on.",
+        "A column is a header, or a number from 0. Give them in the model's order, or as "
+        "NAME=COLUMN[,COLUMN...] for a joint, actuator or sensor. By default they are qpos0, "
+        "qpos1, ..., qvel0, ..., ctrl0, and so on.",
     )
-    columns.add_argument("--time", default="time", metavar="COLUMN", help="default: time")
+    columns.add_argument(
+        "--time", type=_column, default="time", metavar="COLUMN", help="default: time"
+    )
     for signal, meaning in _SIGNALS.items():
         columns.add_argument(f"--{signal}", nargs="+", metavar="COLUMN", help=meaning)
-    columns.add_argument("--time-unit", help="such as ms; default: the header's, or seconds")
-    columns.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="if it is unclear")
+    columns.add_argument(
+        "--time-unit", metavar="UNIT", help="such as ms; default: the header's, or seconds"
+    )
+    columns.add_argument(
+        "--decimal",
+        choices=(".", ","),
+        metavar="MARK",
+        help="a point or a comma, if the file leaves it open",
+    )
     command.add_argument(
         "--params",
         nargs="+",
-        default=ARM_PARAMS,
+        default=unknowns.ARM_PARAMS,
         metavar="FIELD[:NAME,...]",
-        help="fields, inertia[:BODY,...], bias:SIGNAL or delay; default: " + " ".join(ARM_PARAMS),
+        help="fields, inertia[:BODY,...], bias:SIGNAL or delay; default: "
+        + " ".join(unknowns.ARM_PARAMS),
     )
-    command.add_argument("--validate", nargs="+", type=Path, metavar="LOG", help="held-out logs")
-    command.add_argument("--window", type=float, default=0.5, help="seconds; default: 0.5")
     command.add_argument(
-        "--loss", choices=("squared", "huber", "cauchy"), default="squared", help="default: squared"
+        "--validate", nargs="+", type=Path, default=[], metavar="LOG", help="held-out logs"
     )
-    for flag, name in (("--output", "identified.xml"), ("--report", "identified.html")):
-        command.add_argument(flag, type=Path, default=Path(name), help=f"default: {name}")
+    command.add_argument(
+        "--window",
+        type=float,
+        default=0.5,
+        metavar="SECONDS",
+        help="the longest stretch that is simulated from one start; default: 0.5",
+    )
+    command.add_argument(
+        "--loss",
+        choices=("squared", "huber", "cauchy"),
+        default="squared",
+        help="the last two discount outliers; default: squared",
+    )
+    command.add_argument(
+        "--output",
+        type=Path,
+        default=Path("identified.xml"),
+        metavar="MJCF",
+        help="the fitted model; default: %(default)s",
+    )
+    command.add_argument(
+        "--report",
+        type=Path,
+        default=Path("identified.html"),
+        metavar="HTML",
+        help="the tables and plots; default: %(default)s",
+    )
+
+
+def _column(word: str) -> str | int:
+    return int(word) if word.isdecimal() else word
 
 
 def _columns(words: list[str] | None) -> Any:
-    if not words or not any("=" in word for word in words):
-        return words
+    """What `read_log` takes for one signal."""
+    if not words:
+        return None
+    if not any("=" in word for word in words):
+        return [_column(word) for word in words]
     if not all("=" in word for word in words):
         raise ArgumentError(f"Give all of {' '.join(words)} as NAME=COLUMN, or none.")
-    return {word.partition("=")[0]: word.partition("=")[2].split(",") for word in words}
+    pairs = (word.split("=", 1) for word in words)
+    return {name: [_column(word) for word in listed.split(",")] for name, listed in pairs}
+
+
+def _unknown(word: str) -> str | unknowns.Unknown:
+    field, _, listed = word.partition(":")
+    names = listed.split(",") if listed else []
+    if field == "bias":
+        return unknowns.bias(listed)
+    if field == "inertia":
+        return unknowns.inertia(*names)
+    return unknowns.param(field, names) if names else field
 
 
 def _identify(args: argparse.Namespace, console: Console) -> dict[str, Any]:
     from kinegrad import sysid  # SciPy is slow to import
-
-    def unknown(word: str) -> Any:
-        field, _, listed = word.partition(":")
-        names = listed.split(",") if listed else []
-        if field == "bias":
-            return sysid.bias(listed)
-        if field == "inertia":
-            return sysid.inertia(*names)
-        return sysid.param(field, names) if names else field
 
     def show(metrics: dict[str, Any]) -> None:
         name, error = max(metrics["rms"].items(), key=lambda item: item[1])
         progress = f"iteration {metrics['iteration']:<3}  windows of {metrics['window']:<6.3g} s"
         console.print(f"  {progress}  largest error {error:.3g} in {name}")
 
+    checks.above_zero("--window", args.window)
     sys = load(args.model, **models.load_options(args))
-    given = {
-        Path(args.model).resolve(),
-        *(path.resolve() for path in [*args.logs, *(args.validate or ())]),
-    }
-    for path, example in ((args.output, "model.xml"), (args.report, "fit.html")):
-        archives.check_destination(path, example)
-        if path.resolve() in given:
-            raise ArgumentError(
-                f"'{path}' would be overwritten. Give another --output or --report."
-            )
-        given.add(path.resolve())
+    inputs = [args.model, *args.logs, *args.validate]
+    outputs.check({"--output": args.output, "--report": args.report}, inputs, "model.xml")
     options = {name: _columns(getattr(args, name)) for name in _SIGNALS}
     options |= {name: getattr(args, name) for name in ("time", "time_unit", "decimal")}
-    logs, held_out = (
-        [sysid.read_log(path, **options) for path in paths or ()]
-        for paths in (args.logs, args.validate)
-    )
+    logs = [sysid.read_log(path, **options) for path in args.logs]
+    held_out = [sysid.read_log(path, **options) for path in args.validate]
 
-    console.print(
-        f"{Path(args.model).name}: compiling, then fitting {sum(map(len, logs)):,} samples"
-    )
-    params = [unknown(word) for word in args.params]
+    samples = sum(map(len, logs))
+    console.print(f"{Path(args.model).name}: compiling, then fitting {samples:,} samples")
+    params = [_unknown(word) for word in args.params]
     fit = sysid.fit(sys, logs, params, window=args.window, loss=args.loss, callback=show)
     console.print(str(fit))
-    results: dict[str, Any] = {
-        name: getattr(fit, name) for name in ("values", "std", "undetermined")
+    results = {
+        "values": fit.values,
+        "std": fit.std,
+        "undetermined": fit.undetermined,
+        "status": fit.status.name,
+        "passed": fit.status != sysid.Status.NON_FINITE,
     }
-    results |= {"status": fit.status.name, "passed": fit.status != sysid.Status.NON_FINITE}
     if not results["passed"]:
         return results
     fit.save_model(args.output)
@@ -116,7 +156,7 @@ def _identify(args: argparse.Namespace, console: Console) -> dict[str, Any]:
         console.print(f"Held out: {checked}")
     console.print(f"Saved {args.output} and {fit.report(args.report, checked)}")
     return results | {
-        "held_out": checked and checked.rms,
+        "held_out": checked.rms if checked else None,
         "output": args.output,
         "report": args.report,
     }

@@ -3,49 +3,74 @@
 from __future__ import annotations
 
 import argparse
-import math
+import contextlib
 import runpy
+import traceback
 from pathlib import Path
 from typing import Any
 
 import jax
 from rich.console import Console
 
-from kinegrad import archives, envs
+from kinegrad import checks, envs
+from kinegrad.cli import outputs
 from kinegrad.errors import ArgumentError
 from kinegrad.view import playback
 
-_LINES = 10  # of progress, where there is no terminal to draw a bar on
+_REPORTS_PER_LINE = 5  # of progress, where there is no terminal to draw a bar on
 
 
 def add_commands(commands: Any) -> None:
     task = f"FILE.py:NAME, for an Env or a function that makes one; or {', '.join(envs.names())}"
-    train = commands.add_parser("train", help="train a policy on analytic gradients")
-    train.add_argument("task", help=task)
-    train.add_argument("--steps", type=_count, help="such as 2e6; default: the task's")
-    train.add_argument("--method", choices=("shac", "bptt"), default="shac", help="default: shac")
+    train = commands.add_parser(
+        "train",
+        help="train a policy on analytic gradients",
+        description="Train a policy on analytic gradients, save it and its learning curve, and "
+        "score it.",
+    )
+    train.add_argument("task", metavar="TASK", help=task)
+    train.add_argument(
+        "--steps",
+        type=_count,
+        metavar="N",
+        help="of all environments together, such as 2e6; default: the task's",
+    )
+    train.add_argument(
+        "--method",
+        choices=("shac", "bptt"),
+        default="shac",
+        help="bptt has no critic, and suits short, smooth tasks; default: shac",
+    )
     train.add_argument("--output", type=Path, metavar="POLICY", help="default: TASK.policy")
-    train.add_argument("--plot", type=Path, help="the learning curve; default: TASK.png")
+    train.add_argument(
+        "--plot", type=Path, metavar="IMAGE", help="the learning curve; default: TASK.png"
+    )
     train.add_argument("--checkpoint-dir", type=Path, metavar="FOLDER", help="save and resume here")
-    train.add_argument("--float64", action="store_true", help="float32 is about twice as fast")
-    score = commands.add_parser("eval", help="score a policy on whole episodes")
-    score.add_argument("policy", type=Path, help="a file from kinegrad train, or policy.save")
-    score.add_argument("--task", help=f"default: the policy's own. {task}")
-    score.add_argument("--episodes", type=int, default=10, help="default: 10")
+    train.add_argument(
+        "--float64", action="store_true", help="default: float32, which is about twice as fast"
+    )
+    score = commands.add_parser(
+        "eval",
+        help="score a policy on whole episodes",
+        description="Run a policy for whole episodes, without noise, and print its returns.",
+    )
+    score.add_argument(
+        "policy", type=Path, metavar="POLICY", help="a file from kinegrad train, or policy.save"
+    )
+    score.add_argument("--task", help=f"{task}; default: the policy's own")
+    score.add_argument("--episodes", type=int, default=10, metavar="N", help="default: 10")
     score.add_argument("--replay", type=Path, metavar="HTML", help="save the first episode in 3D")
     for command in (train, score):
-        command.add_argument("--seed", type=int, default=0, help="default: 0")
+        command.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
     train.set_defaults(run=_train)
     score.set_defaults(run=_evaluate)
 
 
 def _count(text: str) -> int:
-    if not 1 <= (value := float(text)) < math.inf or not value.is_integer():
-        raise ValueError(text)
-    return int(value)
-
-
-_count.__name__ = "whole number"  # as argparse's error calls it
+    with contextlib.suppress(ValueError):
+        if (value := float(text)) >= 1 and value.is_integer():
+            return int(value)
+    raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not '{text}'")
 
 
 def _task(name: str) -> envs.Env:
@@ -56,8 +81,13 @@ def _task(name: str) -> envs.Env:
         return envs.create(name)
     if not Path(file).is_file():
         raise ArgumentError(f"There is no file '{file}'.")
-    found = runpy.run_path(file).get(variable)
-    found = found() if callable(found) else found
+    try:
+        found = runpy.run_path(file).get(variable)
+        found = found() if callable(found) else found
+    except Exception as error:  # the user's code may raise anything
+        lines = [x.lineno for x in traceback.extract_tb(error.__traceback__) if x.filename == file]
+        where = f"'{file}', line {lines[-1]}" if lines else f"'{file}'"
+        raise ArgumentError(f"{where}: {type(error).__name__}: {error}") from error
     if not isinstance(found, envs.Env):
         raise ArgumentError(f"'{file}' has no Env called '{variable}', nor a function for one.")
     return found
@@ -69,13 +99,14 @@ def _train(args: argparse.Namespace, console: Console) -> dict[str, Any]:
 
     stem = args.task.rpartition(":")[2]
     output, plot = args.output or Path(f"{stem}.policy"), args.plot or Path(f"{stem}.png")
-    archives.check_destination(output, "run.policy")
     plots.check_destination(plot)
+    source = args.task.rpartition(":")[0]
+    outputs.check({"--output": output, "--plot": plot}, [source], "run.policy")
     reports: list[Any] = []
 
     def log(metrics: dict[str, float]) -> None:
         reports.append(metrics)
-        if not console.is_terminal and len(reports) % (50 // _LINES) == 0:
+        if not console.is_terminal and len(reports) % _REPORTS_PER_LINE == 0:
             console.print(
                 f"  {metrics['steps']:>11,} steps   reward {metrics['reward']:.3f} a step"
             )
@@ -101,8 +132,8 @@ def _train(args: argparse.Namespace, console: Console) -> dict[str, Any]:
 def _evaluate(args: argparse.Namespace, console: Console) -> dict[str, Any]:
     from kinegrad import apg
 
-    if args.replay:
-        archives.check_destination(args.replay, "run.html")
+    checks.positive_integer("--episodes", args.episodes)
+    outputs.check({"--replay": args.replay}, [args.policy])
     policy = apg.load_policy(args.policy)
     # A stored file never chooses code to run, so only the names of built-in tasks count.
     if args.task is None and policy.task not in envs.names():

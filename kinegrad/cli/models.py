@@ -15,17 +15,26 @@ _FLAGS = {
     r'collisions="world" or "none"': "--collisions world",
     r"\bfloating_base(=True|(?= applies))": "--floating-base",
     r"\bfloor(?= applies)": "--floor",
+    r"\bactuated(?= applies)": "--actuated",
     r"\bpackage_dirs\b": "--package-dir",
     r"\btime_unit\b=?": "--time-unit",
     r'decimal="\."|decimal=(?=\.$)': "--decimal",
+    r"(?<=some elements, give )a dictionary by name": "NAME=COLUMN",
 }
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "model", help=f"an MJCF or URDF file, or one of: {', '.join(builtin_models())}"
+        "model",
+        metavar="MODEL",
+        help=f"an MJCF or URDF file, or one of: {', '.join(builtin_models())}",
     )
-    command.add_argument("--collisions", choices=COLLISIONS, default="all", help="default: all")
+    command.add_argument(
+        "--collisions",
+        choices=COLLISIONS,
+        default="all",
+        help="world: no self-collision; default: all",
+    )
     urdf = command.add_argument_group("for a URDF")
     urdf.add_argument("--floating-base", action="store_true", help="give the base a free joint")
     urdf.add_argument("--floor", action="store_true", help="add a plane at z = 0")
@@ -33,7 +42,10 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "--package-dir", action="append", metavar="FOLDER", help="where meshes are; may be repeated"
     )
     urdf.add_argument(
-        "--actuated", nargs="+", metavar="JOINT", help="default: all that mimic no other joint"
+        "--actuated",
+        nargs="+",
+        metavar="JOINT",
+        help="the joints that get a motor; default: all that mimic no other",
     )
 
 

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from rich.console import Console
 
-from kinegrad import archives, checks, mpc
-from kinegrad.cli import closed_loop, models, trot
+from kinegrad import checks, mpc
+from kinegrad.cli import closed_loop, models, outputs, trot
 from kinegrad.cli.closed_loop import Task
 from kinegrad.control import defaults
 from kinegrad.dynamics import manifold, queries
@@ -30,24 +30,54 @@ _DEMO = (
 
 def add_commands(commands: Any) -> None:
     demo = commands.add_parser(
-        "demo", help="swing up a cart-pole, move an arm, and trot a quadruped"
+        "demo",
+        help="swing up a cart-pole, move an arm, and trot a quadruped",
+        description="Swing up a cart-pole, move an arm and trot a quadruped, all by MPC. Save a "
+        "plot of the first two, and a 3D replay of the trot.",
     )
-    plan = commands.add_parser("plan", help="drive a model to its goal in closed loop")
+    plan = commands.add_parser(
+        "plan",
+        help="drive a model to its goal in closed loop",
+        description="Drive a model to a keyframe or a point, replanning at every knot. Print the "
+        "cost, the planning time and the distance left, and save a plot.",
+    )
     models.add_arguments(plan)
-    plan.add_argument("--start", metavar="KEYFRAME", help="default: qpos0")
+    plan.add_argument("--start", metavar="KEYFRAME", help="where to start; default: qpos0")
     target = plan.add_mutually_exclusive_group()
-    target.add_argument("--goal", metavar="KEYFRAME", help='default: "goal", the first, or qpos0')
     target.add_argument(
-        "--reach", nargs=4, metavar=("NAME", "X", "Y", "Z"), help="move a site or body to a point"
+        "--goal", metavar="KEYFRAME", help='where to end; default: "goal", the first, or qpos0'
     )
-    plan.add_argument("--horizon", type=int, default=50, help="knots in each plan; default: 50")
-    plan.add_argument("--substeps", type=int, help="steps per knot; default: enough for 10 ms")
+    target.add_argument(
+        "--reach",
+        nargs=4,
+        metavar=("NAME", "X", "Y", "Z"),
+        help="move a site or body to a point in the world [m]",
+    )
+    plan.add_argument(
+        "--horizon", type=int, default=50, metavar="N", help="knots in each plan; default: 50"
+    )
+    plan.add_argument(
+        "--substeps", type=int, metavar="N", help="steps per knot; default: enough for 10 ms"
+    )
+    plan.add_argument("--seconds", type=float, help="time to simulate; default: 3 horizons")
+    demo.add_argument(
+        "--seconds", type=float, help="time to simulate each; default: 3 horizons, and 4 s of trot"
+    )
     for name, command in (("demo", demo), ("plan", plan)):
-        command.add_argument("--seconds", type=float, help="time to simulate; default: 3 horizons")
-        default = Path(f"kinegrad-{name}.png")
-        command.add_argument("--plot", type=Path, default=default, help=f"default: {default}")
-    page = Path("kinegrad-demo.html")
-    demo.add_argument("--replay", type=Path, default=page, help=f"of the trot; default: {page}")
+        command.add_argument(
+            "--plot",
+            type=Path,
+            default=Path(f"kinegrad-{name}.png"),
+            metavar="IMAGE",
+            help="the motion, as PNG, SVG or PDF; default: %(default)s",
+        )
+    demo.add_argument(
+        "--replay",
+        type=Path,
+        default=Path("kinegrad-demo.html"),
+        metavar="HTML",
+        help="the trot in 3D; default: %(default)s",
+    )
     plan.add_argument("--replay", type=Path, metavar="HTML", help="also save the motion in 3D")
 
     def run_demo(args: argparse.Namespace, console: Console) -> dict[str, Any]:
@@ -93,8 +123,8 @@ def _run(tasks: Sequence[Task], args: argparse.Namespace, console: Console) -> d
 
     seconds, plot = args.seconds, args.plot
     plots.check_destination(plot)
-    if args.replay:
-        archives.check_destination(args.replay, "run.html")
+    inputs = [args.model] if args.command == "plan" else []
+    outputs.check({"--plot": plot, "--replay": args.replay}, inputs)
     if seconds is not None and not 0 < seconds < math.inf:
         raise ArgumentError(f"--seconds must be a positive number, not {seconds}.")
     motions, figures = {}, {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ _POSITIVE = ("mass", "inertia", "friction", "size", "impratio", "solref")
 
 @dataclass
 class Entry:
+    """One number to estimate."""
+
     name: str
     target: str  # a field, "bias:" and a signal, "delay" or "inertia"
     places: np.ndarray  # in the flat field or the signal; for an inertia, its body
@@ -32,7 +34,12 @@ class Entry:
     low: float = -np.inf
     high: float = np.inf
     positive: bool = False  # it may near zero, but never reach it
-    prior: tuple[float, float] = field(default=(0.0, np.inf))
+    prior: tuple[float, float] = (0.0, np.inf)  # the mean and the deviation
+
+    @property
+    def of_log(self) -> bool:
+        """Whether it is a bias or the delay, which no field of the model holds."""
+        return self.target.startswith(("bias", "delay"))
 
 
 def of_unknown(sys: System, unknown: Unknown) -> list[Entry]:
@@ -55,11 +62,8 @@ def _rows(s: Structure, name: str, count: int) -> tuple[np.ndarray, list[str], s
         return signals.owners(s, "qpos"), signals.element_names(s, "joint"), "joint"
     if (kind := _KINDS.get(prefix, prefix)) not in s.names:
         return np.arange(count), [str(k) for k in range(count)], None
-    return (
-        s.dof_jntid if prefix == "dof" else np.arange(count),
-        signals.element_names(s, kind),
-        kind,
-    )
+    owners = s.dof_jntid if prefix == "dof" else np.arange(count)
+    return owners, signals.element_names(s, kind), kind
 
 
 def _number(name: str, value: Any, count: int) -> int:
@@ -74,7 +78,7 @@ def _of_field(sys: System, unknown: Unknown) -> list[Entry]:
         raise ArgumentError(f"{name} is an option, which cannot be estimated.")
     sys.replace(**{str(name): getattr(sys, name) if name in FIELDS else None})  # for its errors
     whole = np.asarray(getattr(sys, name), float)
-    table = whole.reshape(len(whole) if whole.ndim else 1, whole[:1].size if whole.ndim else 1)
+    table = whole.reshape((len(whole), whole[:1].size) if whole.ndim else (1, 1))
     places = np.arange(table.size).reshape(table.shape)
     owners, labels, kind = _rows(s, name, len(table))
     if unknown.elements is None:
@@ -96,9 +100,9 @@ def _of_field(sys: System, unknown: Unknown) -> list[Entry]:
     found = []
     for group in [chosen] if unknown.shared else [[k] for k in chosen]:
         for column in columns:
-            label = "+".join(labels[k] for k in group) + f",{column}" * (width > 1)
+            label = "+".join(labels[k] for k in group) + (f",{column}" if width > 1 else "")
             own = places[np.isin(owners, group), column]
-            entry = Entry(name + f"[{label}]" * bool(label), name, own, table.flat[own].mean())
+            entry = Entry(f"{name}[{label}]" if label else name, name, own, table.flat[own].mean())
             by_row = name.endswith(("pos", "quat", "axis")) or name in OPTIONS
             entry.size = np.abs(table if by_row else table[:, column]).max()
             if name in ("body_mass", "body_inertia"):
@@ -115,6 +119,7 @@ def _with_physical_bounds(entry: Entry, column: int) -> Entry:
         entry.low, entry.high = (0.0, np.inf) if entry.start >= 0 else (-np.inf, 0.0)
         entry.positive = entry.start > 0
     elif "solimp" in name:
+        # Column 2 is the width and 4 the power. The others are shares.
         entry.low, entry.high = {2: (1e-6, np.inf), 4: (1.0, np.inf)}.get(column, (1e-4, 0.9999))
     return entry
 

@@ -43,9 +43,9 @@ def labels(s: Structure, signal: str) -> list[str]:
     found = []
     for k, size, place in zip(own, sizes, places, strict=True):
         if signal == "sensors":
-            found.append(names[k] + f"[{place}]" * int(size > 1))
+            found.append(f"{names[k]}[{place}]" if size > 1 else names[k])
         else:
-            found.append(f"{signal}[{names[k]}{f',{place}' * int(size > 1)}]")
+            found.append(f"{signal}[{names[k]},{place}]" if size > 1 else f"{signal}[{names[k]}]")
     return found
 
 

@@ -8,44 +8,23 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from kinegrad import checks
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 from kinegrad.estimators import entries, inertias, signals
+from kinegrad.estimators.estimates import Estimates
 from kinegrad.estimators.inertias import Cone
 from kinegrad.estimators.unknowns import as_unknowns
 
 _TRIANGLE = np.array([np.diag(row) for row in 0.5 - np.eye(3)])  # second moments, from principal
 
 
-class Estimates(dict[str, float]):
-    """A number for each name, such as `dof_damping[elbow]` or `body_ipos[hand,2]`.
+class Space:
+    """The layout of `theta` (P,), which has a number for each entry.
 
-    A shorter name, such as `dof_damping` or `body_ipos[hand]`, gives all its numbers as an array.
+    A body's inertia takes ten places, a row of `bodies`. They hold its pseudo-inertia, which
+    `reported` turns into the mass, centre of mass and tensor that users see.
     """
 
-    def __init__(self, values: Any = (), wholes: dict[str, np.ndarray] | None = None) -> None:
-        super().__init__(values)
-        self._wholes = wholes or {}
-
-    def _members(self, name: Any) -> list[str]:
-        start = f"{name[:-1]}," if str(name).endswith("]") else f"{name}["
-        return [key for key in self if key.startswith(start)]
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or bool(self._members(name))
-
-    def __missing__(self, name: str) -> Any:
-        if name in self._wholes:
-            return self._wholes[name]
-        if not (members := self._members(name)):
-            raise KeyError(str(checks.unknown_name("parameter", name, self)))
-        values, rows = np.array([self[k] for k in members]), {k.rsplit(",")[0] for k in members}
-        tabular = not name.endswith("]") and len(rows) < len(values) and not len(values) % len(rows)
-        return values.reshape(len(rows), -1) if tabular else values
-
-
-class Space:
     def __init__(self, sys: System, params: Any) -> None:
         unknowns = as_unknowns(params)
         self.entries = found = [e for u in unknowns for e in entries.of_unknown(sys, u)]
@@ -61,7 +40,8 @@ class Space:
         self.prior_weight = np.where(self.targets == "inertia", 0.0, std**-2.0)
         self._wholes = [u.target for u in unknowns if u.kind == "param" and u.elements is None]
         plain = [t for t in dict.fromkeys(self.targets) if hasattr(sys, t)]
-        self.moved = tuple(dict.fromkeys([*plain, *inertias.FIELDS * bool(len(self.bodies))]))
+        inertial = inertias.FIELDS if len(self.bodies) else ()
+        self.moved = tuple(dict.fromkeys([*plain, *inertial]))  # the fields that theta sets
         self._check_overlap()
         self.cones = self._cones()
 
@@ -70,16 +50,16 @@ class Space:
 
     def _check_overlap(self) -> None:
         taken = {
-            (name, place): "its inertia"
+            (name, place)
             for body in (self.entries[k].places[0] for k in self.bodies[:, 0])
             for name, width in zip(inertias.FIELDS, (1, 3, 3, 4), strict=True)
             for place in range(body * width, (body + 1) * width)
         }
         for k, e in enumerate(self.entries):
-            keys = [(e.target, place) for place in e.places] * (e.target != "inertia")
-            if e.name in self.names[:k] or taken.keys() & keys:
+            keys = [] if e.target == "inertia" else [(e.target, place) for place in e.places]
+            if e.name in self.names[:k] or taken.intersection(keys):
                 raise ArgumentError(f"params has {e.name} twice. Give each parameter once.")
-            taken |= dict.fromkeys(keys, e.name)
+            taken.update(keys)
 
     def _cones(self) -> list[Cone]:
         priors = [self.entries[ten[0]].prior[1] for ten in self.bodies]

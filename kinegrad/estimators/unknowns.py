@@ -46,6 +46,7 @@ def param(
 ) -> Unknown:
     """A field that `sys.replace` takes, such as "dof_damping", starting from the model's value.
 
+    Values, bounds and priors have the field's own units.
     elements: names or numbers of its bodies, joints, geoms and so on. By default, all.
     columns: for a field with several numbers to an element, such as 0 for sliding friction.
     bounds: (low, high), each a number, one for each value, or None. By default, what is physical.
@@ -57,9 +58,11 @@ def param(
 
 
 def inertia(*bodies: Any, prior: float | None = None) -> Unknown:
-    """The mass, centre of mass and inertia tensor of each body. By default, of all that can move.
+    """The mass, centre of mass and inertia tensor of each body. By default, of all with a joint.
 
-    They stay those of a body that could exist.
+    They stay those of a body that could exist. The results are `body_mass[link]` [kg],
+    `body_ipos[link,0]` [m] in the body's frame, and `body_fullinertia[link,xy]` [kg m²], about the
+    centre of mass in the body's axes.
     prior: a relative standard deviation about the model's values, such as 0.2.
     """
     named = tuple(name for given in bodies for name in _several("bodies", given) or ())
@@ -74,16 +77,20 @@ def bias(
     bounds: tuple[Any, Any] | None = None,
     prior: Any = None,
 ) -> Unknown:
-    """A constant by which a logged signal exceeds the truth. The options are as for `param`.
+    """A constant by which a logged signal exceeds the truth, in that signal's unit.
 
     signal: "qpos", "qvel", "ctrl" or "torque", with joints or actuators as `elements`, or the name
-        of a sensor.
+        of a sensor. A quaternion has none.
+    bounds, prior: as for `param`. A bias starts at zero.
     """
     return Unknown("bias", signal, _several("elements", elements), None, bounds, prior)
 
 
 def delay(*, bounds: tuple[Any, Any] = (0.0, 0.2), prior: Any = None) -> Unknown:
-    """The time [s] from a logged input to its effect, the same for all inputs."""
+    """The time [s] from a logged input to its effect, the same for all inputs.
+
+    bounds, prior [s]: as for `param`. It starts at zero, or at the nearer bound.
+    """
     return Unknown("delay", "delay", bounds=bounds, prior=prior)
 
 

@@ -18,9 +18,10 @@ from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.state import State, checked
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
+from kinegrad.estimators.estimates import Estimates
+from kinegrad.estimators.filtering import deviations
 from kinegrad.estimators.filtering.beliefs import Belief
 from kinegrad.estimators.filtering.process import Measure, Process
-from kinegrad.estimators.space import Estimates
 from kinegrad.estimators.unknowns import Unknown
 
 _START_STD, _PARAMETER_STD = 0.1, 0.3  # in SI units; as a share of a parameter's size
@@ -31,8 +32,8 @@ class Filter:
 
     sensors: what a measurement holds, end to end: names of the model's sensors, "qpos" or "qvel".
         By default, all its sensors. Or a function `sensors(sys, state)` that predicts it.
-    noise: the deviation of a measurement: one, one for each entry, or a dictionary by sensor. A
-        quaternion's is in radians. By default, each sensor's `noise` attribute.
+    noise: the deviation of a measurement, in its own unit: one, one for each entry, or a dictionary
+        by sensor. A quaternion's is in radians. By default, each sensor's `noise` attribute.
     process_noise: how far the truth wanders from the model in one second, as a deviation. A number
         is for the velocities. A dictionary has "qpos", "qvel", "act" or names of parameters.
     params: to track: names of fields, `sysid.param(...)` and `sysid.bias(...)`.
@@ -58,10 +59,10 @@ class Filter:
         self._process = process = Process(sys, params, sensors, substeps)
         self.dt, self.names = substeps * sys.timestep, tuple(process.space.names)
         self._outliers = None if outliers is None else checks.above_zero("outliers", outliers)
-        self._noise = np.diag(process.measurement_noise(noise) ** 2)
+        self._noise = np.diag(deviations.of_measurement(process, noise) ** 2)
         speeds = slice(sys.nv, 2 * sys.nv)
-        wander = process.per_coordinate(
-            "process_noise", process_noise, np.zeros(process.size), speeds
+        wander = deviations.of_point(
+            process, "process_noise", process_noise, np.zeros(process.size), speeds
         )
         self._wander = np.diag(wander**2 * self.dt)
         self._predict_once, self._update_once = jax.jit(self._predict), jax.jit(self._update)
@@ -71,8 +72,9 @@ class Filter:
     def start(self, state: State | None = None, std: Any = _START_STD) -> Belief:
         """The belief before any measurement, by default at qpos0.
 
-        std: one deviation for the whole state, or a dictionary as for `process_noise`. A parameter
-            has that of its prior, or else 30% of its size.
+        std: one deviation for the whole state, in SI units, one for each coordinate of the
+            covariance, or a dictionary as for `process_noise`. A parameter that is given none has
+            that of its prior, or else 30% of its size.
         """
         process, space = self._process, self._process.space
         state = checked(process.s, process.sys.state() if state is None else state)
@@ -84,7 +86,7 @@ class Filter:
             _PARAMETER_STD * space.scales(space.start),
         )
         default = np.r_[np.full(process.motion_size, _START_STD), of_params]
-        std = process.per_coordinate("std", std, default, slice(process.motion_size))
+        std = deviations.of_point(process, "std", std, default, slice(process.motion_size))
         values = np.where(stated, space.prior_mean, space.start)
         arrays = (jnp.asarray(x, float) for x in (values, np.diag(std**2), np.zeros(())))
         return self._started(Belief(state, *arrays))
@@ -94,9 +96,10 @@ class Filter:
         return self._predict_once(belief, self._control(belief, ctrl))  # type: ignore[no-any-return]
 
     def update(self, belief: Belief, measurement: Any) -> Belief:
-        """The belief after a measurement of its state: an array, or a dictionary by sensor.
+        """The belief after a measurement of its state.
 
-        An entry that is NaN, or a sensor that is left out, is missing.
+        measurement: a vector of the readings, in the order of `sensors`, or a dictionary by sensor.
+            An entry that is NaN, a sensor that is left out, or None is missing.
         """
         self._check(belief)
         return self._update_once(belief, self._measurement(measurement, ()))  # type: ignore[no-any-return]
@@ -142,8 +145,8 @@ class Filter:
             y = y[..., None] if y.shape == leading and process.outputs == 1 else y
             checks.check_shape("measurement", y, (*leading, process.outputs), "this filter")
             return y
-        for name in given.keys() - process.parts.keys():
-            raise checks.unknown_name("sensor of this filter", name, process.parts)
+        if unknown := [name for name in given if name not in process.parts]:
+            raise checks.unknown_name("sensor of this filter", unknown[0], process.parts)
         parts = []
         for name, part in process.parts.items():
             shape = (*leading, part.stop - part.start)

@@ -24,9 +24,11 @@ class Belief:
 
     state: for `mpc.Controller`, or anything else that takes a `State`.
     parameters (P,): those that are tracked, in the order of the filter's `names`.
-    covariance (n, n): over changes of position (nv), velocity (nv), activation and parameters.
+    covariance (n, n): over changes of position (nv), velocity (nv), activation (na) and
+        parameters, in the tangent coordinates of `linearize`.
     innovation (): the last measurement's squared surprise for each entry. It averages 1 if the
         noises are set right.
+    memory: an `MHE`'s window, which only it reads; otherwise None.
 
     After `run` or `smooth` every field has a leading axis, and `beliefs[k]` is one belief.
     """
@@ -44,7 +46,7 @@ class Belief:
 
     @property
     def std(self) -> Array:
-        """The standard deviation of each coordinate of `covariance`, in its own unit."""
+        """(n,): the standard deviation of each coordinate of `covariance`, in its own unit."""
         return jnp.sqrt(jnp.diagonal(self.covariance, 0, -2, -1))
 
     def __getitem__(self, index: Any) -> Belief:

@@ -58,10 +58,8 @@ class MHE(Filter):
     def _started(self, belief: Belief) -> Belief:
         slots = self.horizon + 1
         points = jax.tree.map(lambda x: jnp.broadcast_to(x, (slots, *x.shape)), belief.point)
-        ys, moves = (
-            jnp.full((slots, self._process.outputs), jnp.nan, float),
-            jnp.zeros(self.horizon, bool),
-        )
+        ys = jnp.full((slots, self._process.outputs), jnp.nan, float)
+        moves = jnp.zeros(self.horizon, bool)
         window = _Window(points, ys, moves, belief.point, belief.covariance)
         return dataclasses.replace(belief, memory=window)
 

@@ -38,7 +38,7 @@ def measurement_slope(process: Process, point: Point, y: Array) -> tuple[Array, 
 
 class _Kalman(Filter):
     def smooth(self, belief: Belief, ctrls: ArrayLike, measurements: Any) -> Belief:
-        """As `run`, but each belief also uses the later measurements."""
+        """As `run`, but each of the T beliefs also uses the later measurements."""
         return self._smooth_once(belief, *self._series(belief, ctrls, measurements))  # type: ignore[no-any-return]
 
     @functools.cached_property

@@ -1,10 +1,10 @@
-"""How the estimated point moves, what is measured of it, and the noise of both."""
+"""How the estimated point moves, and what is measured of it."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,19 @@ Measure = Callable[[System, State], Any]
 _DIRECT = ("qpos", "qvel")
 
 
+class _Part(NamedTuple):
+    """What one sensor, "qpos" or "qvel" adds to a measurement."""
+
+    name: str
+    places: np.ndarray  # among qpos, qvel and the chosen sensors' readings
+    offsets: np.ndarray  # (parameters, entries): which are its biases
+    quaternions: np.ndarray  # (n, 4), among its own entries
+    noise: float  # the model's deviation
+
+
 class Process:
+    """A change of a point has `size` coordinates: position, velocity, activation, parameters."""
+
     def __init__(self, sys: System, params: Any, measured: Any, substeps: int) -> None:
         if sys.softening and sys.softening.derivatives_only:
             sys = sys.replace(softening=None)
@@ -42,56 +54,57 @@ class Process:
         self.size = self.motion_size + len(self.space)
         self._function = measured if callable(measured) else None
         self._wire([] if callable(measured) else measured)
-
-    def _wire(self, measured: Any) -> None:
-        """Find each entry of a measurement among qpos, qvel and the chosen sensors' readings."""
-        s, space = self.s, self.space
-        names = [measured] if isinstance(measured, str) else measured
-        names = list(range(s.nsensor) if names is None else names)
-        direct = [name for name in names if name in _DIRECT and name not in s.names["sensor"]]
-        self._chosen = sensors.choose(s, [name for name in names if name not in direct])
-        chosen, at, read = iter(self._chosen), 0, s.nq + s.nv
-        self.parts: dict[str, slice] = {}
-        places, offsets, fours = (
-            [np.zeros(0, int)],
-            [np.zeros((len(space), 0))],
-            [np.zeros((0, 4), int)],
-        )
-        self.model_noise = [np.zeros(0)]
-        for name in names:
-            if name in direct:
-                own = np.arange(s.nq) if name == "qpos" else s.nq + np.arange(s.nv)
-                offset, four, noise = (
-                    space.biases(name),
-                    s.topology.quat_qpos[: s.nq * (name == "qpos")],
-                    0,
-                )
-            else:
-                k = next(chosen)
-                own, name = read + np.arange(s.sensor_dim[k]), signals.element_names(s, "sensor")[k]
-                offset = space.biases("sensors")[:, signals.entries(s, "sensors", k)]
-                four, noise, read = (
-                    signals.sensor_quaternions(s, [k]),
-                    s.sensor_noise[k],
-                    own[-1] + 1,
-                )
-            if name in self.parts:
-                raise ArgumentError(f"sensors has '{name}' twice. Name each once.")
-            self.parts[name] = slice(at, at + len(own))
-            places, offsets, fours = [*places, own], [*offsets, offset], [*fours, at + four]
-            self.model_noise.append(np.full(len(own), float(noise)))
-            at += len(own)
-        self._places, self._offsets = np.concatenate(places), np.hstack(offsets)
-        self.quaternions, self.outputs = np.vstack(fours), at
         if self._function:
             if not checks.accepts(self._function, 2):
                 raise ArgumentError("sensors must be a function of two arguments, (sys, state).")
-            start = Point(self.sys.state(), jnp.asarray(space.start, float))
+            start = Point(self.sys.state(), jnp.asarray(self.space.start, float))
             self.outputs = jax.eval_shape(self.measure, start).size
         if not self.outputs:
             raise ArgumentError(
                 'Nothing is measured. Give sensors, such as ["qpos"] or a function.'
             )
+
+    def _wire(self, measured: Any) -> None:
+        """Find each entry of a measurement among qpos, qvel and the chosen sensors' readings."""
+        s = self.s
+        names = [measured] if isinstance(measured, str) else measured
+        names = list(range(s.nsensor) if names is None else names)
+        direct = [name for name in names if name in _DIRECT and name not in s.names["sensor"]]
+        self._chosen = sensors.choose(s, [name for name in names if name not in direct])
+        of_sensors = self._sensor_parts()
+        self.parts: dict[str, slice] = {}
+        self.outputs = 0
+        self.model_noise, self.quaternions = np.zeros(0), np.zeros((0, 4), int)
+        self._places, self._offsets = np.zeros(0, int), np.zeros((len(self.space), 0))
+        for name in names:
+            part = self._direct_part(name) if name in direct else next(of_sensors)
+            if part.name in self.parts:
+                raise ArgumentError(f"sensors has '{part.name}' twice. Name each once.")
+            at, count = self.outputs, len(part.places)
+            self.parts[part.name] = slice(at, at + count)
+            self._places = np.concatenate([self._places, part.places])
+            self._offsets = np.hstack([self._offsets, part.offsets])
+            self.quaternions = np.vstack([self.quaternions, at + part.quaternions])
+            self.model_noise = np.concatenate([self.model_noise, np.full(count, part.noise)])
+            self.outputs += count
+
+    def _direct_part(self, name: str) -> _Part:
+        s, offsets = self.s, self.space.biases(name)
+        if name == "qpos":
+            return _Part(name, np.arange(s.nq), offsets, s.topology.quat_qpos, 0.0)
+        return _Part(name, s.nq + np.arange(s.nv), offsets, np.zeros((0, 4), int), 0.0)
+
+    def _sensor_parts(self) -> Iterator[_Part]:
+        s, first = self.s, self.s.nq + self.s.nv
+        for k in self._chosen:
+            yield _Part(
+                name=signals.element_names(s, "sensor")[k],
+                places=first + np.arange(s.sensor_dim[k]),
+                offsets=self.space.biases("sensors")[:, signals.entries(s, "sensors", k)],
+                quaternions=signals.sensor_quaternions(s, [k]),
+                noise=float(s.sensor_noise[k]),
+            )
+            first += s.sensor_dim[k]
 
     def system(self, parameters: Array) -> System:
         fields = self.space.traced_fields(self.bounded(parameters))
@@ -103,11 +116,8 @@ class Process:
 
     def bounded(self, parameters: Array) -> Array:
         space = self.space
-        return clamp(
-            parameters,
-            np.where(space.positive, np.maximum(space.low, 1e-3 * space.start), space.low),
-            space.high,
-        )
+        low = np.where(space.positive, np.maximum(space.low, 1e-3 * space.start), space.low)
+        return clamp(parameters, low, space.high)
 
     def move(self, point: Point, change: Array) -> Point:
         motion, rest = jnp.split(change, [self.motion_size])
@@ -124,9 +134,8 @@ class Process:
 
     def advance(self, point: Point, ctrl: Array) -> Point:
         point = point._replace(state=dataclasses.replace(point.state, ctrl=ctrl))
-        after = holding.hold(
-            self.system(point.parameters), self._driven(point), self.substeps
-        ).state
+        sys = self.system(point.parameters)
+        after = holding.hold(sys, self._driven(point), self.substeps).state
         return point._replace(state=dataclasses.replace(after, ctrl=ctrl))
 
     def measure(self, point: Point) -> Array:
@@ -144,55 +153,3 @@ class Process:
             return y
         agree = jnp.sum(y[fours] * like[fours], 1, keepdims=True)
         return y.at[fours].multiply(jnp.where(agree < 0, -1.0, 1.0))
-
-    def measurement_noise(self, noise: Any) -> np.ndarray:
-        """The deviation of each entry of a measurement."""
-        found = np.concatenate(self.model_noise) if self.parts else np.zeros(self.outputs)
-        if noise is not None:
-            found = spread("noise", noise, self.parts, found, slice(None))
-        if silent := [name for name, part in self.parts.items() if not found[part].all()]:
-            raise ArgumentError(f"'{silent[0]}' needs a deviation above 0. Give it in noise=.")
-        if not found.all():
-            raise ArgumentError("noise must give each measurement a deviation above 0.")
-        found[self.quaternions] /= 2
-        return found
-
-    def per_coordinate(
-        self, name: str, value: Any, default: np.ndarray, alone: slice
-    ) -> np.ndarray:
-        """From a dictionary by "qpos", "qvel", "act" and the names of parameters and of fields."""
-        nv, parts = self.s.nv, dict[str, Any]()
-        for k, entry in enumerate(self.space.names, self.motion_size):
-            for key in dict.fromkeys(
-                [
-                    entry.partition("[")[0],
-                    entry.partition(",")[0].rstrip("]") + "]" * ("[" in entry),
-                    entry,
-                ]
-            ):
-                parts.setdefault(key, []).append(k)
-        parts |= {
-            "qpos": slice(nv),
-            "qvel": slice(nv, 2 * nv),
-            "act": slice(2 * nv, self.motion_size),
-        }
-        return spread(name, value, parts, default, alone)
-
-
-def spread(
-    name: str, value: Any, parts: Mapping[str, Any], default: np.ndarray, alone: slice
-) -> np.ndarray:
-    """Deviations, from a dictionary by part, from one for each entry, or from one for `alone`."""
-    found = np.array(default, float)
-    if not isinstance(value, Mapping):
-        whole = checks.as_array(name, value).shape == found.shape
-        value, parts = {"": value}, {"": slice(None) if whole else alone}
-    for key, given in value.items():
-        if key not in parts:
-            raise checks.unknown_name(f"entry for {name}", key, parts)
-        x, size = np.asarray(checks.as_array(name, given), float), found[parts[key]].size
-        if x.shape not in ((), (1,), (size,)) or not np.all((x >= 0) & (x < np.inf)):
-            label = f"{name}[{key!r}]" if key else name
-            raise ArgumentError(f"{label} must be a deviation of at least 0, or {size} of them.")
-        found[parts[key]] = x
-    return found

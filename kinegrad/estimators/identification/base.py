@@ -11,11 +11,12 @@ from jax.typing import ArrayLike
 from kinegrad import checks
 from kinegrad.dynamics.system import System
 from kinegrad.estimators import inertias, signals
-from kinegrad.estimators.identification import regression, setting, shooting
-from kinegrad.estimators.identification.regression import Motion
+from kinegrad.estimators.identification import setting, shooting, torques
+from kinegrad.estimators.identification.torques import Motion
 from kinegrad.estimators.space import Space
 from kinegrad.estimators.unknowns import ARM_PARAMS
 
+_GENERIC = 100  # random samples, on which the base parameters are found
 _STANDARD = ("m", "mx", "my", "mz", *(f"I{entry}" for entry in inertias.ENTRIES))
 # The ten entries of a pseudo-inertia, from the standard parameters about the body's origin.
 _FROM_STANDARD = scipy.linalg.block_diag(np.eye(4), 0.5 - np.eye(3), -np.eye(3))
@@ -37,29 +38,27 @@ class Regressor(NamedTuple):
     columns: np.ndarray
 
 
-def random_motion(sys: System, count: int) -> Motion:
-    qpos, qvel, qacc = np.random.default_rng(0).normal(size=(3, count, sys.nv))
-    return Motion(1.5 * qpos, qvel, 3 * qacc, np.zeros((count, sys.nu)))
-
-
 def regressor(sys: System, qpos: ArrayLike, qvel: ArrayLike, qacc: ArrayLike) -> Regressor:
-    """For each body with a joint, and each joint's armature, damping and dry friction.
+    """An arm's regressor: the torques [N m or N] are `matrix @ values`.
 
-    qpos, qvel, qacc: (..., nv). Springs and bodies without a joint are left out.
+    The P parameters are ten for each body with a joint, about its origin and in its axes, then each
+    joint's armature, damping and dry friction. Springs and bodies without a joint are left out.
+    qpos, qvel, qacc: (..., nv), in rad or m, and seconds.
+
+    Gives `matrix` (..., nv, P), the `names` and the model's `values` (P,), `base` (B, P), whose
+    rows combine those into the base parameters, and the B `columns` of `matrix` that go with them.
     """
     with setting.on_host():
         space = Space(setting.in_float64(sys), ARM_PARAMS)
-        regression.check_arm(space, "regressor")
+        torques.check_arm(space, "regressor")
         shape = (*checks.as_array("qpos", qpos).shape[:-1], sys.nv)
         named: dict[str, Any] = {"qpos": qpos, "qvel": qvel, "qacc": qacc}
         given = [np.reshape(checks.as_floats(k, x, shape), (-1, sys.nv)) for k, x in named.items()]
-        own, generic = (
-            Motion._make([*given, np.zeros((len(given[0]), sys.nu))]),
-            random_motion(sys, 100),
-        )
+        own = Motion._make([*given, np.zeros((len(given[0]), sys.nu))])
+        generic = torques.random_motion(sys, _GENERIC)
         motion = Motion(*map(np.concatenate, zip(generic, own, strict=True)))
         model, theta = shooting.simulated(space, True), space.start
-        slopes = regression.torque_slopes(
+        slopes = torques.torque_slopes(
             model, space.fields(theta, True), space.slopes(theta), motion
         )
     matrix, names, values = np.moveaxis(np.array(slopes), 0, -1), list(space.names), theta.copy()
@@ -69,9 +68,9 @@ def regressor(sys: System, qpos: ArrayLike, qvel: ArrayLike, qacc: ArrayLike) ->
         label = signals.element_names(sys.structure, "body")[body]
         names[ten[0] : ten[-1] + 1] = [f"{name}[{label}]" for name in _STANDARD]
 
-    stacked = matrix[:100].reshape(-1, len(names))
+    stacked = matrix[:_GENERIC].reshape(-1, len(names))
     triangle, order = scipy.linalg.qr(stacked, mode="r", pivoting=True)
     columns = np.sort(order[: np.sum(np.abs(np.diag(triangle)) > 1e-6 * abs(triangle[0, 0]))])
     base = np.linalg.lstsq(stacked[:, columns], stacked)[0]
     base[np.abs(base) < 1e-8] = 0
-    return Regressor(matrix[100:].reshape(*shape, len(names)), names, values, base, columns)
+    return Regressor(matrix[_GENERIC:].reshape(*shape, len(names)), names, values, base, columns)

@@ -76,9 +76,8 @@ def _tangent_block(
 
     moving = given._replace(inputs=None) if tangents.inputs is None else given
     column = functools.partial(jax.jvp, run, (moving,), has_aux=True)
-    (ends, _), pushed, following = jax.vmap(column, ((Given._make([0, 1, 1]),),), (None, 1, None))(
-        (tangents,)
-    )
+    axes = Given._make([0, 1, 1])  # where each field of a tangent has its columns
+    (ends, _), pushed, following = jax.vmap(column, ((axes,),), (None, 1, None))((tangents,))
     return ends, following, pushed
 
 
@@ -104,13 +103,8 @@ class Simulator:
 
     def outputs(self, starts: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         """(windows, steps, channels), before each step."""
-        count, x, inputs, carried, found = (
-            len(starts),
-            _padded(starts),
-            _padded(inputs),
-            self._cold(),
-            [],
-        )
+        count, x, inputs = len(starts), _padded(starts), _padded(inputs)
+        carried, found = self._cold(), []
         for steps in self._blocks(inputs):
             given = Given(self.fields, x, inputs[:, steps])
             (x, outputs), carried = _block(*self.fixed, given, carried)
@@ -122,13 +116,8 @@ class Simulator:
         self, starts: np.ndarray, inputs: np.ndarray, tangents: Given
     ) -> Iterator[np.ndarray]:
         """For each window, the tangents (columns, steps, channels) of `outputs`."""
-        count, x, inputs, carried, found = (
-            len(starts),
-            _padded(starts),
-            _padded(inputs),
-            self._cold(),
-            [],
-        )
+        count, x, inputs = len(starts), _padded(starts), _padded(inputs)
+        carried, found = self._cold(), []
         d_fields, d_x = jax.device_put(tangents.fields), _padded(tangents.starts)
         for steps in self._blocks(inputs):
             d_inputs = None if tangents.inputs is None else _padded(tangents.inputs[:, :, steps])

@@ -23,8 +23,8 @@ from kinegrad.dynamics.contact.reading import contacts
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError, KinegradWarning
-from kinegrad.estimators.identification import base, regression, setting, shooting
-from kinegrad.estimators.identification.regression import Motion
+from kinegrad.estimators.identification import setting, shooting, torques
+from kinegrad.estimators.identification.torques import Motion
 from kinegrad.estimators.space import Space
 from kinegrad.estimators.unknowns import ARM_PARAMS, Unknown
 
@@ -36,7 +36,8 @@ _AIM, _PENALTY = 0.96, 2e4  # the share of a limit beyond which the design pays,
 class Excitation(NamedTuple):
     """A reference for your own controller, at the model's time step. It starts and ends at rest.
 
-    time (N,) [s]; qpos, qvel, qacc (N, nv). torque (N, nv): what the model needs to follow it.
+    time (N,) [s]. qpos, qvel, qacc (N, nv), in rad or m, and seconds.
+    torque (N, nv) [N m or N]: what the model needs to follow it.
     improvement: the predicted error of the random motion that it started from, over its own.
     """
 
@@ -84,7 +85,7 @@ def _motion(sys: System, limits: _Limits, waves: Array, weights: Any) -> Motion:
 def _usage(constraint: Any, sys: System, limits: _Limits, waves: Array, weights: Any) -> Any:
     """The share of each limit that is used at each sample, then the motion and its torques."""
     motion = _motion(sys, limits, waves, weights)
-    torque = regression.needed_torque(sys, {}, motion, _SLIDING)
+    torque = torques.needed_torque(sys, {}, motion, _SLIDING)
     shares = [jnp.abs(motion.qvel) / limits.speed, jnp.abs(torque) / limits.torque]
     if constraint:
         each: Any = jax.vmap(lambda q, v: jnp.ravel(constraint(sys, sys.state(qpos=q, qvel=v))))
@@ -93,9 +94,8 @@ def _usage(constraint: Any, sys: System, limits: _Limits, waves: Array, weights:
 
 
 def _log_variance(sys: System, motion: Motion, fields: Any, slopes: Any, noise: Array) -> Array:
-    rows = (regression.torque_slopes(sys, fields, slopes, motion, _SLIDING) / noise).reshape(
-        len(next(iter(slopes.values()))), -1
-    )
+    regressor = torques.torque_slopes(sys, fields, slopes, motion, _SLIDING) / noise
+    rows = regressor.reshape(len(regressor), -1)
     information = rows @ rows.T
     information += 1e-12 * jnp.trace(information) * jnp.eye(len(rows))
     return jnp.log(jnp.trace(jnp.linalg.inv(information)))
@@ -114,10 +114,10 @@ def _objective(
 def _limits(sys: System, start: State, ranges: Any, speed: Any, torque: Any) -> _Limits:
     here, gears = np.asarray(start.qpos, float), np.abs(np.asarray(sys.actuator_gear)[:, 0])
     own = np.where(sys.jnt_limited[:, None], sys.jnt_range, here[:, None] + [-np.pi, np.pi])
-    own = own.mean(1, keepdims=True) + 0.95 * (own - own.mean(1, keepdims=True))
-    low, high = np.asarray(
-        own if ranges is None else checks.as_floats("ranges", ranges, own.shape)
-    ).T
+    middle = own.mean(1, keepdims=True)
+    own = middle + 0.95 * (own - middle)
+    chosen = own if ranges is None else checks.as_floats("ranges", ranges, own.shape)
+    low, high = np.asarray(chosen).T
     if not np.all((low < here) & (here < high) & np.isfinite(high - low)):
         raise ArgumentError("The start must lie inside the ranges. Give another start, or ranges.")
     if torque is None:
@@ -157,9 +157,11 @@ def excite(
 ) -> Excitation:
     """A trajectory for an arm from which `params` can be identified well, inside its limits.
 
-    start: by default the first keyframe, or qpos0. max_speed [rad/s or m/s]: for each joint or all.
-    max_torque [N m or N]: by default 90% of what the actuators can give.
-    ranges (nv, 2): by default 95% of each joint's range, or half a turn each way.
+    params: as for `fit`, but without biases or a delay. seconds: the motion's length.
+    start: where it starts and ends. By default the first keyframe, or qpos0.
+    max_speed [rad/s or m/s]: one number, or (nv,).
+    max_torque [N m or N]: likewise. By default 90% of what the actuators can give.
+    ranges (nv, 2) [rad or m]: by default 95% of each joint's range, or half a turn each way.
     constraint: `constraint(sys, state) <= 0` holds throughout, such as a clearance in metres.
     max_frequency [Hz]: of the series. iterations: 0 gives a random motion that meets the limits.
     """
@@ -168,13 +170,11 @@ def excite(
     iterations = iterations and checks.positive_integer("iterations", iterations)
     with setting.on_host():
         space = Space(sys := setting.in_float64(sys), params)
-        regression.check_arm(space, "excite")
+        torques.check_arm(space, "excite")
         start = sys.state(0 if sys.nkey else None) if start is None else start
         checks.check_type("start", start, State, "sys.state(...)")
-        limits, model = (
-            _limits(sys, start, ranges, max_speed, max_torque),
-            shooting.simulated(space, True),
-        )
+        limits = _limits(sys, start, ranges, max_speed, max_torque)
+        model = shooting.simulated(space, by_torque=True)
         time = np.arange(round(seconds / sys.timestep) + 1) * sys.timestep
         coarse = np.linspace(0, time[-1], _PER_PERIOD * harmonics + 2 * len(space))
         waves, fine = (_waves(x, time[-1], harmonics) for x in (coarse, time))
@@ -188,9 +188,8 @@ def excite(
             (value, _), gradient = _objective(constraint, flat.reshape(shape), *problem)
             return float(value), np.ravel(gradient)
 
-        weights = first = _within_limits(
-            usage, np.random.default_rng(seed).normal(size=shape), True
-        )
+        drawn = np.random.default_rng(seed).normal(size=shape)
+        weights = first = _within_limits(usage, drawn, each_joint=True)
         if iterations:
             found = scipy.optimize.minimize(
                 evaluate,
@@ -199,7 +198,7 @@ def excite(
                 method="L-BFGS-B",
                 options={"maxiter": iterations},
             )
-            weights = _within_limits(usage, found.x.reshape(shape), False)
+            weights = _within_limits(usage, found.x.reshape(shape), each_joint=False)
         before, after = (float(_objective(constraint, x, *problem)[0][1]) for x in (first, weights))
         _, motion, torque = usage(weights)
         if len(sys.structure.contact_pairs):
@@ -214,9 +213,8 @@ def _revealed(sys: System, space: Space, torque: np.ndarray) -> tuple[Any, ...]:
     basis = space.reported_scales(theta)[:, None] * space.unreported(theta)
     fields = space.fields(theta, True)
     slopes = {name: np.tensordot(basis, x, 1) for name, x in space.slopes(theta).items()}
-    rows = (
-        jax.jit(regression.torque_slopes)(sys, fields, slopes, base.random_motion(sys, 100)) / noise
-    )
+    motion = torques.random_motion(sys, 100)
+    rows = jax.jit(torques.torque_slopes)(sys, fields, slopes, motion) / noise
     axes, sizes, _ = np.linalg.svd(np.reshape(rows, (len(space), -1)), full_matrices=False)
     if not (seen := sizes > max(1e-5 * sizes[0], 1e-12)).any():
         raise ArgumentError("None of params changes the torques, so no motion can reveal them.")
@@ -225,7 +223,7 @@ def _revealed(sys: System, space: Space, torque: np.ndarray) -> tuple[Any, ...]:
 
 def _within_limits(usage: Any, weights: np.ndarray, each_joint: bool) -> np.ndarray:
     """Scaled down until every sample keeps every limit. each_joint: first, to its top speed."""
-    for _ in range(8 * each_joint):
+    for _ in range(8 if each_joint else 0):
         weights = weights / np.maximum(np.max(usage(weights)[0], 0)[: weights.shape[1]], 0.5)
     low, high = 0.0, 2.0
     for _ in range(12):

@@ -11,13 +11,14 @@ import numpy as np
 from kinegrad import archives, checks
 from kinegrad.archives import Location
 from kinegrad.dynamics.system import System
+from kinegrad.estimators.estimates import Estimates
 from kinegrad.estimators.identification import uncertainty, validation, windows
 from kinegrad.estimators.identification.least_squares import Point, Problem, Status
 from kinegrad.estimators.identification.noise import Weighing
 from kinegrad.estimators.identification.validation import Validation
 from kinegrad.estimators.logs.log import Log
 from kinegrad.estimators.logs.tracks import Data, bind
-from kinegrad.estimators.space import Estimates, Space
+from kinegrad.estimators.space import Space
 
 _LISTED = 6  # terms of a direction
 
@@ -32,6 +33,7 @@ class Fit:
     correlation (P, P): in the order of `values`, and NaN where a standard error is infinite.
     undetermined: directions, as a change for each name, along which the predictions do not change
         at all, or so little that the error exceeds the values themselves. Priors do not count.
+    status: a `Status`. iterations: over all lengths of window.
     rms: what is left of each channel, in its own unit. notes: what was mended or needs a look.
     """
 
@@ -74,7 +76,7 @@ class Fit:
         from kinegrad.dynamics import saving  # imports MuJoCo
 
         space = self._made_from[0]
-        outside = (e.name for e in space.entries if e.target.startswith(("bias", "delay")))
+        outside = (e.name for e in space.entries if e.of_log)
         lines = [f"Not applied here: {name} = {self.values[name]:.9g}" for name in outside]
         comment = "\n".join(["Identified with kinegrad.", *lines])
         return saving.save(self.sys, archives.as_path("path", path), comment)
@@ -99,7 +101,7 @@ def describe(direction: dict[str, float]) -> str:
     if len(direction) == 1:
         return next(iter(direction))
     terms = [f"{x:+.3g} {name}" for name, x in direction.items()]
-    more = [f"and {len(terms) - _LISTED} more"] * (len(terms) > _LISTED)
+    more = [f"and {len(terms) - _LISTED} more"] if len(terms) > _LISTED else []
     return " ".join(terms[:_LISTED] + more)
 
 

@@ -41,7 +41,8 @@ def fit(
     params: names of whole fields, `param(...)`, `inertia(...)`, `bias(...)` and `delay()`.
     window [s]: the longest stretch that is simulated from one estimated start.
     loss: "squared", or "huber" or "cauchy" for logs with outliers.
-    noise: the deviation of a signal, such as `{"qpos": 1e-3}`. By default, estimated.
+    noise: deviations by signal or channel, in their own units, such as `{"qpos": 1e-3}`. A
+        quaternion's is in radians. By default, they are estimated.
     max_iterations: on the longest windows.
     callback: after each iteration, gets the `iteration`, the `window` [s], each channel's `rms`,
         and the `fields` so far, as for `sys.replace`.
@@ -80,9 +81,8 @@ def fit(
         if problem.flags & Flag.CONTACT_OVERFLOW:
             data.notes.append("Some contacts were dropped. Raise max_contacts, and fit again.")
         solved: Problem = problem
-        if at.status == Status.STALLED and (
-            found := smoothing.refit(problem, at, weighing, report)
-        ):
+        stalled = at.status == Status.STALLED
+        if stalled and (found := smoothing.refit(problem, at, weighing, report)):
             solved, at, weighing = found
             data.notes.append(
                 "The motion is too rough for exact derivatives, so the fit ended on averaged ones."

@@ -23,13 +23,20 @@ _CORRECTIONS, _MOST_KEPT = 6, 5e8  # steps on one Jacobian; its bytes
 
 
 class Status(IntEnum):
-    """Why a fit stopped. `UNDETERMINED` is a minimum at which the data leave something open."""
+    """Why a fit stopped.
 
-    CONVERGED = 0  # to a minimum, at which the data fix every parameter
-    UNDETERMINED = 1  # to a minimum, but the data leave open what `fit.undetermined` lists
+    CONVERGED: at a minimum, at which the data fix every parameter.
+    UNDETERMINED: at a minimum, but the data leave open what `fit.undetermined` lists.
+    MAX_ITERATIONS: the budget ran out.
+    STALLED: no step lowers the error, although the slope says that one should.
+    NON_FINITE: the simulation or its derivative diverges.
+    """
+
+    CONVERGED = 0
+    UNDETERMINED = 1
     MAX_ITERATIONS = 2
-    STALLED = 3  # no step lowers the error, although the slope says that one should
-    NON_FINITE = 4  # the simulation or its derivative diverges
+    STALLED = 3
+    NON_FINITE = 4
 
 
 class Problem(Protocol):
@@ -92,7 +99,8 @@ def normal_equations(
         shared += rows[:count]
         coupling.append(rows[count:])
         own.append(gram[count:, count:])
-        kept += [(flat, roots)] * (size * len(columns) < _MOST_KEPT)
+        if size * len(columns) < _MOST_KEPT:
+            kept.append((flat, roots))
     normal = Normal(shared, np.array(coupling), np.array(own), kept)
     return normal if all(np.isfinite(part).all() for part in normal[:3]) else None
 
@@ -189,10 +197,8 @@ def minimize(
         if cost == np.inf or not (normal := normal_equations(jacobians, at, weighing, noise)):
             at.status = Status.NON_FINITE
             return
-        enough, caution = (
-            max(_LEAST_SAVING, tolerance * cost),
-            max(1.0, _CAUTION * tolerance * cost),
-        )
+        enough = max(_LEAST_SAVING, tolerance * cost)
+        caution = max(1.0, _CAUTION * tolerance * cost)
         search = _Search(problem, penalties, normal, cost_of, enough, caution)
         if (most := propose(normal, at.theta, penalties, _LEAST_DAMPING, caution)[2]) < enough:
             at.status = Status.CONVERGED
@@ -207,7 +213,10 @@ def minimize(
                 return
             at.damping = max(10 * at.damping, 1e3 * _LEAST_DAMPING)
         at.theta, at.starts, at.residuals = trial.theta, trial.starts, trial.residuals
-        at.damping *= 0.03 if saving > 0.75 * promised else 1.0 if saving > 0.25 * promised else 5.0
+        if saving > 0.75 * promised:
+            at.damping *= 0.03
+        elif not saving > 0.25 * promised:
+            at.damping *= 5.0
         at.damping, at.iterations = max(at.damping, _LEAST_DAMPING), at.iterations + 1
         report(at)
         if near and saving < search.enough:

@@ -24,12 +24,10 @@ _QUIETEST, _QUIETEST_SHARE = 1e-9, 0.01  # in SI units; of the noisiest channel 
 def loss_terms(loss: str, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """At `z` deviations: the loss, its slope over `z`, and its second derivative."""
     if loss == "huber":
-        inside = np.minimum(size := np.abs(z), _HUBER)
-        return (
-            inside * (size - inside / 2),
-            _HUBER / np.maximum(size, _HUBER),
-            1.0 * (size < _HUBER),
-        )
+        size = np.abs(z)
+        inside = np.minimum(size, _HUBER)
+        weight = _HUBER / np.maximum(size, _HUBER)
+        return inside * (size - inside / 2), weight, np.where(size < _HUBER, 1.0, 0.0)
     if loss == "cauchy":
         square = (z / _CAUCHY) ** 2
         return _CAUCHY**2 / 2 * np.log1p(square), 1 / (1 + square), (1 - square) / (1 + square) ** 2
@@ -58,9 +56,8 @@ class Weighing:
             if not (chosen := (signals == name) | (np.array(names) == name)).any():
                 raise checks.unknown_name("logged signal", name, dict.fromkeys([*signals, *names]))
             value = np.asarray(checks.as_array(f"noise[{name!r}]", value), float)
-            if value.shape not in ((), (chosen.sum(),)) or not np.all(
-                (value > 0) & (value < np.inf)
-            ):
+            positive = np.all((value > 0) & (value < np.inf))
+            if value.shape not in ((), (chosen.sum(),)) or not positive:
                 raise ArgumentError(f"noise[{name!r}] must be 1 or {chosen.sum()} numbers above 0.")
             given[chosen] = value
         given[quaternions] /= 2

@@ -94,14 +94,11 @@ class Penalties:
                 (change, saving), present = newton(step, extra), value(step, extra)
                 if saving < (extra or 0.01 * WEAK):
                     break
-                lengths = (0.5**k for k in range(40))
-                enough = (
-                    t
-                    for t in lengths
-                    if value(step + t * change, extra) < present - t * saving / 10
-                )
-                if not (length := next(enough, 0.0)):
-                    break
+                for length in (0.5**k for k in range(40)):
+                    if value(step + length * change, extra) < present - length * saving / 10:
+                        break
+                else:
+                    break  # no length saves enough
                 step = step + length * change
             if not extra:
                 return step
@@ -111,7 +108,10 @@ class Penalties:
 def _bounded_step(
     hessian: np.ndarray, gradient: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> np.ndarray:
-    """The x in [low, high] that minimises x.H.x / 2 + g.x. The bounds must admit zero."""
+    """The x in [low, high] that minimises x.H.x / 2 + g.x. The bounds must admit zero.
+
+    SciPy's `lsq_linear` would need a root of H, and stops early where H is nearly singular.
+    """
     x, scale = np.zeros_like(gradient), np.diag(hessian) ** -0.5
     scaled = hessian * np.outer(scale, scale) + 1e-13 * np.eye(len(x))
 
@@ -122,14 +122,9 @@ def _bounded_step(
     free = ~pressed()
     for _ in range(4 * len(x) + 8):
         step, slope = np.zeros_like(x), scale * (gradient + hessian @ x)
-        step[free] = (
-            -scale[free]
-            * scipy.linalg.lu_solve(
-                scipy.linalg.lu_factor(scaled[np.ix_(free, free)], check_finite=False), slope[free]
-            )
-            if free.any()
-            else 0.0
-        )
+        if free.any():
+            factor = scipy.linalg.lu_factor(scaled[np.ix_(free, free)], check_finite=False)
+            step[free] = -scale[free] * scipy.linalg.lu_solve(factor, slope[free])
         bound = np.where(step < 0, low, high)
         room = np.divide(bound - x, step, out=np.full(len(x), np.inf), where=step != 0)
         length = max(room.min(initial=1.0), 0.0)

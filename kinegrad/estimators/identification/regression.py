@@ -2,80 +2,31 @@
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.signal
-from jax import Array
 
 from kinegrad import checks
-from kinegrad.compiler.api import library_kernel
-from kinegrad.dynamics import forward
-from kinegrad.dynamics.parameters import pinned_model
-from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 from kinegrad.estimators import signals
-from kinegrad.estimators.identification import least_squares, setting, shooting, windows
+from kinegrad.estimators.estimates import Estimates
+from kinegrad.estimators.identification import least_squares, setting, shooting, torques, windows
 from kinegrad.estimators.identification.fits import Fit, conclude
 from kinegrad.estimators.identification.least_squares import Point
 from kinegrad.estimators.identification.noise import Weighing
+from kinegrad.estimators.identification.torques import Motion
 from kinegrad.estimators.logs.log import Log
 from kinegrad.estimators.logs.tracks import Data
-from kinegrad.estimators.space import Estimates, Space
+from kinegrad.estimators.space import Space
 from kinegrad.estimators.unknowns import ARM_PARAMS, Unknown
 
 _BATCH, _LONGEST = 256, 30.0  # samples in a call; [s] that are filtered at once
-_SLIDING = 0.01  # [rad/s or m/s], above which dry friction has its full force
-
-
-class Motion(NamedTuple):
-    qpos: Any
-    qvel: Any
-    qacc: Any
-    ctrl: Any
-
-
-@library_kernel
-def _shortfall(sys: System, state: State, qacc: Array, sliding: Array) -> Array:
-    model = pinned_model(sys)
-    rubbing = model.dof_frictionloss * jnp.tanh(state.qvel / sliding)
-    return rubbing - forward.balance(model, state, qacc).surplus
-
-
-def needed_torque(
-    sys: System, fields: dict[str, Any], motion: Motion, sliding: float = _SLIDING
-) -> Array:
-    """(samples, nv): what a motion needs beyond the actuators' forces, out of contact."""
-    sys, rest = dataclasses.replace(sys, **fields), sys.state()
-
-    def one(x: Motion) -> Array:
-        state = dataclasses.replace(rest, qpos=x.qpos, qvel=x.qvel, ctrl=x.ctrl)
-        return _shortfall(sys, state, x.qacc, jnp.asarray(sliding, float))
-
-    return jax.vmap(one)(motion)
-
-
-def torque_slopes(
-    sys: System,
-    fields: dict[str, Any],
-    slopes: dict[str, Any],
-    motion: Motion,
-    sliding: float = _SLIDING,
-) -> Array:
-    """(parameters, samples, nv): the regressor."""
-
-    def column(tangents: dict[str, Any]) -> Any:
-        return jax.jvp(lambda x: needed_torque(sys, x, motion, sliding), (fields,), (tangents,))[1]
-
-    return jnp.asarray(jax.vmap(column)(slopes))
-
-
-_needed_torque, _torque_slopes = jax.jit(needed_torque), jax.jit(torque_slopes)
+_needed_torque, _torque_slopes = jax.jit(torques.needed_torque), jax.jit(torques.torque_slopes)
 
 
 def _in_batches(function: Any, motion: Motion) -> np.ndarray:
@@ -85,32 +36,18 @@ def _in_batches(function: Any, motion: Motion) -> np.ndarray:
     return np.concatenate(parts, -2)[..., :count, :]
 
 
-def check_arm(space: Space, what: str) -> None:
-    s = space.sys.structure
-    if s.nq != s.nv or s.na or s.eq_active0.any():
-        raise ArgumentError(
-            f"{what} needs only hinges and slides, no equality constraints, and actuators without "
-            "activations. sysid.fit takes any model."
-        )
-    for entry in (e for e in space.entries if e.target.startswith(("bias", "delay"))):
-        raise ArgumentError(f"{what} cannot take {entry.name}. Leave that to sysid.fit.")
-
-
 class _Stretch:
     """Evenly resampled motion. Both sides of the equation pass one filter, so it adds no bias."""
 
     def __init__(self, window: windows.Window, data: Data, nu: int, cutoff: float) -> None:
-        time, nv = (
-            window.time - window.time[0],
-            int(np.sum(np.char.startswith(data.names, "qpos["))),
-        )
+        time = window.time - window.time[0]
+        nv = sum(name.startswith("qpos[") for name in data.names)
         dt = float(np.median(np.diff(time)))
         grid, cutoff = np.arange(0, time[-1] + dt / 2, dt), min(cutoff, 0.1 / dt)
         known = [(np.isfinite(x), x) for x in window.measured[:, :nv].T]
         qpos = np.transpose([np.interp(grid, time[k], x[k]) for k, x in known])
-        qpos = scipy.signal.sosfiltfilt(
-            scipy.signal.butter(4, 8 * cutoff * dt, output="sos"), qpos, 0
-        )
+        gentle = scipy.signal.butter(4, 8 * cutoff * dt, output="sos")  # at four times the cutoff
+        qpos = scipy.signal.sosfiltfilt(gentle, qpos, 0)
         qacc = np.pad(np.diff(qpos, 2, 0) / dt**2, ((1, 1), (0, 0)), "edge")
         inputs = window.inputs(np.append(grid, grid[-1] + dt) - dt / 2)[0]
         ctrl = np.zeros((len(grid), nu)) if data.by_torque else inputs
@@ -120,7 +57,7 @@ class _Stretch:
         self._filter = scipy.signal.butter(4, 2 * cutoff * dt, output="sos")
         edge = round(2 / (cutoff * dt))
         kept = np.arange(edge, len(grid) - edge, max(round(0.25 / (cutoff * dt)), 1))
-        self.parts = np.array_split(kept, -(-len(kept) // 20)) if len(kept) else []
+        self.parts = np.array_split(kept, math.ceil(len(kept) / 20)) if len(kept) else []
 
     def filtered(self, x: np.ndarray) -> Iterator[np.ndarray]:
         x = scipy.signal.sosfiltfilt(self._filter, x, -2, padtype="even")
@@ -144,13 +81,11 @@ class _Regression:
 
     def residuals(self, theta: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
         fields = self.space.fields(theta)
-        needed = (
-            _in_batches(lambda x: _needed_torque(self.sys, fields, x), s.motion)
-            for s in self.stretches
-        )
-        return [
-            r for s, x in zip(self.stretches, needed, strict=True) for r in s.filtered(x - s.torque)
-        ]
+        found: list[np.ndarray] = []
+        for stretch in self.stretches:
+            needed = _in_batches(lambda x: _needed_torque(self.sys, fields, x), stretch.motion)
+            found.extend(stretch.filtered(needed - stretch.torque))
+        return found
 
     def jacobians(self, theta: np.ndarray, starts: np.ndarray) -> Iterator[np.ndarray]:
         given = self.sys, self.space.fields(theta, True), self.space.slopes(theta)
@@ -173,12 +108,14 @@ def regress(
 
     It needs every joint's position, and ignores velocities and sensors. `fit(result.sys, ...)` then
     removes the bias that noise and differentiation leave. `rms` is that of the filtered torques.
-    cutoff [Hz]: of the low-pass filter, above the motion and below most of the noise.
+    params, loss: as for `fit`, but without biases or a delay.
+    cutoff [Hz]: of the low-pass filter, above the motion and below most of the noise. It is at most
+        a tenth of a log's rate.
     """
     cutoff = checks.above_zero("cutoff", cutoff)
     with setting.on_host():
         space, data, mended = setting.prepare(sys, logs, params)
-        check_arm(space, "regress")
+        torques.check_arm(space, "regress")
         if not np.isin(np.arange(sys.nq), data.outputs).all():
             raise ArgumentError("regress needs qpos of every joint. sysid.fit needs less.")
         problem, names = _Regression(space, data, cutoff), signals.labels(sys.structure, "torque")

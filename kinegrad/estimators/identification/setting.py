@@ -65,10 +65,8 @@ def _overruns(sys: System, data: Data) -> Iterator[tuple[int, float, float]]:
         channel = data.outputs == sys.jnt_qposadr[joint]
         values = np.concatenate([track.measured[:, channel].ravel() for track in data.tracks])
         if len(values := values[np.isfinite(values)]):
-            (low, high), (least, most) = (
-                np.asarray(sys.jnt_range)[joint],
-                np.quantile(values, [0.005, 0.995]),
-            )
+            low, high = np.asarray(sys.jnt_range)[joint]
+            least, most = np.quantile(values, [0.005, 0.995])
             if max(low - least, most - high) > _BEYOND_LIMIT * min(high - low, 1.0):
                 yield int(joint), values.min(), values.max()
 
@@ -76,10 +74,8 @@ def _overruns(sys: System, data: Data) -> Iterator[tuple[int, float, float]]:
 def _doubts(sys: System, data: Data) -> Iterator[str]:
     if data.by_torque or not sys.nu:
         return
-    inputs, (low, high) = (
-        np.vstack([t.inputs for t in data.tracks]),
-        np.asarray(sys.actuator_ctrlrange).T,
-    )
+    inputs = np.vstack([track.inputs for track in data.tracks])
+    low, high = np.asarray(sys.actuator_ctrlrange).T
     names = np.array(signals.element_names(sys.structure, "actuator"))
     if not inputs.any() and sys.actuator_biastype.any():
         yield "The logs have no controls, so the model's servos aim at zero. Give ctrl or torque."

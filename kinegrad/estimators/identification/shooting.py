@@ -22,7 +22,7 @@ _ON_THE_GRID = 1e-3  # steps: a sample this near a step is taken to be at it
 def simulated(space: Space, by_torque: bool) -> System:
     """The system to simulate. A measured torque takes the place of the actuators."""
     sys = space.loosened()
-    flags = sys.disableflags | Disable.ACTUATION.value * by_torque
+    flags = sys.disableflags | (Disable.ACTUATION.value if by_torque else 0)
     sys = dataclasses.replace(sys, structure=dataclasses.replace(sys.structure, disableflags=flags))
     return sys.replace(softening=None) if sys.softening and sys.softening.derivatives_only else sys
 
@@ -35,21 +35,17 @@ class Shooting:
         self.logs = np.array([data.tracks.index(window.track) for window in windows])
         self.flags = 0  # of the last simulation
         self._wiring = Wiring(data.by_torque, data.sensors, tuple(data.outputs.tolist()))
-        read = space.biases("sensors")[
-            :, np.repeat(np.isin(range(s.nsensor), data.sensors), s.sensor_dim)
-        ]
-        self._offsets = np.hstack([space.biases("qpos"), space.biases("qvel"), read])[
-            :, data.outputs
-        ]
+        logged = np.repeat(np.isin(range(s.nsensor), data.sensors), s.sensor_dim)
+        biases = [space.biases("qpos"), space.biases("qvel"), space.biases("sensors")[:, logged]]
+        self._offsets = np.hstack(biases)[:, data.outputs]
         self._input_offsets = space.biases("torque" if data.by_torque else "ctrl")
         self._delay = space.matrix("delay", 1)[:, 0]
         self._places = []  # of each sample: the step before it, and the share of a step beyond
         for window in windows:
             steps = (window.time - window.time[0]) / s.timestep
             before = np.floor(steps + _ON_THE_GRID).astype(int)
-            self._places.append(
-                (before, np.where(steps - before > _ON_THE_GRID, steps - before, 0))
-            )
+            share = np.where(steps - before > _ON_THE_GRID, steps - before, 0)
+            self._places.append((before, share))
         self._driven: tuple[float, list[tuple[np.ndarray, np.ndarray]]] = (np.nan, [])
 
     def moved(self, starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -73,10 +69,8 @@ class Shooting:
     def _sampled(self, k: int, outputs: np.ndarray) -> np.ndarray:
         before, share = self._places[k]
         if share.any():
-            first = outputs[..., before, :]
-            return np.asarray(
-                first + share[:, None] * (outputs[..., before + (share > 0), :] - first)
-            )
+            first, second = outputs[..., before, :], outputs[..., before + (share > 0), :]
+            return np.asarray(first + share[:, None] * (second - first))
         every = before[-1] == len(before) - 1 and np.all(np.diff(before) == 1)
         return outputs[..., : len(before), :] if every else outputs[..., before, :]
 
@@ -85,9 +79,8 @@ class Shooting:
         for batch, inputs, _ in self._batches(theta):
             for k, outputs in enumerate(simulator.outputs(starts[batch], inputs), batch.start):
                 with np.errstate(all="ignore"):
-                    found.append(
-                        self._residual(k, self._sampled(k, outputs) + theta @ self._offsets)
-                    )
+                    predicted = self._sampled(k, outputs) + theta @ self._offsets
+                    found.append(self._residual(k, predicted))
         self.flags = simulator.flags
         return found
 
@@ -100,10 +93,8 @@ class Shooting:
         return np.asarray(np.where(np.abs(predicted) < 1e100, predicted, np.inf) - measured)
 
     def jacobians(self, theta: np.ndarray, starts: np.ndarray) -> Iterator[np.ndarray]:
-        simulator, s = (
-            Simulator(self.sys, self._wiring, self.space.fields(theta, True)),
-            self.sys.structure,
-        )
+        s = self.sys.structure
+        simulator = Simulator(self.sys, self._wiring, self.space.fields(theta, distinct=True))
         count, extra = len(theta), 2 * s.nv + s.na
 
         def widened(x: np.ndarray) -> np.ndarray:
@@ -111,9 +102,8 @@ class Shooting:
 
         d_fields = {name: widened(x) for name, x in self.space.slopes(theta).items()}
         for batch, inputs, slope in self._batches(theta):
-            d_starts = np.pad(
-                cutting.start_basis(s, starts[batch]).mT, ((0, 0), (count, 0), (0, 0))
-            )
+            basis = cutting.start_basis(s, starts[batch]).mT
+            d_starts = np.pad(basis, ((0, 0), (count, 0), (0, 0)))
             d_inputs = None
             if self._delay.any() or self._input_offsets.any():
                 delayed = widened(self._delay)[:, None, None] * slope[:, None]

@@ -39,11 +39,8 @@ class Smoothed:
     def _ends(self, theta: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Two points either side of `theta`, in its entry `k`, that are physically possible."""
         space = self._space
-        step = (
-            _PARAMETER
-            * (theta if space.positive[k] else space.scales(theta))[k]
-            * np.eye(len(theta))[k]
-        )
+        step = np.zeros_like(theta)
+        step[k] = _PARAMETER * (theta[k] if space.positive[k] else space.scales(theta)[k])
         for cone in space.cones:
             relative = np.linalg.solve(cone.matrix(theta), cone.matrix(step))
             step /= max(2 * np.abs(np.linalg.eigvals(relative)).max(), 1.0)
@@ -100,10 +97,8 @@ def refit(
         step, moves, _ = least_squares.propose(normal, at.theta, penalties, 1e-6)
         share = 1 / max(1 + (k - _WHOLE_STEPS) / 2, 1)
         at.theta = np.clip(at.theta + share * step, space.low, space.high)
-        at.starts, at.iterations = (
-            problem.moved(at.starts, share * moves),
-            stalled.iterations + k + 1,
-        )
+        at.starts = problem.moved(at.starts, share * moves)
+        at.iterations = stalled.iterations + k + 1
         at.residuals = problem.residuals(at.theta, at.starts)
         report(at)
     settled = np.all(np.abs(step) < _SETTLED * space.scales(at.theta))

@@ -59,10 +59,10 @@ def _sums(problem: Problem, at: Point, weighing: Weighing, basis: np.ndarray) ->
     hessians, scores = np.zeros((blocks, count, count)), np.zeros((blocks, count))
     meat, spent, row = np.zeros((count, count)), 0, 0
     for k, columns in enumerate(problem.jacobians(at.theta, at.starts)):
-        rows, block = slice(row, row := row + columns.shape[1]), k * blocks // len(at.residuals)
-        flat = np.multiply(columns, seen[rows] * gain / noise[k], out=columns).reshape(
-            len(columns), -1
-        )
+        rows, block = slice(row, row + columns.shape[1]), k * blocks // len(at.residuals)
+        row = rows.stop
+        columns *= seen[rows] * gain / noise[k]
+        flat = columns.reshape(len(columns), -1)
         own, sizes, _ = np.linalg.svd(flat[count:].T, full_matrices=False)
         own = own[:, sizes > 1e-9 * sizes.max(initial=0)]
         free, spent = flat[:count] - flat[:count] @ own @ own.T, spent + own.shape[1]
@@ -98,7 +98,8 @@ def _covariance(
     for hessian, score in zip(sums.hessians, sums.scores, strict=True):
         leverage, axes = np.linalg.eigh(share := root.T @ hessian @ root)
         pull = axes.T @ (root.T @ score - share @ centre) / np.sqrt(np.maximum(1 - leverage, 0.05))
-        disagreement = disagreement + (root @ axes @ pull) ** 2 * (len(sums.scores) > 1)
+        if len(sums.scores) > 1:
+            disagreement = disagreement + (root @ axes @ pull) ** 2
         shares.append(np.sum(root @ share * root, 1) + 1e-150)
     freedom = np.maximum(np.sum(shares, 0) ** 2 / np.sum(np.square(shares), 0) - 1, 2)
     widened = stated + (disagreement - stated) * (scipy.special.stdtrit(freedom, 0.975) / 1.96) ** 2

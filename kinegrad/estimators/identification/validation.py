@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kinegrad.estimators.estimates import Estimates
 from kinegrad.estimators.identification import least_squares, setting, shooting, windows
 from kinegrad.estimators.identification.least_squares import Point
 from kinegrad.estimators.identification.noise import Weighing
 from kinegrad.estimators.logs.tracks import Data
-from kinegrad.estimators.space import Estimates, Space
+from kinegrad.estimators.space import Space
 
 _HEAD = 8  # the start is estimated on one part in so many
 
@@ -28,7 +29,14 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Validation:
-    """rms, initial_rms: each channel's error, with the fitted values and with the initial ones."""
+    """From `Fit.validate`. It prints as a table.
+
+    rms, initial_rms: by channel, such as `qpos[elbow]`, the error in its own unit with the fitted
+        values and with the initial ones. That of a quaternion's entry is an angle [rad].
+    horizon [s]: the length of the windows.
+    predictions: for each window, the name of its `log`, its `time` (N,) [s], and the `measured`,
+        `fitted` and `initial` signals (N, channels), which are NaN where nothing was measured.
+    """
 
     rms: Estimates
     initial_rms: Estimates

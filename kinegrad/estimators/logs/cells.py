@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from array import array
 from datetime import UTC, datetime
-
-import numpy as np
 
 from kinegrad.errors import FileError
 
@@ -16,6 +13,7 @@ _MISSING = {"", "-", "--", "na", "n/a", "null", "none", "nan", "-nan(ind)", "nan
 _MISSING |= {error.casefold() for error in SPREADSHEET_ERRORS}
 _GROUPS = {",": re.compile(r"[+-]?[1-9]\d{0,2}(?:[. ']\d{3})+(?:,\d*)?")}
 _GROUPS["."] = re.compile(r"[+-]?[1-9]\d{0,2}(?:[, ']\d{3})+(?:\.\d*)?")
+_OTHER_MARK = {".": ",", ",": "."}
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # a decimal, or thousands
 _DATE = re.compile(r"(\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d(?::\d\d)?)(?:[.,](\d+))?\s*(.*)")
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
@@ -27,7 +25,7 @@ class Numbers:
     def __init__(self, name: str, decimal: str | None) -> None:
         self.name, self.decimal, self.given = name, decimal, decimal is not None
         self.doubtful: dict[str, str] = {}  # for each mark, a cell where it may group thousands
-        self.origin: datetime | None = None
+        self.origin: tuple[datetime, float] | None = None  # the first date, and its fraction [s]
 
     def row(self, cells: list[str], line: int, headers: list[str]) -> list[float]:
         try:
@@ -49,7 +47,8 @@ class Numbers:
             mark = text[-4]
             self.doubtful.setdefault(mark, where)
         elif marks := re.findall("[.,]", text):
-            own = marks[-1] if marks.count(marks[-1]) == 1 else ".,"[marks[-1] == "."]
+            # A mark that repeats can only group thousands.
+            own = marks[-1] if marks.count(marks[-1]) == 1 else _OTHER_MARK[marks[-1]]
             mark = mark if self.given else own
         digits = text
         if mark and _GROUPS[mark].fullmatch(text):
@@ -77,7 +76,7 @@ class Numbers:
 
     def check(self) -> None:
         """Raise if a number could mean two things. A point is decimal unless a comma is."""
-        if self.decimal and (where := self.doubtful.get(".,"[self.decimal == "."])):
+        if self.decimal and (where := self.doubtful.get(_OTHER_MARK[self.decimal])):
             raise self._mixed(where)
         if not self.decimal and (where := self.doubtful.get(",")):
             raise FileError(
@@ -100,8 +99,9 @@ class Numbers:
             ) from None
         moment, part = moment.replace(tzinfo=moment.tzinfo or UTC), float(f"0.{fraction or 0}")
         if self.origin is None:
-            self.origin, self._part = moment, part
-        return round((moment - self.origin).total_seconds() + (part - self._part), 9)
+            self.origin = moment, part
+        first, first_part = self.origin
+        return round((moment - first).total_seconds() + (part - first_part), 9)
 
 
 def is_date(cell: str) -> bool:
@@ -114,7 +114,3 @@ def is_missing(cell: str) -> bool:
 
 def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[+\u2212-]?[.,]?\d[\d.,]*(?:[eE][+-]?\d+)?", cell.strip()))
-
-
-def as_matrix(values: array[float], width: int) -> np.ndarray:
-    return np.frombuffer(values, float).reshape(-1, width)

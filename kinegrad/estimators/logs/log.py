@@ -21,7 +21,8 @@ _LISTED = 3
 class Log:
     """Signals sampled at `time` (N,) [s], which may be uneven.
 
-    qpos (N, nq), qvel (N, nv), sensors (N, all of `sensordata`): what was measured.
+    qpos (N, nq), qvel (N, nv), sensors (N, all of `sensordata`): what was measured, in MuJoCo's
+        layout and frames, and in SI units.
     ctrl (N, nu): `ctrl[k]` acts from `time[k]` until the next sample.
     torque (N, nv) [N m or N]: the measured joint torque, in place of `ctrl` and of the actuators.
     Each may also be a dictionary from the name of a joint, actuator or sensor to its samples. A
@@ -91,11 +92,12 @@ class Log:
 
         def report(rows: np.ndarray, problem: str) -> None:
             places = [f"row {k} ({time[k]:.10g} s)" for k in rows[:_LISTED]]
-            more = f" and {len(rows) - _LISTED} more" * (len(rows) > _LISTED)
-            self.notes += [f"At {', '.join(places)}{more}, {problem}."] * bool(places)
+            more = f" and {len(rows) - _LISTED} more" if len(rows) > _LISTED else ""
+            if places:
+                self.notes.append(f"At {', '.join(places)}{more}, {problem}.")
 
         def lacking(kinds: tuple[str, ...]) -> np.ndarray:
-            parts = (x for kind in kinds if kind in signals for x in arrays_of(signals[kind]))
+            parts = (x for kind in kinds if kind in signals for x in _arrays_of(signals[kind]))
             return np.asarray(sum((np.isnan(x).any(1) for x in parts), np.zeros(len(time))) > 0)
 
         unusable = np.isnan(time) | lacking(INPUTS)
@@ -121,7 +123,7 @@ class Log:
         return kept, tuple(map(slice, edges[:-1], edges[1:]))
 
 
-def arrays_of(signal: Signal) -> list[np.ndarray]:
+def _arrays_of(signal: Signal) -> list[np.ndarray]:
     return list(signal.values()) if isinstance(signal, dict) else [signal]
 
 

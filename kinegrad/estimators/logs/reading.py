@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 import zipfile
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -42,8 +43,9 @@ def read_log(
     archive. If no signal is named, they are the columns `qpos0`, `qpos1`, ..., `ctrl0` and so on.
     time_unit: such as "ms". By default the header's, as in `time [ms]`, or else seconds. ISO dates
         become seconds from the first row.
-    decimal: "." or ",", for a file whose numbers leave it open.
+    decimal: "." or ",", for a file whose numbers leave it open. gap [s]: as for `Log`.
 
+    Units that a header states, such as degrees, rpm or mm, become SI. Others are taken to be SI.
     Raises `FileError`, with the line and the cause, for whatever could mean two things.
     """
     path = archives.as_path("path", path)
@@ -124,7 +126,7 @@ def _read_archive(
             arrays = {c: archive[names[found[0]]] for c, found in places.items() if found}
         except ArgumentError:
             raise
-        except (AttributeError, EOFError, ValueError, zipfile.BadZipFile, zipfile.zlib.error):  # type: ignore[attr-defined]
+        except (AttributeError, EOFError, ValueError, zipfile.BadZipFile, zlib.error):
             raise FileError(f"'{path}' is not an NPZ archive of numbers, or is damaged.") from None
     read: _Read = {}
     for column, found in places.items():

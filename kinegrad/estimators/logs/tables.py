@@ -45,9 +45,10 @@ def read_table(
         encoding = "utf-32" if start == codecs.BOM_UTF32_LE else "utf-16"
     elif b"\0" in start[:2]:
         encoding = "utf-16-le" if start[0] else "utf-16-be"
-    for attempt in ((encoding, "strict"), ("cp1252" if "8" in encoding else encoding, "replace")):
+    fallback = "cp1252" if encoding == "utf-8-sig" else encoding
+    for codec, errors in ((encoding, "strict"), (fallback, "replace")):
         try:
-            with path.open(encoding=attempt[0], errors=attempt[1]) as text:
+            with path.open(encoding=codec, errors=errors) as text:
                 return _read(f"'{path}'", enumerate(text, 1), wanted, decimal)
         except UnicodeError:
             continue
@@ -82,6 +83,7 @@ def _find_header(
     name: str, top: list[Line], wanted: Callable[[Sequence[str]], list[Column]]
 ) -> tuple[int, str, list[str]]:
     """The index in `top` of the line after the header, the separator, and the headers."""
+    # For the error: the line with most of the wanted columns, then most fields, then the earliest.
     best: tuple[tuple[int, int], int, list[str]] = ((-1, 0), 0, [])
     found, settled = None, False
     for k, (number, line) in enumerate(top):
@@ -145,11 +147,9 @@ def _read(
             raise FileError(short)
         row = _split(line.partition(" #")[0] if separator == " " else line, separator)
         if len(row) != width and (len(row) < width or any(map(str.strip, row[width:]))):
-            hint = " Numbers with decimal commas need another separator." * (len(row) > width)
-            short = (
-                f"{name}, line {number} has {len(row)} fields, but the header has {width}."
-                + hint * (separator == ",")
-            )
+            short = f"{name}, line {number} has {len(row)} fields, but the header has {width}."
+            if len(row) > width and separator == ",":
+                short += " Numbers with decimal commas need another separator."
             if len(row) > width or line.endswith("\n"):
                 raise FileError(short)
             continue
@@ -164,10 +164,11 @@ def _read(
             dated = cells.is_date(picked[0])
         if dated:
             values.append(numbers.date(picked[0], number))
-        values.extend(numbers.row(picked[bool(dated) :], number, labels[bool(dated) :]))
+        first = 1 if dated else 0
+        values.extend(numbers.row(picked[first:], number, labels[first:]))
     numbers.check()
     if not values:
         raise FileError(f"{name} has no rows of numbers.")
-    notes = ["The last line is cut short, and is left out."] * bool(short)
+    notes = ["The last line is cut short, and is left out."] if short else []
     units[0] = "date" if dated else units[0]
-    return Table(columns, cells.as_matrix(values, len(chosen)), units, notes)
+    return Table(columns, np.frombuffer(values, float).reshape(-1, len(chosen)), units, notes)

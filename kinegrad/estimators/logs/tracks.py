@@ -120,4 +120,4 @@ def _unwrap(s: Structure, log: Log, qpos: np.ndarray) -> list[str]:
                 angles[known] = np.unwrap(angles[known])
                 wrapped.append(signals.labels(s, "qpos")[k])
     names = ", ".join(dict.fromkeys(wrapped))
-    return [f"{log.name}: {names} jumped by whole turns, which were undone."] * bool(wrapped)
+    return [f"{log.name}: {names} jumped by whole turns, which were undone."] if wrapped else []
