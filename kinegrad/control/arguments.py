@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ from jax import Array
 from kinegrad import checks
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.errors import ArgumentError
+
+Joints = str | Sequence[str | int] | None
 
 
 def finite(name: str, value: Any) -> Any:
@@ -31,6 +34,16 @@ def names(name: str, given: Any) -> tuple[str, ...]:
     listed = (given,) if isinstance(given, str) or not np.iterable(given) else tuple(given)
     if not listed or not all(isinstance(each, str) for each in listed):
         raise ArgumentError(f"{name} must be a list of names, not {given!r:.60}.")
+    return listed
+
+
+def joint_names(given: Joints) -> tuple[str | int, ...] | None:
+    """Names or numbers of joints, or None for the default."""
+    if given is None:
+        return None
+    listed = (given,) if isinstance(given, str) or not np.iterable(given) else tuple(given)
+    if not listed or not all(isinstance(each, str | int | np.integer) for each in listed):
+        raise ArgumentError(f"joints must be a list of names or numbers, not {given!r:.60}.")
     return listed
 
 

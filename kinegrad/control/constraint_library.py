@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from kinegrad import checks
 from kinegrad.checks import accepts, name_of
 from kinegrad.compiler.jax_internals import is_tracer
-from kinegrad.control.arguments import as_params, fit
+from kinegrad.control.arguments import Joints, as_params, fit, joint_names, names
 from kinegrad.control.constraint_terms import Constraint
 from kinegrad.control.obstacles import Clearance, frame_position
 from kinegrad.control.terms import as_pytree
@@ -79,13 +79,6 @@ def _numbers(name: str, value: Any, least: float = -np.inf) -> Any:
     return array
 
 
-def _names(kind: str, given: Names) -> tuple[str, ...] | None:
-    names = (given,) if isinstance(given, str) else given
-    if names is not None and (not isinstance(names, list | tuple) or not names):
-        raise ArgumentError(f"{kind} must be a name or a list of names, not {given!r:.60}.")
-    return None if names is None else tuple(names)
-
-
 def _within(x: Array, low: Array, high: Array) -> Array:
     """At most zero if low <= x <= high."""
     values, unbounded = cat(low - x, x - high), cat(low == -jnp.inf, high == jnp.inf)
@@ -95,7 +88,7 @@ def _within(x: Array, low: Array, high: Array) -> Array:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _JointBounds:
-    joints: tuple[str, ...] | None
+    joints: tuple[str | int, ...] | None
 
     def __call__(self, sys: System, state: State, params: Any) -> Array:
         s, (*given, margin) = sys.structure, params
@@ -122,7 +115,7 @@ def joint_bounds(
     low: ArrayLike | None = None,
     high: ArrayLike | None = None,
     *,
-    joints: Names = None,
+    joints: Joints = None,
     margin: ArrayLike = 0.0,
 ) -> Constraint:
     """The positions [m, rad] of the named joints, or of all hinges and slides, stay in bounds.
@@ -137,13 +130,13 @@ def joint_bounds(
         if comparable and np.any(lowest > highest):
             raise ArgumentError("joint_bounds has a low above its high. Give the lower end first.")
     params = (*ends, _numbers("margin", margin, 0))
-    return built_in("joint_bounds", _JointBounds(_names("joints", joints)), params)
+    return built_in("joint_bounds", _JointBounds(joint_names(joints)), params)
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _SpeedBounds:
-    joints: tuple[str, ...] | None
+    joints: tuple[str | int, ...] | None
 
     def __call__(self, sys: System, state: State, limit: Array) -> Array:
         s, dofs = sys.structure, np.arange(sys.nv)
@@ -153,12 +146,12 @@ class _SpeedBounds:
         return _within(rows(state.qvel, dofs), -limit, limit)
 
 
-def speed_bounds(limit: ArrayLike, *, joints: Names = None) -> Constraint:
+def speed_bounds(limit: ArrayLike, *, joints: Joints = None) -> Constraint:
     """Each entry of `qvel` [m/s, rad/s], of the named joints or of all, stays within ±`limit`.
 
     limit: a scalar, or one for each of those entries; infinite for no bound.
     """
-    fn = _SpeedBounds(_names("joints", joints))
+    fn = _SpeedBounds(joint_names(joints))
     return built_in("speed_bounds", fn, _numbers("limit", limit, 0))
 
 
@@ -175,7 +168,8 @@ def clearance(center: ArrayLike, radius: ArrayLike, *, of: Names = None) -> Cons
     checks.check_finite("radius", radii)
     if radii.ndim:
         checks.check_shape("radius", radii, centers.shape[:-1], "this center")
-    return built_in("clearance", Clearance(_names("of", of)), (centers, radii))
+    fn = Clearance(None if of is None else names("of", of))
+    return built_in("clearance", fn, (centers, radii))
 
 
 def _to_within(error: Array, tolerance: Array | None) -> Array:

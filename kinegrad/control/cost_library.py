@@ -17,7 +17,7 @@ from kinegrad import checks
 from kinegrad.checks import accepts, name_of
 from kinegrad.compiler.jax_internals import is_tracer
 from kinegrad.control import references
-from kinegrad.control.arguments import as_params, finite, fit, names, never_negative
+from kinegrad.control.arguments import Joints, as_params, finite, fit, joint_names, never_negative
 from kinegrad.control.norms import NORMS, Norm
 from kinegrad.control.references import Reference, now
 from kinegrad.control.terms import Cost, Squares, Sum, as_cost, as_pytree
@@ -114,8 +114,9 @@ def track(
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _JointError:
-    joints: tuple[str, ...] | None
+    joints: tuple[str | int, ...] | None
     of_velocity: bool
+    of_state: bool = False  # whether the target is known to be a whole qpos
 
     def __call__(self, sys: System, state: State, ctrl: Array, target: Any) -> Array:
         s = sys.structure
@@ -128,12 +129,16 @@ class _JointError:
             wanted = fit("the target of joint_velocity", now(target, state.time), (len(dofs),))
             return rows(state.qvel, dofs) - wanted
 
+        def whole(given: Array) -> Array:
+            is_whole = self.of_state and given.shape == (s.nq,)
+            return given if is_whole else _whole_pose(s, state.qpos, joints, given)
+
         def blend(first: Array, second: Array, share: Array) -> Array:
-            before, after = (_whole_pose(s, state.qpos, joints, x) for x in (first, second))
+            before, after = whole(first), whole(second)
             change = manifold.position_difference(s, after, before)
             return manifold.move_position(s, before, share * change)
 
-        pose = _whole_pose(s, state.qpos, joints, now(target, state.time, blend))
+        pose = whole(now(target, state.time, blend))
         return rows(manifold.position_difference(s, state.qpos, pose), dofs)
 
 
@@ -142,6 +147,11 @@ def _whole_pose(s: Structure, qpos: Array, joints: list[int], given: Array) -> A
     ends = [*s.jnt_qposadr[1:], s.nq]
     places = [k for joint in joints for k in range(s.jnt_qposadr[joint], ends[joint])]
     if given.shape == (s.nq,):
+        if len(places) == s.nq and places != sorted(places):
+            raise ArgumentError(
+                "The target of posture could be in the order of joints, or of the model. List the "
+                "joints in the model's order, or give a state."
+            )
         return jnp.asarray(given)
     if given.shape not in ((len(places),), ()):
         raise ArgumentError(
@@ -151,28 +161,23 @@ def _whole_pose(s: Structure, qpos: Array, joints: list[int], given: Array) -> A
     return jnp.asarray(qpos).at[np.array(places, int)].set(given)
 
 
-def posture(
-    target: State | Target, weight: Weight = 1.0, *, joints: Sequence[str] | None = None
-) -> Cost:
+def posture(target: State | Target, weight: Weight = 1.0, *, joints: Joints = None) -> Cost:
     """Joint positions [rad, m] less `target`: a state, a `qpos`, or these joints' part of one.
 
-    joints: by default, all but those of a floating base. A target with nq entries is always a
-        whole `qpos`, in the model's order.
+    joints: names or numbers. By default, all but those of a floating base.
     weight: a scalar, or one for each degree of freedom of those joints.
     """
     pose = references.target("target", target.qpos if isinstance(target, State) else target)
-    error = _JointError(None if joints is None else names("joints", joints), of_velocity=False)
+    error = _JointError(joint_names(joints), of_velocity=False, of_state=isinstance(target, State))
     return squares("posture", weight, error, pose)
 
 
-def joint_velocity(
-    weight: Weight = 1.0, *, target: Target = 0.0, joints: Sequence[str] | None = None
-) -> Cost:
+def joint_velocity(weight: Weight = 1.0, *, target: Target = 0.0, joints: Joints = None) -> Cost:
     """Joint speeds [rad/s, m/s] less `target`. `joints` and `weight` are those of `posture`.
 
     target: a scalar, or one for each degree of freedom of those joints.
     """
-    error = _JointError(None if joints is None else names("joints", joints), of_velocity=True)
+    error = _JointError(joint_names(joints), of_velocity=True)
     return squares("joint_velocity", weight, error, references.target("target", target))
 
 

@@ -13,7 +13,7 @@ from jax import Array
 
 from kinegrad.compiler.api import library_kernel
 from kinegrad.control.problem import Move, Policy, Trajectory
-from kinegrad.dynamics import manifold, statics, stepping
+from kinegrad.dynamics import force_limits, manifold, stepping
 from kinegrad.dynamics.arrays import cat, clamp
 from kinegrad.dynamics.parameters import pinned_model
 from kinegrad.dynamics.state import State
@@ -145,7 +145,7 @@ def _advance(sys: System, state: State, knots: Knots, ctrl: Array) -> Motion:
 
 @library_kernel
 def _limits(sys: System, state: State, lead: Array) -> tuple[Array, Array]:
-    return statics.effective_bounds(pinned_model(sys), state, lead)
+    return force_limits.effective_bounds(pinned_model(sys), state, lead)
 
 
 @library_kernel
@@ -160,7 +160,7 @@ def _follow(
         policy,
         move,
         lambda state, ctrl: _advance(sys, state, knots, ctrl),
-        lambda state: statics.effective_bounds(model, state, lead),
+        lambda state: force_limits.effective_bounds(model, state, lead),
     )
 
 
@@ -192,7 +192,7 @@ def _room(sys: System, state: State, knots: Knots, lead: Array) -> tuple[Array, 
     s, model = sys.structure, pinned_model(sys)
 
     def bounds(change: Array) -> tuple[Array, Array]:
-        return statics.effective_bounds(model, knots.moved(s, state, change), lead)
+        return force_limits.effective_bounds(model, knots.moved(s, state, change), lead)
 
-    slopes = jax.jacfwd(bounds)(jnp.zeros(knots.width(s))) if statics.can_saturate(s) else None
-    return *statics.effective_bounds(model, state, lead), slopes
+    slopes = jax.jacfwd(bounds)(jnp.zeros(knots.width(s))) if force_limits.can_saturate(s) else None
+    return *force_limits.effective_bounds(model, state, lead), slopes

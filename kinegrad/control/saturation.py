@@ -22,7 +22,7 @@ from kinegrad.control.knots import UNBOUNDED_LEAD, Physics
 from kinegrad.control.problem import Guess, Origin, Solution, Status
 from kinegrad.control.transcription import RobotProblem
 from kinegrad.dynamics.arrays import pick
-from kinegrad.dynamics.statics import can_saturate
+from kinegrad.dynamics.force_limits import can_saturate
 
 _LAST_STAGE = 2
 

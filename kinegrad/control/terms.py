@@ -13,7 +13,7 @@ from jax import Array
 
 from kinegrad import checks
 from kinegrad.checks import accepts, name_of
-from kinegrad.control.arguments import fit
+from kinegrad.control.arguments import fit, never_negative
 from kinegrad.control.norms import Norm
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
@@ -46,6 +46,8 @@ class Cost:
 
     def __mul__(self, factor: Any) -> Cost:
         factor = checks.as_floats("a cost's factor", factor, ())
+        if any(isinstance(term, Squares) for term in self.terms):
+            never_negative("the factor of a sum of squares", factor)
         return Sum(tuple(dataclasses.replace(t, weight=factor * t.weight) for t in self.terms))
 
     __rmul__ = __mul__

@@ -12,7 +12,7 @@ from jax import Array
 
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.arrays import length, rows, take, tree_solve
-from kinegrad.dynamics.contact import detection, slots
+from kinegrad.dynamics.contact import detection, loops, slots
 from kinegrad.dynamics.contact.keys import is_filled
 from kinegrad.dynamics.kinematics import Configuration, Kinematics, at_point, kinematics
 from kinegrad.dynamics.parameters import Model, Parameters, pinned_model
@@ -113,7 +113,7 @@ def _jacobians(model: Model, kin: Kinematics, keys: Array) -> Array:
         return contact.frame @ motion.T * (second - first) / jnp.sqrt(mobility + 1e-12)
 
     def one(slot: tuple[Array, Any]) -> Array:
-        return slots.only_if(is_filled(slot[0]), describe, *slot, otherwise=jnp.zeros_like)
+        return loops.only_if(is_filled(slot[0]), describe, *slot, otherwise=jnp.zeros_like)
 
     found: Array = jax.lax.map(one, (keys, slots.touches(model, kin, keys)))
     return found

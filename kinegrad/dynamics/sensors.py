@@ -61,7 +61,7 @@ class Chosen(tuple[int, ...]):
 def choose(s: Structure, sensors: Any) -> Chosen:
     """From a name, a list of names or numbers, or None for all."""
     given = range(s.nsensor) if sensors is None else sensors
-    if not isinstance(given, Sequence) or isinstance(given, str):
+    if isinstance(given, str) or not np.iterable(given):
         given = [given]
     chosen = Chosen(s.index("sensor", name) for name in given)
     for k in chosen:

@@ -16,7 +16,7 @@ from jax import Array
 
 from kinegrad.dynamics.arrays import tree_solve
 from kinegrad.dynamics.constraints import Constraints, Rows
-from kinegrad.dynamics.contact import cones, response, slots
+from kinegrad.dynamics.contact import cones, loops, response
 from kinegrad.dynamics.contact.response import Contacts, Slots
 from kinegrad.dynamics.kinematics import Kinematics
 from kinegrad.dynamics.structure import Structure
@@ -103,7 +103,7 @@ def _probe(
         return (
             total
             if line is None
-            else slots.fold(line[0].filled, add, total, line[0].slots, *line[1:])
+            else loops.fold(line[0].filled, add, total, line[0].slots, *line[1:])
         )
 
     return probe

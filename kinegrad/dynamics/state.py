@@ -70,8 +70,10 @@ class State:
         leading = self.qpos.shape[:-1]
         if not leading:
             raise TypeError("Only a trajectory or a batch of states can be indexed.")
-        if isinstance(index, int | np.integer) and not -leading[0] <= index < leading[0]:
-            raise IndexError(f"There is no state {index} among {leading[0]}.")
+        if isinstance(index, int | np.integer | np.ndarray):  # JAX would clamp it
+            for k in np.ravel(index):
+                if not -leading[0] <= k < leading[0]:
+                    raise IndexError(f"There is no state {k} among {leading[0]}.")
         state: State = jax.tree.map(lambda x: x[index], self)
         return state
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from kinegrad import checks
 from kinegrad.envs import twins
-from kinegrad.envs.environment import Env
+from kinegrad.envs.environment import Env, changed
 from kinegrad.envs.tasks import TASKS
 from kinegrad.envs.twin_training import TRAINING
 
@@ -24,10 +24,7 @@ def create(name: str, **changes: Any) -> Env:
     if name not in names():
         raise checks.unknown_name("task", name, names())
     options = TASKS[name]() if name in TASKS else twins.twin(name) | TRAINING.get(name, {})
-    if "reward" in changes:
-        options["shaped_reward"] = None
-    options["name"] = name
-    return Env(**options | changes)
+    return Env(**changed(options | {"name": name}, changes))
 
 
 def as_env(env: Env | str) -> Env:

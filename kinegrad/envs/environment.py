@@ -63,6 +63,11 @@ class Recipe:
     name: str | None = None
 
 
+def changed(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of an `Env`. A shaped reward goes with the reward that it stood for."""
+    return {**options, **({"shaped_reward": None} if "reward" in changes else {}), **changes}
+
+
 class Env:
     """A differentiable task. `reset` and `step` are pure, and work under every transformation.
 
@@ -109,9 +114,9 @@ class Env:
     def replace(self, **changes: Any) -> Env:
         """A copy with these arguments changed. It compiles anew, and is differentiable in `sys`.
 
-        A new `reward` leaves `shaped_reward` in place. To train on it, give `shaped_reward=None`.
+        A new `reward` also replaces the old `shaped_reward`.
         """
-        return Env(**(vars(self.recipe) | changes))
+        return Env(**changed(vars(self.recipe), changes))
 
     def reset(self, key: Any) -> EnvState:
         """The start of an episode, from a JAX key of either kind, or an integer seed."""
@@ -143,7 +148,7 @@ class Env:
         driven = dataclasses.replace(before, ctrl=self._ctrl(sys, before, action))
         state, evaluated, contacts = holding.hold(sys, driven, self.substeps)
         key = jax.random.fold_in(_stream(s.key, _NOISE), s.steps + 1)
-        passed = Transition(before, state, action, s.task, key, evaluated, (sys, contacts))
+        passed = Transition(before, state, action, s.task, key, evaluated, self.dt, (sys, contacts))
         reward, shaped, ends, task = self._judge(sys, passed)
         obs = self._observe(sys, dataclasses.replace(passed, task=task))
 
@@ -201,7 +206,7 @@ class Env:
 
     def _standing(self, state: State, task: Any, seed: Any) -> Transition:
         key = jax.random.fold_in(_stream(seed, _NOISE), 0)
-        return Transition(state, state, jnp.zeros(self.action_size), task, key, state)
+        return Transition(state, state, jnp.zeros(self.action_size), task, key, state, self.dt)
 
     def _first(self, seed: Array) -> EnvState:
         drawn = randomization.draw(self.sys, self.recipe.randomize, _stream(seed, _PARAMETERS))

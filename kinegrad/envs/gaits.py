@@ -16,7 +16,7 @@ from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.dynamics.topology import Joint
-from kinegrad.envs.environment import Env
+from kinegrad.envs.environment import Env, changed
 from kinegrad.envs.records import Transition
 from kinegrad.envs.shaping import attitude, squares, start_near
 from kinegrad.errors import ArgumentError
@@ -46,9 +46,9 @@ def walking(
     keyframe: a standing pose. frequency [Hz], lift [m]: of the steps. changes: arguments of `Env`.
 
     An action, at 50 Hz, is a torque on top of a spring to the pose. The reward is 1 at the command.
-    Training climbs a `shaped_reward`, so give a new `reward` together with `shaped_reward=None`.
+    Training climbs a `shaped_reward`, which a new `reward` also replaces.
     """
-    return Env(**walking_options(sys, feet, phases, keyframe, frequency, lift) | changes)
+    return Env(**changed(walking_options(sys, feet, phases, keyframe, frequency, lift), changes))
 
 
 def _driven_dofs(sys: System) -> np.ndarray:

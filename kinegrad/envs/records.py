@@ -29,6 +29,7 @@ class Transition:
     key: a random key for this step, as for noise on an observation.
     evaluated: the state behind `forces`. That is the start of the last physics step or, under RK4,
         its last stage. After `mj_step`, MuJoCo's `xpos` and the like belong to this state.
+    dt: the step's length [s], as `env.dt`.
     """
 
     previous: State
@@ -37,6 +38,7 @@ class Transition:
     task: Any
     key: Array
     evaluated: State
+    dt: float = field(metadata={"static": True})
     _contacts: tuple[System, Array] | None = field(default=None, repr=False)
 
     @property

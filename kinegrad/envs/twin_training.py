@@ -23,19 +23,19 @@ def _pendulum(sys: System, t: Transition) -> Array:
 
 def _cheetah(sys: System, t: Transition) -> Array:
     """Without a penalty on pitch it learns to run on its back."""
-    return speed(t, 5 * sys.timestep) - 0.05 * effort(t) - 3 * t.state.qpos[2] ** 2
+    return speed(t) - 0.05 * effort(t) - 3 * t.state.qpos[2] ** 2
 
 
 def _hopper(sys: System, t: Transition) -> Array:
     """With little reward for speed it stands still, and with no end to it, it falls."""
     slouch = 20 * (t.state.qpos[2] - 0.03) ** 2 + 5 * beyond(t.state.qpos[1], 1.15, jnp.inf) ** 2
-    return 1 + 4.9 * jnp.tanh(speed(t, 4 * sys.timestep) / 3.5) - slouch - 1e-3 * effort(t)
+    return 1 + 4.9 * jnp.tanh(speed(t) / 3.5) - slouch - 1e-3 * effort(t)
 
 
 def _walker(sys: System, t: Transition) -> Array:
     """It gets under way far sooner if it leans forward."""
     slouch = 3 * (t.state.qpos[2] - 0.2) ** 2 + 5 * beyond(t.state.qpos[1], 1.15, 1.5) ** 2
-    return 1 + 7.2 * jnp.tanh(speed(t, 4 * sys.timestep) / 6) - slouch - 0.01 * effort(t)
+    return 1 + 7.2 * jnp.tanh(speed(t) / 6) - slouch - 0.01 * effort(t)
 
 
 def _askew(t: Transition, lowest: float, highest: float) -> Array:
@@ -47,13 +47,13 @@ def _askew(t: Transition, lowest: float, highest: float) -> Array:
 def _ant(sys: System, t: Transition) -> Array:
     """At full speed it jumps out of bounds or flips, so the reward for speed levels off."""
     bouncing = 0.3 * t.state.qvel[2] ** 2 + 0.02 * squares(t.state.qvel[3:6])
-    progress = 5.85 * jnp.tanh(speed(t, 5 * sys.timestep) / 4.5)
+    progress = 5.85 * jnp.tanh(speed(t) / 4.5)
     return 1 + progress - _askew(t, 0.4, 0.65) - bouncing - effort(t) / 4
 
 
 def _humanoid(sys: System, t: Transition) -> Array:
     posture = 0.05 * squares(t.state.qpos[7:])
-    progress = 0.5 * speed(t, 5 * sys.timestep)
+    progress = 0.5 * speed(t)
     return 3 + progress - _askew(t, 1.25, 1.45) - posture - 0.3 * effort(t)
 
 

@@ -60,9 +60,9 @@ def effort(t: Transition) -> Array:
     return t.action @ t.action
 
 
-def speed(t: Transition, dt: float) -> Array:
+def speed(t: Transition) -> Array:
     """The mean rate of the first coordinate over the step."""
-    return (t.state.qpos[0] - t.previous.qpos[0]) / dt
+    return (t.state.qpos[0] - t.previous.qpos[0]) / t.dt
 
 
 def _unless(healthy: Callable[[State], Array]) -> Rule:
@@ -135,7 +135,7 @@ def swimmer() -> Options:
         "substeps": 4,
         "reset": _start(0.1),
         "observe": lambda sys, t: (t.state.qpos[2:], t.state.qvel),
-        "reward": lambda sys, t: speed(t, 4 * sys.timestep) - 1e-4 * effort(t),
+        "reward": lambda sys, t: speed(t) - 1e-4 * effort(t),
     }
 
 
@@ -145,7 +145,7 @@ def half_cheetah() -> Options:
         "substeps": 5,
         "reset": _start(0.1, normal=True),
         "observe": lambda sys, t: (t.state.qpos[1:], t.state.qvel),
-        "reward": lambda sys, t: speed(t, 5 * sys.timestep) - 0.1 * effort(t),
+        "reward": lambda sys, t: speed(t) - 0.1 * effort(t),
     }
 
 
@@ -155,7 +155,7 @@ def _planar_biped(file: str, healthy: Callable[[State], Array]) -> Options:
         "substeps": 4,
         "reset": _start(0.005),
         "observe": lambda sys, t: (t.state.qpos[1:], clamp(t.state.qvel, -10, 10)),
-        "reward": lambda sys, t: speed(t, 4 * sys.timestep) + healthy(t.state) - 1e-3 * effort(t),
+        "reward": lambda sys, t: speed(t) + healthy(t.state) - 1e-3 * effort(t),
         "terminate": _unless(healthy),
     }
 
@@ -189,7 +189,7 @@ def ant() -> Options:
         return t.state.qpos[2:], t.state.qvel, clamp(_wrenches(sys, t), -1, 1)
 
     def reward(sys: System, t: Transition) -> Array:
-        forward = (t.evaluated.qpos[0] - t.task) / (5 * sys.timestep)
+        forward = (t.evaluated.qpos[0] - t.task) / t.dt
         impact = jnp.sum(clamp(_wrenches(sys, t), -1, 1) ** 2)
         return jnp.asarray(forward + healthy(t.state) - 0.5 * effort(t) - 5e-4 * impact)
 
@@ -218,7 +218,7 @@ def humanoid() -> Options:
         return t.state.qpos[2:], t.state.qvel, *of_bodies, t.forces.actuator[6:], _wrenches(sys, t)
 
     def reward(sys: System, t: Transition) -> Array:
-        forward = (place(sys, t.evaluated) - t.task) / (5 * sys.timestep)
+        forward = (place(sys, t.evaluated) - t.task) / t.dt
         impact = jnp.minimum(5e-7 * jnp.sum(_wrenches(sys, t) ** 2), 10)
         return jnp.asarray(1.25 * forward + 5 * healthy(t.state) - 0.1 * effort(t) - impact)
 

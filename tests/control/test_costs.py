@@ -168,6 +168,15 @@ def test_posture_leaves_out_a_planar_base_but_not_a_passive_joint():
         assert costs.posture(sys.qpos0).residual(sys, sys.state(), None).shape == (count,)
 
 
+def test_posture_takes_numbers_of_joints_and_refuses_a_target_in_a_doubtful_order():
+    sys = kg.load("acrobot")
+    state = sys.state(qpos=[0.1, 0.2])
+    found = costs.posture(state, joints=[1, 0]).residual(sys, sys.state(qpos=[0, 0]), None)
+    np.testing.assert_allclose(found, [-0.2, -0.1])
+    with pytest.raises(kg.ArgumentError, match="in the order of joints, or of the model"):
+        costs.posture(state.qpos, joints=[1, 0])(sys, state)
+
+
 MISTAKES = {
     "Choose from: imu, trunk, left, right": lambda: costs.height("foot", 0.0),
     "No joint called 'elbow'": lambda: costs.joint_velocity(joints=["elbow"]),
@@ -179,6 +188,7 @@ MISTAKES = {
     "times must increase": lambda: costs.reference([0, 0], [1, 2]),
     "a row for each of 2 times": lambda: costs.reference([0, 1], [1, 2, 3]),
     "period must be positive and cover": lambda: costs.reference([0, 2], [1, 2], period=1),
+    "factor of a sum of squares must be at least 0": lambda: -1 * costs.effort(),
     "axis is zero": lambda: costs.upright("imu", axis=[0, 0, 0]),
     "phases has shape": lambda: costs.gait(FEET, [0.0]),
     "duty must be below 1": lambda: costs.gait(FEET, [0, 0.5], duty=1),

@@ -167,12 +167,13 @@ def test_the_gradient_in_dynamics_that_lag_and_close_over_their_parameter():
     np.testing.assert_allclose(both(0.3)[1], expected, rtol=1e-4)
 
 
-def test_iterations_print_and_plot(tmp_path):
+def test_iterations_print_and_plot(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     history = plan(mpc.ILQR()).history
     header, *rows = str(history).splitlines()
     assert header.split() == ["iteration", "cost", "step"]
     np.testing.assert_allclose([float(row.split()[1]) for row in rows], history.cost, rtol=1e-6)
-    figure = history.plot(tmp_path / "iterations.png")
+    figure = history.plot("~/iterations.png")
     np.testing.assert_array_equal(figure.axes[0].lines[0].get_ydata(), history.cost)
     assert (tmp_path / "iterations.png").read_bytes().startswith(b"\x89PNG")
 

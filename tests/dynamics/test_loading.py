@@ -246,3 +246,9 @@ def test_a_keyframe_sets_every_field_that_mujoco_resets():
     jax.tree.map(np.testing.assert_array_equal, sys.state(), kg.State.from_mujoco(sys, d))
     mujoco.mj_resetDataKeyframe(m, d, 0)
     jax.tree.map(np.testing.assert_array_equal, sys.state("k"), kg.State.from_mujoco(sys, d))
+
+
+def test_a_later_edit_of_the_loaded_model_does_not_reach_the_system():
+    sys = kg.load(m := spec().compile())
+    m.opt.cone = mujoco.mjtCone.mjCONE_ELLIPTIC
+    assert kg.to_spec(sys).option.cone == mujoco.mjtCone.mjCONE_PYRAMIDAL

@@ -105,6 +105,7 @@ def test_a_sensor_that_cannot_be_read_is_named_and_blocks_no_other():
     sys = kg.load(spec)
     states = kg.rollout(sys, sys.state(qvel=[2.0]), np.zeros((3, 1)))
     np.testing.assert_allclose(kg.read_sensors(sys, states, "gyro")[:, 1], states.qvel[:, 0])
+    assert kg.read_sensors(sys, states, np.array(["gyro"])).shape == (4, 3)
     for name in ("field", "late"):
         with pytest.raises(kg.UnsupportedError, match=name):
             kg.read_sensors(sys, states, ["gyro", name])

@@ -193,3 +193,10 @@ def test_a_rollout_of_no_steps_is_its_start():
     np.testing.assert_array_equal(
         kg.rollout(sys, sys.state(qpos=[1]), np.zeros((0, 1))).qpos, [[1]]
     )
+
+
+@pytest.mark.parametrize("index", [7, np.int64(7), np.array([0, -8])])
+def test_an_index_beyond_a_trajectory_raises(index):
+    states = jax.tree.map(lambda x: jax.numpy.stack([x] * 7), kg.load("pendulum").state())
+    with pytest.raises(IndexError):
+        states[index]

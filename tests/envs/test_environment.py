@@ -179,3 +179,9 @@ MISTAKES = {
 def test_mistakes_name_the_fix(message):
     with pytest.raises(kg.ArgumentError, match=message):
         MISTAKES[message]()
+
+
+def test_a_new_reward_is_also_what_training_climbs():
+    env = point_mass(shaped_reward=lambda sys, t: 1.0)
+    changed = (env.replace(substeps=1), env.replace(reward=lambda sys, t: 2.0))
+    assert [x.advance(env.reset(0), jnp.zeros(1))[1] for x in changed] == [1.0, 2.0]

@@ -10,8 +10,8 @@ gymnasium = pytest.importorskip("gymnasium")
 pytestmark = pytest.mark.filterwarnings("ignore:.*settotalmass")
 
 
-def converged(name):
-    original = gymnasium.make(name).unwrapped
+def converged(name, **options):
+    original = gymnasium.make(name, **options).unwrapped
     options = original.model.opt
     options.solver, options.tolerance, options.iterations, options.ls_iterations = 2, 0, 200, 200
     return original
@@ -43,6 +43,14 @@ def test_a_twin_has_the_originals_observation_reward_and_termination(name):
     theirs = np.array([original.reset(seed=seed)[0] for seed in range(1000)])
     np.testing.assert_allclose(starts.std(0), theirs.std(0), rtol=0.25, atol=1e-9)
     assert np.all(np.abs(starts.mean(0) - theirs.mean(0)) < 0.2 * theirs.std(0) + 1e-9)
+
+
+def test_a_twin_with_other_substeps_has_the_reward_of_that_frame_skip():
+    twin, original = envs.create("Swimmer-v5", substeps=8), converged("Swimmer-v5", frame_skip=8)
+    s = twin.reset(0)
+    original.set_state(np.array(s.state.qpos), np.array(s.state.qvel))
+    action = np.array([0.5, -1.0])
+    assert twin.step(s, action).reward == pytest.approx(original.step(action)[1], abs=1e-9)
 
 
 def test_an_ant_in_the_air_is_terminated():

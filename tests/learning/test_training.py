@@ -92,6 +92,12 @@ def test_gradients_that_are_not_finite_are_dropped_and_counted_and_shaping_is_no
     assert shortfall(found.policy) < 0.1 and -30 < found.history[-1]["return"] < 0
 
 
+def test_a_callback_stops_training_with_numpys_true():
+    method = apg.BPTT(num_envs=4, horizon=4)
+    found = train(method=method, steps=640, callback=lambda m: np.float64(m["steps"]) > 20)
+    assert found.steps == 32
+
+
 SCRIPT = """
 import os, signal, sys
 import jax

@@ -19,8 +19,9 @@ from kinegrad.dynamics.arrays import dot, jit, length, matvec, pick
 from kinegrad.dynamics.contact import convex, solids, terrain
 from kinegrad.dynamics.contact.colliders import Geom, Shape
 from kinegrad.dynamics.contact.hull_tables import wrapped_tables
+from kinegrad.dynamics.contact.loops import only_if
 from kinegrad.dynamics.contact.separation import separate
-from kinegrad.dynamics.contact.slots import only_if, shape_of
+from kinegrad.dynamics.contact.slots import shape_of
 from kinegrad.dynamics.contact.solids import Couple
 from kinegrad.dynamics.forward import configuration_of
 from kinegrad.dynamics.kinematics import Configuration, Kinematics, kinematics

@@ -16,7 +16,7 @@ from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import forward
 from kinegrad.dynamics.arrays import halves, jit, matvec
 from kinegrad.dynamics.constants import resolve
-from kinegrad.dynamics.contact import slots
+from kinegrad.dynamics.contact import loops, slots
 from kinegrad.dynamics.contact.keys import is_filled
 from kinegrad.dynamics.kinematics import body_twists, kinematics
 from kinegrad.dynamics.simulation import check_system
@@ -82,6 +82,6 @@ def _describe(sys: System, state: State, solution: forward.Accelerations) -> tup
 
     def row(slot: tuple[Array, Any]) -> Any:
         zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-        return slots.only_if(is_filled(slot[0]), one, *slot, otherwise=zeros)
+        return loops.only_if(is_filled(slot[0]), one, *slot, otherwise=zeros)
 
     return is_filled(keys), *jax.lax.map(row, (keys, slots.touches(model, kin, keys)))

@@ -28,7 +28,7 @@ from kinegrad.dynamics.arrays import (
     tree_solve,
     unpack_lower,
 )
-from kinegrad.dynamics.contact import cones, slots
+from kinegrad.dynamics.contact import cones, loops, slots
 from kinegrad.dynamics.contact.cones import Cone
 from kinegrad.dynamics.contact.keys import count
 from kinegrad.dynamics.kinematics import Kinematics, at_point, body_twists
@@ -120,11 +120,11 @@ def gather(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> Contacts:
         frame = jnp.where(first > second, -contact.frame, contact.frame)
         moments = cross(contact.pos - take(kin.origin, body), frame)
         owner = jnp.where(coupled, _COUPLED, take(owners, body))
-        return Slots(owner, frame, moments, slots.only_if(coupled, jacobian, contact), cone)
+        return Slots(owner, frame, moments, loops.only_if(coupled, jacobian, contact), cone)
 
     filled = count(keys)
-    found = slots.each(filled, describe, keys, slots.touches(model, kin, keys))
-    coupled = slots.fold(filled, lambda x, slot: x | _is_coupled(s, slot), jnp.array(False), found)
+    found = loops.each(filled, describe, keys, slots.touches(model, kin, keys))
+    coupled = loops.fold(filled, lambda x, slot: x | _is_coupled(s, slot), jnp.array(False), found)
     return Contacts(found, filled, coupled)
 
 
@@ -143,7 +143,7 @@ def motions(s: Structure, kin: Kinematics, contacts: Contacts, rates: Array) -> 
             return coupled(slot)
         return jax.lax.cond(_is_coupled(s, slot), coupled, anchored, slot)
 
-    found: Array = slots.each(contacts.filled, filled, contacts.slots)
+    found: Array = loops.each(contacts.filled, filled, contacts.slots)
     return found
 
 
@@ -173,7 +173,7 @@ def linearize(
                 return total
             return jax.lax.cond(wanted, lambda: add(total, slot, acceleration), lambda: total)
 
-        return slots.fold(contacts.filled, visit, start, contacts.slots, at)
+        return loops.fold(contacts.filled, visit, start, contacts.slots, at)
 
     totals = over(_is_anchored, add_anchored, jnp.zeros((len(bodies), _PER_BODY)))
     totals = assemble(s.nbody, np.zeros(_PER_BODY), (bodies, totals))

@@ -1,30 +1,27 @@
-"""From the keys in the slots to contact forces. Every loop here skips the empty slots."""
+"""From the keys in the slots to contact forces."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from kinegrad.compiler.api import library_kernel, unread
+from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.arrays import cat, dot, halves, matmul, matvec, take
 from kinegrad.dynamics.contact import cones, keys, narrow
 from kinegrad.dynamics.contact.colliders import Shape, direction, tangents_of
 from kinegrad.dynamics.contact.cones import Cone
 from kinegrad.dynamics.contact.convex import Features
+from kinegrad.dynamics.contact.loops import fold, only_if
 from kinegrad.dynamics.contact.mixing import margin_of, material
 from kinegrad.dynamics.contact.patches import SINGLE
 from kinegrad.dynamics.kinematics import Kinematics, at_point, body_twists
 from kinegrad.dynamics.parameters import Model
 from kinegrad.dynamics.rotations import cross
 from kinegrad.dynamics.structure import Structure
-
-T = TypeVar("T")
 
 
 class Contact(NamedTuple):
@@ -58,36 +55,6 @@ def shape_of(model: Model, kin: Kinematics, geom: Array) -> Shape:
     rot = take(kin.rot, body)
     pos = take(kin.origin + kin.pos, body) + matvec(rot, take(model.geom_pos, geom))
     return Shape(pos, matmul(rot, take(model.geom_rot, geom)), take(model.geom_size, geom), geom)
-
-
-def only_if(condition: Array, compute: Callable[..., T], *args: Any, otherwise: Any = unread) -> T:
-    """`compute(*args)`, or else arrays of that shape which must not be read."""
-    compute = jax.jit(compute)
-    found: T = jax.lax.cond(
-        condition, lambda: compute(*args), lambda: otherwise(jax.eval_shape(compute, *args))
-    )
-    return found
-
-
-def each(count: Array, compute: Callable[..., T], *rows: Any) -> T:
-    """`compute` for the first `count` of these rows. The results for the others must not be read.
-
-    A kernel ends such a loop at `count`.
-    """
-    places = np.arange(len(jax.tree.leaves(rows)[0]), dtype=np.int32)
-    found: T = jax.lax.map(lambda x: only_if(x[0] < count, compute, *x[1]), (places, rows))
-    return found
-
-
-def fold(count: Array, add: Callable[..., T], start: T, *rows: Any) -> T:
-    """Apply `add(total, *row)` for the first `count` of these rows."""
-
-    @jax.checkpoint  # so that reverse mode recomputes a slot, and stores nothing for it
-    def visit(total: T, x: Any) -> tuple[T, None]:
-        return jax.lax.cond(x[0] < count, lambda: add(total, *x[1]), lambda: total), None
-
-    places = np.arange(len(jax.tree.leaves(rows)[0]), dtype=np.int32)
-    return jax.lax.scan(visit, start, (places, rows))[0]
 
 
 @library_kernel

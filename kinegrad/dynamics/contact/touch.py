@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.arrays import dot, matvec
-from kinegrad.dynamics.contact import slots
+from kinegrad.dynamics.contact import loops, slots
 from kinegrad.dynamics.contact.colliders import Geom
 from kinegrad.dynamics.contact.keys import count
 from kinegrad.dynamics.kinematics import Kinematics, body_twists
@@ -65,4 +65,4 @@ def normal_force(
         return jnp.where(jnp.any(contact.bodies == body) & inside, force[0], 0.0)
 
     filled = keys, slots.touches(model, kin, keys)
-    return slots.fold(count(keys), lambda total, *slot: total + felt(*slot), jnp.zeros(()), *filled)
+    return loops.fold(count(keys), lambda total, *slot: total + felt(*slot), jnp.zeros(()), *filled)

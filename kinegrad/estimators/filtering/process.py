@@ -16,7 +16,7 @@ from kinegrad.dynamics import holding, manifold, sensors
 from kinegrad.dynamics.arrays import cat, clamp, rows
 from kinegrad.dynamics.constants import DERIVED, derive_constants, resolve, sources
 from kinegrad.dynamics.state import State
-from kinegrad.dynamics.system import System
+from kinegrad.dynamics.system import System, with_exact_derivatives
 from kinegrad.errors import ArgumentError
 from kinegrad.estimators import signals
 from kinegrad.estimators.filtering.beliefs import Point
@@ -40,8 +40,7 @@ class Process:
     """A change of a point has `size` coordinates: position, velocity, activation, parameters."""
 
     def __init__(self, sys: System, params: Any, measured: Any, substeps: int) -> None:
-        if sys.softening and sys.softening.derivatives_only:
-            sys = sys.replace(softening=None)
+        sys = with_exact_derivatives(sys)
         self.space, self.substeps = Space(sys, params), substeps
         if {"inertia", "delay", "bias:torque"} & set(self.space.targets):
             raise ArgumentError(

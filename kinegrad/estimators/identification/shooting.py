@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kinegrad.dynamics.structure import Disable
-from kinegrad.dynamics.system import System
+from kinegrad.dynamics.system import System, with_exact_derivatives
 from kinegrad.estimators.identification import windows as cutting
 from kinegrad.estimators.identification.blocks import STEPS, WINDOWS, Given, Simulator, Wiring
 from kinegrad.estimators.identification.windows import Window
@@ -24,7 +24,7 @@ def simulated(space: Space, by_torque: bool) -> System:
     sys = space.loosened()
     flags = sys.disableflags | (Disable.ACTUATION.value if by_torque else 0)
     sys = dataclasses.replace(sys, structure=dataclasses.replace(sys.structure, disableflags=flags))
-    return sys.replace(softening=None) if sys.softening and sys.softening.derivatives_only else sys
+    return with_exact_derivatives(sys)
 
 
 class Shooting:
