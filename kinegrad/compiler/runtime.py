@@ -12,8 +12,10 @@ from kinegrad.compiler.scratch import stored_dtype
 _CLAIM_COST = 20_000  # instructions behind one atomic claim
 _THREAD_COST = 100_000  # instructions that repay waking a thread
 _MOVER = "(ptr noalias %lanes, ptr noalias %data, i64 %size, i64 %first, i64 %rows)"
+# Without "stackrealign", most spilled vectors would straddle two cache lines.
 _FOOTER = """
-attributes #0 = { noinline nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }
+attributes #0 = { noinline nounwind "stackrealign"
+                  "min-legal-vector-width"="512" "prefer-vector-width"="512" }
 !0 = !{!"branch_weights", i32 1, i32 100000}
 """
 
