@@ -50,6 +50,7 @@ class Algebra(Graph):
         self.false, self.true = self.const(False, BOOL), self.const(True, BOOL)
         self.enabled = self.true  # which lanes reach the code being built
         self.calls: dict[Any, Any] = {}  # results of kernels, by their arguments
+        self.factors: dict[Any, Any] = {}  # what Cholesky factors were made from, by their entries
 
     def like(self, i: int, x: Any) -> int:
         return self.const(x, self.dtype[i])

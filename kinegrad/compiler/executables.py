@@ -34,13 +34,15 @@ def stored_jit(fn: F) -> F:
     flat = jax.jit(of_leaves, static_argnums=(0, 1))
     # Without its unused arguments, a module's text would not say which ones it reads.
     whole = jax.jit(of_leaves, static_argnums=(0, 1), keep_unused=True)
+    # Leaving this cache to `jit` makes it quick, and follow JAX's settings and `jax.clear_caches`.
+    slot_for = jax.jit(lambda *_: _Slot(), static_argnums=(0, 1))
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         (leaves, tree), static = jax.tree.flatten(args), tuple(kwargs.items())
         if not _is_plain_call(leaves):
             return flat(tree, static, *leaves)
-        slot = _slot((fn, tree, static, *map(_type_of, leaves)))
+        slot = slot_for(tree, static, *leaves)
         if slot.run is None:
             slot.run = _compiled(whole.lower(tree, static, *leaves))
         return slot.run(*leaves)
@@ -54,23 +56,12 @@ def _is_plain_call(leaves: list[Any]) -> bool:
     settings: Any = jax.config
     if settings.jax_disable_jit or settings.jax_debug_nans:
         return False
-    return not any(getattr(x, "committed", False) for x in leaves)
-
-
-def _type_of(x: Any) -> Any:
-    kind = x.aval if hasattr(x, "aval") else jax.typeof(x)  # the first is several times as quick
-    return kind.shape, kind.dtype, kind.weak_type
+    return jax.device_count() == 1 or not any(getattr(x, "committed", False) for x in leaves)
 
 
 @jax.tree_util.register_static
 class _Slot:
     run: Any = None
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _slot(_: Any) -> _Slot:
-    """Leaving this cache to `jit` makes it follow JAX's settings, and `jax.clear_caches`."""
-    return _Slot()
 
 
 def _compiled(lowered: Any) -> Any:

@@ -136,6 +136,10 @@ def _limit_rows(s: Structure, tuning: Tuning, jacobian: Array, qvel: Array, erro
     return Rows(jacobian, *soft, jnp.zeros_like(error), jnp.where(error < 0, jnp.inf, 0.0))
 
 
+def _has_margin(s: Structure, field: str, own: np.ndarray) -> bool:
+    return field not in s.pins or bool(np.isnan(s.pins[field][own]).any())
+
+
 def _range_rows(
     s: Structure,
     tuning: Tuning,
@@ -144,10 +148,17 @@ def _range_rows(
     x: Array,
     ranges: Array,
     margin: Array,
+    has_margin: bool,
 ) -> list[Rows]:
+    """Without a margin only one end of a range acts at a time, so one row serves both."""
     low, high = columns(ranges)
-    sides = ((jacobian, x - low), (-jacobian, high - x))
-    return [_limit_rows(s, tuning, moment, qvel, gap - margin) for moment, gap in sides]
+    to_low, to_high = x - low - margin, high - x - margin
+    if has_margin:
+        sides = ((jacobian, to_low), (-jacobian, to_high))
+        return [_limit_rows(s, tuning, moment, qvel, gap) for moment, gap in sides]
+    error = jnp.where(to_high < 0, -to_high, to_low)
+    bounds = jnp.where(to_high < 0, -jnp.inf, 0.0), jnp.where(to_low < 0, jnp.inf, 0.0)
+    return [Rows(jacobian, *soften(s, tuning, error, error, jacobian @ qvel), *bounds)]
 
 
 def _frictions(model: Model, configuration: Configuration, qvel: Array) -> Iterator[Rows]:
@@ -168,6 +179,7 @@ def _limits(model: Model, configuration: Configuration, qvel: Array) -> Iterator
             rows(qpos, s.jnt_qposadr[own]),
             rows(model.jnt_range, own),
             rows(model.jnt_margin, own),
+            _has_margin(s, "jnt_margin", own),
         )
         yield from _range_rows(
             s, tuning.of(own), rows(jnp.eye(s.nv), s.jnt_dofadr[own]), qvel, *bounds
@@ -182,7 +194,8 @@ def _limits(model: Model, configuration: Configuration, qvel: Array) -> Iterator
         tuning = Tuning(model.tendon_solref_lim, model.tendon_solimp_lim, model.tendon_invweight0)
         extent, moment = (rows(x, own) for x in tendons.paths(model, configuration))
         bounds = extent, rows(model.tendon_range, own), rows(model.tendon_margin, own)
-        yield from _range_rows(s, tuning.of(own), moment, qvel, *bounds)
+        has_margin = _has_margin(s, "tendon_margin", own)
+        yield from _range_rows(s, tuning.of(own), moment, qvel, *bounds, has_margin)
 
 
 def _equalities(model: Model, configuration: Configuration, qvel: Array) -> Iterator[Rows]:

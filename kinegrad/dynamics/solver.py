@@ -84,9 +84,9 @@ def _probe(
     def probe(length: Array) -> tuple[Array, Array, Array]:
         def add(total: Any, slot: Slots, before: Array, change: Array) -> Any:
             cone, after = slot.cone, before + length * change
-            force, growth = jax.jvp(lambda x: cones.force(s, cone, x), (after,), (change,))
+            work, curvature = cones.along(s, cone, after, change)
             bent = cones.bends(s, cone, before, after)
-            return total[0] - change @ force, total[1] - change @ growth, total[2] | bent
+            return total[0] - work, total[1] + curvature, total[2] | bent
 
         def of_rows(rows: Rows) -> tuple[Array, Array, Array]:
             pull, rate = rows.pull(qacc), rows.jacobian @ direction

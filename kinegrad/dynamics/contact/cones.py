@@ -98,9 +98,30 @@ def stiffness(s: Structure, cone: Cone, acceleration: Array) -> Array:
     sticks, slides, normal, tangential = _elliptic_zones(cone, acceleration)
     _, ratio, axis = _slide(cone, slides, normal, tangential)
     weight, stuck = jnp.where(slides, cone.sliding_weight, 0.0), jnp.where(sticks, cone.weight, 0.0)
-    along = jnp.where(np.arange(len(axis)) == 0, weight, weight * (1 - ratio)) * axis
+    scaled = jnp.where(np.arange(len(axis)) == 0, weight, weight * (1 - ratio)) * axis
     diagonal = cat(stuck[None], (weight * ratio + stuck * cone.grip) * squares)
-    return symmetric(outer(axis, along) + jnp.diag(diagonal))
+    return symmetric(outer(axis, scaled) + jnp.diag(diagonal))
+
+
+def along(s: Structure, cone: Cone, acceleration: Array, change: Array) -> tuple[Array, Array]:
+    """`change @ force` and `change @ stiffness @ change`, which take less work than either."""
+    sideways = cone.friction * change[1:]
+    if not s.elliptic:
+        pulls, rates = _edge_pulls(cone, acceleration), change[0] + np.array([[1], [-1]]) * sideways
+        rates = jnp.where(pulls > 0, rates, 0.0)
+        return cone.weight * jnp.sum(pulls * rates), cone.weight * jnp.sum(rates * rates)
+    sticks, slides, normal, tangential = _elliptic_zones(cone, acceleration)
+    outward, sideways_sq = dot(tangential, sideways), dot(sideways, sideways)
+    size = jnp.sqrt(jnp.where(slides, dot(tangential, tangential), 1.0))
+    radial, ratio = outward * (1 / size), (normal + size) * (1 / size)
+    rate = change[0] + radial
+    stuck = normal * change[0] + cone.grip * outward, change[0] ** 2 + cone.grip * sideways_sq
+    sliding = (normal + size) * rate, rate**2 + ratio * (sideways_sq - radial**2)
+    work, curvature = (
+        jnp.where(sticks, cone.weight * a, jnp.where(slides, cone.sliding_weight * b, 0.0))
+        for a, b in zip(stuck, sliding, strict=True)
+    )
+    return work, curvature
 
 
 def bends(s: Structure, cone: Cone, before: Array, after: Array) -> Array:
