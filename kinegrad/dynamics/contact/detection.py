@@ -120,23 +120,22 @@ def _add(found: _Found, pair: Array, clearances: Array, features: Array) -> _Fou
 def _search(
     model: Model, placed: tuple[Shape, _Bounds], pairs: np.ndarray, found: _Found
 ) -> _Found:
-    s, radii = model.structure, placed[1].radius
+    s = model.structure
+    # A table of their own keeps what the rare closer look reads out of the loop's common path.
+    spheres = cat(placed[1].centre, placed[1].radius[:, None])
     every_kind, kind_of_pair = keys.kinds(s)
     used, which = np.unique(kind_of_pair[pairs], return_inverse=True)
     first, second, _, explicit = s.contact_pairs[pairs].T
     geoms, flat = np.unique(s.contact_pairs[:, :2]), s.geom_type[first[0]] == Geom.PLANE
     places = [np.searchsorted(geoms, x).astype(np.int32) for x in (first, second)]
 
-    def spacing(pair: Any) -> tuple[Array, Array]:
-        margin = margin_of(model, *pair[:3])
-        return margin, margin + take(radii, pair[3]) + take(radii, pair[4])
-
     def visit(found: _Found, inputs: Any) -> tuple[_Found, None]:
-        pair, kind, (margin, reach), *ends = inputs
+        pair, kind, margin, *ends = inputs
         (a, box_a), (b, box_b) = (
             jax.tree.map(functools.partial(take, index=end), placed) for end in ends
         )
-        apart = box_b.centre - box_a.centre
+        near, far = (take(spheres, end) for end in ends)
+        apart, reach = far[:3] - near[:3], margin + near[3] + far[3]
 
         def collide(found: _Found) -> _Found:
             distances, features = _candidates(s, [every_kind[k] for k in used], kind, a, b, margin)
@@ -149,8 +148,8 @@ def _search(
             return _only_if(dot(apart, a.axis) < reach, collide, found), None
         return _only_if(dot(apart, apart) < reach * reach, look_closer, found), None
 
-    spacings = jax.lax.map(spacing, (first, second, explicit, *places))
-    return jax.lax.scan(visit, found, (pairs, which.astype(np.int32), spacings, *places))[0]
+    margins = jax.lax.map(lambda pair: margin_of(model, *pair), (first, second, explicit))
+    return jax.lax.scan(visit, found, (pairs, which.astype(np.int32), margins, *places))[0]
 
 
 def detect(model: Model, kin: Kinematics) -> tuple[Array, Array]:
