@@ -179,11 +179,10 @@ def _limits(model: Model, configuration: Configuration, qvel: Array) -> Iterator
             rows(qpos, s.jnt_qposadr[own]),
             rows(model.jnt_range, own),
             rows(model.jnt_margin, own),
-            _has_margin(s, "jnt_margin", own),
         )
-        yield from _range_rows(
-            s, tuning.of(own), rows(jnp.eye(s.nv), s.jnt_dofadr[own]), qvel, *bounds
-        )
+        moment = rows(jnp.eye(s.nv), s.jnt_dofadr[own])
+        has_margin = _has_margin(s, "jnt_margin", own)
+        yield from _range_rows(s, tuning.of(own), moment, qvel, *bounds, has_margin)
     if len(place := np.flatnonzero(s.jnt_limited[t.ball])):
         own, turn = t.ball[place], rotations.log(rows(manifold.quaternions(s, qpos), place))
         axis = rotations.normalised(turn)

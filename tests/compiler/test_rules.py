@@ -143,6 +143,21 @@ def test_linear_algebra():
     check(every, RNG.normal(size=(9, 5, 5)), RNG.normal(size=(9, 5, 5)), tolerance=1e-9)
 
 
+def test_solves_with_either_triangle_of_a_factor_and_with_both():
+    def every(a, b):
+        low = jnp.linalg.cholesky(a @ a.T + jnp.eye(5))
+
+        def solve(x, flip, left=True):
+            return lax.linalg.triangular_solve(low, x, left_side=left, lower=True, transpose_a=flip)
+
+        halves = [solve(x, flip) for x in (b, jnp.eye(5)) for flip in (False, True)]
+        both = [solve(x, flip) for x in halves for flip in (False, True)]
+        return halves, both, solve(2 * halves[0], True), solve(solve(b, True, False), False, False)
+
+    check(every, RNG.normal(size=(9, 5, 5)), RNG.normal(size=(9, 5, 5)), tolerance=1e-9)
+    assert np.isnan(kernel(tree_solve)(np.array([[1.0, 2], [2, 1]]), np.ones(2))).any()
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("sizes", [(14, 14, 21), (37, 9, 70), (1, 50, 33), (65, 40, 1)])
 def test_looped_products(sizes, dtype):

@@ -1,6 +1,7 @@
 """Contact points, forces, steps and derivatives against MuJoCo."""
 
 import copy
+from types import SimpleNamespace
 
 import jax
 import mujoco
@@ -19,6 +20,7 @@ from random_models import Generator, random_data, tag
 
 import kinegrad as kg
 from kinegrad.cli.comparison import compare_steps
+from kinegrad.dynamics.contact import cones
 from kinegrad.dynamics.contact.colliders import COLLIDERS, Geom
 
 PAIRS = [(Geom(a).name.lower(), Geom(b).name.lower()) for a, b in COLLIDERS]
@@ -199,3 +201,17 @@ def test_single_precision_comes_to_rest():
         sys = kg.load(m := model(PLANE + free('type="box" size=".3 .2 .1"', "0 0 .2")))
         end = kg.rollout(sys, sys.state(), np.zeros((500, 0)))[-1]
     np.testing.assert_allclose(end.qpos, stepped(m, mujoco.MjData(m), 500).qpos, atol=1e-5)
+
+
+@pytest.mark.parametrize("elliptic", [False, True])
+def test_the_line_search_has_the_slope_of_a_cones_force(elliptic):
+    """A wrong one would only slow the solver, so no comparison of steps would show it."""
+    s, rng = SimpleNamespace(elliptic=elliptic), np.random.default_rng(0)
+    cone = cones.Cone(rng.normal(size=6), 3.0, np.array([0.8, 0.6, 0.1, 0, 0]), 2.0, 2.0)
+
+    def both(at, change):
+        force, growth = jax.jvp(lambda x: cones.force(s, cone, x), (at,), (change,))
+        return cones.along(s, cone, at, change), (change @ force, -change @ growth)
+
+    found, expected = jax.jit(jax.vmap(both))(*3 * rng.normal(size=(2, 200, 6)))
+    np.testing.assert_allclose(found, expected, atol=1e-10)

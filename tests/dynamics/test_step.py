@@ -107,6 +107,9 @@ SPECIAL = {
     "both limits within the margin": """
         <worldbody><body><joint range="-1 1" margin="3"/><geom pos=".1 0 0" size=".1"/></body>
         </worldbody>""",
+    "ranges without a margin, left at either end": """
+        <worldbody><body><joint name="a" range="-5 5"/><geom pos=".1 0 0" size=".1"/></body>
+        </worldbody><tendon><fixed range="-.3 .2"><joint joint="a" coef="2"/></fixed></tendon>""",
     "arm on a mocap base, with a massless leaf": """
         <worldbody><body mocap="true"><body pos="0 0 .2"><joint axis="0 1 0"/>
         <geom pos=".3 0 0" size=".1"/><body pos=".3 0 0"/></body></body></worldbody>""",
