@@ -1,3 +1,3 @@
-from kinegrad.cli import main
+from _kinegrad_launcher import main
 
 raise SystemExit(main())

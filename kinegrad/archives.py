@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,22 @@ from kinegrad.errors import ArgumentError, FileError
 
 Location = str | os.PathLike[str]
 _HEADER = "header.json"
+UNFINISHED: set[Path] = set()  # for a process that ends without unwinding to remove
 
 
 def as_path(name: str, location: Any) -> Path:
     if not isinstance(location, str | os.PathLike):
         raise ArgumentError(f"{name} must be a path, not {location!r:.60}.")
     return Path(location).expanduser()
+
+
+def real(path: Path) -> Path:
+    """Without links. Unlike `resolve` before Python 3.13, it accepts a loop of them."""
+    return Path(os.path.realpath(path.expanduser()))
+
+
+def is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
 
 
 def check_destination(path: Path, example: str) -> None:
@@ -48,17 +59,28 @@ def write(
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Any]:
-    """A binary file that takes the place of `path` once it is whole."""
-    path = path.resolve()  # a link stays a link
+    """A binary file that takes the place of `path` once it is whole, with its permissions.
+
+    A link stays a link, and a pipe or a device is written to.
+    """
+    if is_stream(path):
+        with path.open("wb") as stream:
+            yield stream
+        return
+    path = real(path)
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    UNFINISHED.add(partial)
     try:
         with partial.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+        UNFINISHED.remove(partial)
 
 
 def read(path: Path, kind: str, newest: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -71,7 +71,8 @@ def check_finite_fields(name: str, fields: dict[str, Any]) -> None:
 def check_type(name: str, value: Any, kind: type, source: str) -> None:
     if not isinstance(value, kind):
         found = type(value).__name__
-        raise ArgumentError(f"{name} must be a {kind.__name__}, not {found}. Use {source}.")
+        wanted = f"{'an' if kind.__name__[0] in 'AEIOU' else 'a'} {kind.__name__}"
+        raise ArgumentError(f"{name} must be {wanted}, not {found}. Use {source}.")
 
 
 def positive_integer(name: str, value: Any) -> int:

@@ -89,6 +89,48 @@ def test_ctrl_c_while_compiling_ends_with_one_line(tmp_path, monkeypatch):
         assert (process.wait(), process.stderr.read()) == (130, "kinegrad: interrupted\n")
 
 
+INTERRUPTIONS = {
+    "while JAX is imported": """
+        sys.addaudithook(lambda name, x: name == "import" and x[0] == "jax" and interrupt())""",
+    "in a callback of the collector": """
+        import gc, kinegrad.cli as cli
+        cli.main = lambda: gc.callbacks.append(interrupt) or gc.collect()""",
+    "while saving": """
+        import pathlib, kinegrad.archives as archives, kinegrad.cli as cli
+        def save():
+            with archives.replacing(pathlib.Path("result")):
+                interrupt()
+        cli.main = save""",
+}
+
+
+@pytest.mark.parametrize("moment", INTERRUPTIONS)
+def test_ctrl_c_is_clean_at_awkward_moments(moment, tmp_path):
+    code = f"""if True:
+        import signal, sys, _kinegrad_launcher
+        signal.signal(2, signal.default_int_handler)
+        interrupt = lambda *_: signal.raise_signal(2){INTERRUPTIONS[moment]}
+        _kinegrad_launcher.main()"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (130, b"kinegrad: interrupted\n")
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_platform_that_jax_lacks_is_named(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "abacus")
+    done = subprocess.run([sys.executable, "-m", "kinegrad", "doctor"], capture_output=True)
+    assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+    assert b"JAX_PLATFORMS='abacus'" in done.stderr
+
+
+def test_no_output_replaces_a_file_that_the_model_includes(tmp_path, capsys):
+    (robot := tmp_path / "robot.xml").write_text(kg.builtin_models()["pendulum"].read_text())
+    (scene := tmp_path / "scene.xml").write_text('<mujoco><include file="robot.xml"/></mujoco>')
+    for words in (["plan", scene, "--replay"], ["identify", scene, "run.csv", "--output"]):
+        assert main([*map(str, words), str(robot)]) == 1
+        assert "would be overwritten" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -97,6 +139,7 @@ def test_ctrl_c_while_compiling_ends_with_one_line(tmp_path, monkeypatch):
         ("plan arm --goal rest", "No keyframe called 'rest'. Choose from: home, goal"),
         ("plan arm --reach tool 1 2 x", "--reach needs a name and three numbers"),
         ("plan arm --seconds -1", "--seconds must be a positive number"),
+        ("plan cartpole --horizon 100000000000000", "too large for this machine"),
         ("demo --plot nowhere/a.png", "there is no folder 'nowhere'"),
         ("demo --replay nowhere/a.html", "there is no folder 'nowhere'"),
         ("demo --plot a.txt", "End its name in .png"),

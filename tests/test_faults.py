@@ -188,3 +188,39 @@ def test_a_circular_include_is_named(link, second, tmp_path):
         (folder / name).write_text(f"<mujoco>{link.format(other)}</mujoco>")
     with pytest.raises(kg.ModelError, match=r"a\.xml -> b\.xml -> [ab]"):
         kg.load(folder / "a.xml")
+
+
+@pytest.mark.parametrize(
+    "before", ['name="a>b" ', 'name="a"', 'name="<!--" ', "name='file=\"other.xml\"'\n"]
+)
+def test_a_circular_link_is_found_behind_any_attribute(before, tmp_path):
+    link = f'<model {before}file="own.xml"/><!-- -->'
+    (path := tmp_path / "own.xml").write_text(f"<mujoco><asset>{link}</asset></mujoco>")
+    with pytest.raises(kg.ModelError, match="includes itself"):
+        kg.load(path)
+
+
+def test_a_name_in_another_encoding_is_refused(tmp_path):
+    text = '<mujoco><worldbody><body name="épaule"/></worldbody></mujoco>'
+    (path := tmp_path / "arm.xml").write_text(text, "latin-1")
+    with pytest.raises(kg.ModelError, match="Save it as UTF-8"):
+        kg.load(path)
+
+
+def test_saving_keeps_a_files_permissions_and_writes_into_a_pipe(tmp_path):
+    (private := tmp_path / "private").touch(0o600)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        for path in (private, pipe):
+            kg.view.Replay("page").save(path)
+        assert reader.read() == private.read_bytes() == b"page"
+    assert pipe.is_fifo() and private.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(("group", "used"), [("ada", True), ("users", False)])
+def test_a_cache_is_used_only_if_its_writable_group_is_private(group, used, tmp_path, monkeypatch):
+    monkeypatch.setenv("KINEGRAD_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Path, "owner", lambda _: "ada")
+    monkeypatch.setattr(Path, "group", lambda _: group)
+    tmp_path.chmod(0o770)
+    assert (cache.problem() is None) == used

@@ -11,6 +11,9 @@ from pathlib import Path
 import pytest
 
 import kinegrad as kg
+from kinegrad.control.history import History
+from kinegrad.envs.environment import Recipe
+from kinegrad.estimators.identification.base import Regressor
 
 PINNED = Path(__file__).parent / "fixtures" / "interface.txt"
 PACKAGE = Path(kg.__file__).parent
@@ -24,7 +27,8 @@ LAYERS = [
 ]
 # Members that other packages of kinegrad or JAX need, and that the manual does not offer.
 INTERNAL = {"solve", "tree_flatten", "locate", "sample", "mean_controls", "settings", "point"}
-INTERNAL |= {"changes_forces"}
+INTERNAL |= {"changes_forces", "advance", "restart"}
+INTERNAL_FIELDS = {"structure", "memory", "normalizer", "arguments", "fn", "unit"}
 # Users get these from the library, and never call their constructors.
 RESULTS = {"Belief", "Constraint", "EnvState", "Fit", "Plan", "Policy", "State", "System"}
 RESULTS |= {"Transition"}
@@ -39,7 +43,7 @@ def public():
             for member in dir(x) if inspect.isclass(x) else ():
                 found = inspect.getattr_static(x, member)
                 wanted = isinstance(found, property | staticmethod) or inspect.isfunction(found)
-                if wanted and member[0] != "_" and member not in INTERNAL:
+                if wanted and (member[0] != "_" or member == "__call__") and member not in INTERNAL:
                     yield f"{path}.{member}", getattr(x, member)
 
 
@@ -48,16 +52,23 @@ def adapters():
     for name in sorted(kg.envs._ADAPTERS):
         yield (path := f"kinegrad.envs.{name}"), (x := getattr(kg.envs, name))
         for member, found in vars(x).items() if inspect.isclass(x) else ():
-            if inspect.isfunction(found) and member[0] != "_":
-                yield f"{path}.{member}", found
+            if (inspect.isfunction(found) or isinstance(found, staticmethod)) and member[0] != "_":
+                yield f"{path}.{member}", getattr(x, member)
+
+
+def unexported():
+    """What users meet without its name."""
+    yield "the options of kinegrad.envs.Env", Recipe
+    yield "the result of kinegrad.mpc.Plan.history", History
+    yield "the result of kinegrad.sysid.regressor", Regressor
 
 
 def describe(x):
     if isinstance(x, property) or (inspect.isclass(x) and issubclass(x, Exception)):
         return ""
     if x.__name__ in RESULTS:
-        hidden = [f.name for f in dataclasses.fields(x) if not f.repr or f.name[0] == "_"]
-        return str([f.name for f in dataclasses.fields(x) if f.name not in hidden])
+        shown = [f.name for f in dataclasses.fields(x) if f.repr and f.name[0] != "_"]
+        return str([name for name in shown if name not in INTERNAL_FIELDS])
     if isinstance(x, enum.EnumType):
         return str({member.name: member.value for member in x})
     signature = inspect.signature(x)
@@ -66,7 +77,7 @@ def describe(x):
 
 
 def listing():
-    return [path + describe(x) for path, x in (*public(), *adapters())]
+    return [path + describe(x) for path, x in (*public(), *adapters(), *unexported())]
 
 
 def test_the_public_names_and_signatures_are_those_pinned():

@@ -56,19 +56,33 @@ def _plain(x: Any) -> Any:
     return os.fspath(x) if isinstance(x, os.PathLike) else x
 
 
+def _start_jax() -> None:
+    try:
+        jax.devices()
+    except (AssertionError, RuntimeError) as error:
+        wanted = os.environ.get("JAX_PLATFORMS", "")
+        reason = " ".join(str(error).split()) or "it has no such device"
+        raise KinegradError(
+            f"JAX cannot start with JAX_PLATFORMS='{wanted}': {reason}. Try JAX_PLATFORMS=cpu."
+        ) from None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args, errors = _parser().parse_args(argv), Console(stderr=True, **_STYLE)
     jax.config.update("jax_enable_x64", True)
     try:
+        _start_jax()
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: errors.print(f"kinegrad: warning: {text}")
             results = args.run(args, errors if args.json else Console(**_STYLE))
     except (KinegradError, OSError) as error:
         errors.print(f"kinegrad: {models.with_flags(str(error))}")
         return 1
-    except KeyboardInterrupt:
-        errors.print("kinegrad: interrupted")
-        return 130
+    except (MemoryError, OverflowError, jax.errors.JaxRuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        errors.print(f"kinegrad: A size is too large for this machine: {error}")
+        return 1
     if args.json:
         sys.stdout.write(json.dumps(_plain(results), indent=2) + "\n")
     return 0 if results.get("passed", True) else 1

@@ -129,7 +129,7 @@ def _identify(args: argparse.Namespace, console: Console) -> dict[str, Any]:
 
     checks.above_zero("--window", args.window)
     sys = load(args.model, **models.load_options(args))
-    inputs = [args.model, *args.logs, *args.validate]
+    inputs = [*models.files(args.model), *args.logs, *args.validate]
     outputs.check({"--output": args.output, "--report": args.report}, inputs, "model.xml")
     options = {name: _columns(getattr(args, name)) for name in _SIGNALS}
     options |= {name: getattr(args, name) for name in ("time", "time_unit", "decimal")}

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import re
+from pathlib import Path
 from typing import Any
 
 from kinegrad.dynamics.contact.pairs import COLLISIONS
+from kinegrad.dynamics.includes import model_files
 from kinegrad.dynamics.loading import builtin_models
 
 # How errors name the arguments of `load` and `read_log`, and the flag for each.
@@ -21,6 +23,12 @@ _FLAGS = {
     r'decimal="\."|decimal=(?=\.$)': "--decimal",
     r"(?<=some elements, give )a dictionary by name": "NAME=COLUMN",
 }
+
+
+def files(model: str) -> list[Path]:
+    """Those that MODEL is read from, which no output may replace."""
+    path = Path(model).expanduser()
+    return model_files(path) if path.is_file() else []
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:

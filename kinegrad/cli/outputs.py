@@ -19,15 +19,15 @@ def check(
 
     outputs: by flag. example: a name to suggest for `--output`.
     """
-    taken = {Path(path).resolve() for path in inputs}
+    taken = {archives.real(Path(path)) for path in inputs}
     for flag, path in outputs.items():
         if path is None:
             continue
         archives.check_destination(path, _EXAMPLES.get(flag, example))
-        target = path.resolve()
+        target = archives.real(path)
         if target in taken:
             raise ArgumentError(f"'{path}' would be overwritten. Give another {flag}.")
-        if not os.access(target.parent, os.W_OK):
+        if not archives.is_stream(path) and not os.access(target.parent, os.W_OK):
             raise ArgumentError(
                 f"Cannot save '{path}': its folder is not writable. Give another {flag}."
             )

@@ -123,7 +123,7 @@ def _run(tasks: Sequence[Task], args: argparse.Namespace, console: Console) -> d
 
     seconds, plot = args.seconds, args.plot
     plots.check_destination(plot)
-    inputs = [args.model] if args.command == "plan" else []
+    inputs = models.files(args.model) if args.command == "plan" else []
     outputs.check({"--plot": plot, "--replay": args.replay}, inputs)
     if seconds is not None and not 0 < seconds < math.inf:
         raise ArgumentError(f"--seconds must be a positive number, not {seconds}.")

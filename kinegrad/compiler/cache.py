@@ -76,10 +76,16 @@ def _is_private(folder: Path) -> bool:
     if not hasattr(os, "geteuid"):
         return True
     info = folder.stat()
-    shared = info.st_mode & stat.S_IWOTH or (
-        info.st_mode & stat.S_IWGRP and info.st_gid != os.getegid()
-    )
+    shared = info.st_mode & stat.S_IWOTH or (info.st_mode & stat.S_IWGRP and _is_shared(folder))
     return info.st_uid in (0, os.geteuid()) and not shared
+
+
+def _is_shared(folder: Path) -> bool:
+    """Whether its group is any but the private one that bears its owner's name."""
+    try:
+        return folder.group() != folder.owner()
+    except KeyError:
+        return True
 
 
 def problem() -> str | None:

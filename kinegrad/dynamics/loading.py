@@ -15,7 +15,7 @@ from kinegrad import checks
 from kinegrad.dynamics import looks
 from kinegrad.dynamics.contact.hull_tables import hull_tables
 from kinegrad.dynamics.contact.pairs import COLLISIONS, default_max_contacts, pair_table
-from kinegrad.dynamics.includes import refuse_cycles
+from kinegrad.dynamics.includes import model_files
 from kinegrad.dynamics.parameters import FIELDS, find_pins, holder_of
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.structure import SIZES, TABLES, Structure
@@ -170,9 +170,13 @@ def read_model(
     if isinstance(source, mujoco.MjModel):
         return source
     if path:
-        refuse_cycles(path)
+        model_files(path)  # for its error on a cycle
     try:
-        return source.compile() if is_spec else mujoco.MjModel.from_xml_path(str(path))
+        m = source.compile() if is_spec else mujoco.MjModel.from_xml_path(str(path))
+        bytes(m.names).decode()
+        return m
+    except UnicodeDecodeError:
+        raise ModelError(f"{path} has a name that is not in UTF-8. Save it as UTF-8.") from None
     except (ValueError, mujoco.FatalError) as error:
         reason = " ".join(str(error).split())
         message = f"{path or 'The MjSpec'} is not valid MJCF: {reason}. Correct it and load again."

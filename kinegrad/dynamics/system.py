@@ -23,7 +23,7 @@ from kinegrad.errors import ArgumentError
 _OPTIONS = ("timestep", "integrator", "max_contacts", "softening")
 _FIXED = (*SIZES, *TABLES, "disableflags", "disableactuator")
 _COMPUTED = tuple(name for name in constants.DERIVED if name not in constants.SOURCES)
-_REPLACEABLE = tuple(name for name in FIELDS if name not in _COMPUTED)
+REPLACEABLE = tuple(name for name in FIELDS if name not in _COMPUTED)
 _NEVER_NEGATIVE = (
     "body_mass",
     "body_inertia",
@@ -111,7 +111,7 @@ class System(Parameters):
         if name in _FIXED:
             raise ArgumentError(f"{name} is fixed at load. Edit the model and load it again.")
         if name not in FIELDS:
-            raise checks.unknown_name("replaceable field", name, (*_REPLACEABLE, *_OPTIONS))
+            raise checks.unknown_name("replaceable field", name, (*REPLACEABLE, *_OPTIONS))
         if name.startswith(("tendon_", "wrap_")) and not self.structure.is_plain_tendon.all():
             raise ArgumentError(
                 f"{name} cannot be replaced while a tendon wraps a geom or a capstan. Remove it."

@@ -143,7 +143,7 @@ class Env:
         return self._ctrl(self.sys, state, self._action(action))
 
     def advance(self, s: EnvState, action: Array) -> tuple[EnvState, Array]:
-        """A `step` with no reset, and its shaped reward (). It is neither jitted nor checked."""
+        """A `step` with no reset, and its shaped reward (). Internal, for training."""
         sys, recipe, before = self.system(s), self.recipe, checked(self.sys.structure, s.state)
         driven = dataclasses.replace(before, ctrl=self._ctrl(sys, before, action))
         state, evaluated, contacts = holding.hold(sys, driven, self.substeps)
@@ -170,7 +170,7 @@ class Env:
         return after, jnp.where(sound, shaped, 0.0)
 
     def restart(self, s: EnvState) -> EnvState:
-        """The start of the episode that follows this one."""
+        """The start of the episode that follows this one. Internal, for training."""
         return self._first(jax.random.key_data(_stream(s.key, _NEXT_EPISODE)))
 
     def _with(self, parameters: dict[str, Any]) -> System:

@@ -49,11 +49,13 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
+        """The first observation (observation_size,), and an empty `info`."""
         super().reset(seed=seed)
         s = self.env_state = self.env.reset(_seeds(self.np_random))
         return np.array(s.obs), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """From `action` (action_size,): observation, reward, terminated, truncated and `info`."""
         s = self.env_state = self.env.step(_started(self.env_state), action)
         info = {"diverged": bool(s.diverged)}
         return np.array(s.obs), float(s.reward), bool(s.terminated), bool(s.truncated), info
@@ -116,6 +118,7 @@ class GymnasiumVectorEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray]):
     def step(
         self, actions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        """As `GymnasiumEnv.step`, with a leading axis of `num_envs` on every array."""
         actions = checks.as_floats("actions", actions)
         checks.check_shape("actions", actions, (self.num_envs, self.env.action_size), "this batch")
         s = self.env_state = self._step(_started(self.env_state), actions)

@@ -111,7 +111,10 @@ def to_torch(fn: Callable[..., Any], names: Sequence[str] = ()) -> Callable[...,
 
 
 class TorchEnv:
-    """An `Env`, or a named task, whose states hold tensors and whose step backpropagates."""
+    """An `Env`, or a named task, whose states hold tensors and whose step backpropagates.
+
+    A state is an `EnvState`, with its shapes after the leading axes of the batch.
+    """
 
     def __init__(self, env: Env | str) -> None:
         self.env = as_env(env)

@@ -10,7 +10,7 @@ import numpy as np
 from kinegrad import checks
 from kinegrad.dynamics.parameters import FIELDS, OPTIONS
 from kinegrad.dynamics.structure import Structure
-from kinegrad.dynamics.system import System
+from kinegrad.dynamics.system import REPLACEABLE, System
 from kinegrad.dynamics.topology import Joint
 from kinegrad.errors import ArgumentError
 from kinegrad.estimators import inertias, signals
@@ -76,6 +76,8 @@ def _of_field(sys: System, unknown: Unknown) -> list[Entry]:
     name, s = unknown.target, sys.structure
     if name in ("timestep", "integrator", "max_contacts", "softening"):
         raise ArgumentError(f"{name} is an option, which cannot be estimated.")
+    if not hasattr(sys, str(name)):
+        raise checks.unknown_name("replaceable field", name, REPLACEABLE)
     sys.replace(**{str(name): getattr(sys, name) if name in FIELDS else None})  # for its errors
     whole = np.asarray(getattr(sys, name), float)
     table = whole.reshape((len(whole), whole[:1].size) if whole.ndim else (1, 1))

@@ -167,7 +167,7 @@ MISTAKES = {
     r"action has shape \(4, 1\).*jax.vmap": lambda: ENV.step(ENV.reset(0), np.zeros((4, 1))),
     r"key has shape \(4,\).*jax.vmap": lambda: ENV.reset(jax.random.split(jax.random.key(0), 4)),
     "key must be a JAX key": lambda: ENV.reset(0.5),
-    "must be a EnvState": lambda: ENV.step(ENV.sys.state(), [0.0]),
+    "must be an EnvState": lambda: ENV.step(ENV.sys.state(), [0.0]),
     "No task called 'HalfCheetah-v4'. Choose from: HalfCheetah-v5": lambda: envs.create(
         "HalfCheetah-v4"
     ),

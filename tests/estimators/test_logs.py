@@ -167,3 +167,12 @@ def test_damaged_files_give_a_log_or_our_own_error(tmp_path):
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(kg.ArgumentError):
             outcomes.add(len(read(tmp_path, bytes(contents))))
     assert 3 in outcomes
+
+
+def test_a_gap_in_numbered_columns_is_refused_and_an_unknown_unit_is_noted(tmp_path):
+    (path := tmp_path / "run.csv").write_text(CLEAN.replace("q1,q2,u", "qpos0,qpos2,ctrl0"))
+    with pytest.raises(kg.FileError, match="qpos0 and qpos2, but none between"):
+        sysid.read_log(path)
+    path.write_text(CLEAN.replace("q1,q2,u", "qpos0 [rad],qvel0 [m/s],ctrl0 [kN]"))
+    with pytest.warns(kg.KinegradWarning, match="unknown unit 'kn'"):
+        assert len(sysid.read_log(path).notes) == 1

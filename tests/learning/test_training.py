@@ -172,7 +172,7 @@ def test_two_processes_on_loopback_equal_one(tmp_path):
 
 
 MISTAKES = {
-    "env must be a Env": lambda: train(env="pendulum"),
+    "env must be an Env": lambda: train(env="pendulum"),
     "method must be a Method": lambda: train(method=apg.SHAC),
     "steps must be a whole number": lambda: train(steps=0),
     "discount must lie between 0 and 1": lambda: apg.SHAC(discount=1.5),

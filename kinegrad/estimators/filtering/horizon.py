@@ -11,6 +11,7 @@ from jax import Array
 
 from kinegrad import checks
 from kinegrad.dynamics.system import System
+from kinegrad.errors import ArgumentError
 from kinegrad.estimators.filtering import gaussians
 from kinegrad.estimators.filtering.base import Filter
 from kinegrad.estimators.filtering.beliefs import Belief, Point
@@ -65,7 +66,8 @@ class MHE(Filter):
 
     def _check(self, belief: Belief) -> None:
         super()._check(belief)
-        checks.check_type("belief.memory", belief.memory, _Window, "this filter's start(state)")
+        if not isinstance(belief.memory, _Window):
+            raise ArgumentError("This belief is another filter's. Use this filter's start(state).")
 
     def _transition(self, point: Point, following: Point, moves: Array) -> tuple[Any, ...]:
         """A linear model about two points: its slope, its offset and its noise."""

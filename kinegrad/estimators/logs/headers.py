@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
+
+from kinegrad.errors import FileError
 
 Column = str | int
 SECONDS = {
@@ -25,6 +28,7 @@ _TO_SI = {
     **{unit + per: x for unit, x in _AMOUNTS.items() for per in ("", "/s", "/sec")},
     "rpm": math.pi / 30,
 }
+_SI = re.compile(r"(rad(ians?)?|m|met(er|re)s?|n|nm|n-m|a|v|t|-)?(/s(ec)?(\^?2|²)?)?")
 _BRACKETED = re.compile(r"(.*?)\s*[\[(]\s*([^\[\]()]*[^\d\s\[\]()][^\[\]()]*?)\s*[\])]")
 _SUFFIXED = re.compile(r"(.*?)(?:\s*/\s*|\s+in\s+|[_ ])([^\W\d_]+)")
 
@@ -61,9 +65,17 @@ def numbered(headers: Sequence[str], stem: str) -> list[str]:
     """The headers such as `qpos`, `qpos0`, `qpos_1` or `qpos[2]`, in order of their numbers."""
     pattern = re.compile(rf"{stem}[ _.\[]?(\d*)\]?")
     found = ((pattern.fullmatch(split_unit(header)[0]), header) for header in headers)
-    return [header.strip() for _, header in sorted((int(m[1] or 0), h) for m, h in found if m)]
+    ordered = sorted((int(m[1] or 0), header.strip()) for m, header in found if m)
+    for (before, first), (after, second) in itertools.pairwise(ordered):
+        if after > before + 1:
+            raise FileError(
+                f"The log has the columns {first} and {second}, but none between. Add those, or "
+                f"say which element each {stem} column belongs to."
+            )
+    return [header for _, header in ordered]
 
 
-def to_si(unit: str | None) -> float:
-    """The factor for a measurement or an input. Any other unit is taken to be SI."""
-    return _TO_SI.get(re.sub(r"[\s·*.]", "", unit or ""), 1.0)
+def to_si(unit: str | None) -> float | None:
+    """The factor for a measurement or an input, or None if the unit is unknown."""
+    unit = re.sub(r"[\s·*.]", "", unit or "")
+    return 1.0 if _SI.fullmatch(unit) else _TO_SI.get(unit)

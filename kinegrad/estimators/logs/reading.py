@@ -68,11 +68,16 @@ def read_log(
     except OSError as error:
         raise FileError(f"Cannot read '{path}': {error.strerror}.") from None
 
+    def in_si(column: Column) -> np.ndarray:
+        values, unit = read[column]
+        if (factor := headers.to_si(unit)) is None:
+            notes.append(f"Column '{column}' has the unknown unit '{unit}', and is taken to be SI.")
+        return values * (factor or 1.0)
+
     def joined(kind: str, columns: Any) -> Any:
         if isinstance(columns, Mapping):
             return {name: joined(kind, x) for name, x in columns.items()}
-        parts = [read[column] for column in _listed(kind, columns)]
-        return np.hstack([values * headers.to_si(unit) for values, unit in parts])
+        return np.hstack([in_si(column) for column in _listed(kind, columns)])
 
     found = {kind: joined(kind, x) for kind, x in signals([str(c) for c in read]).items()}
     log = Log(_seconds(path, *read[time], time_unit), **found, gap=gap, name=path.name)
