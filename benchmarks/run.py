@@ -39,11 +39,13 @@ SUITES = {
 
 def describe_machine(packages=("jax", "mujoco", "llvmlite")):
     info = Path("/proc/cpuinfo").read_text()
-    named = re.search(r"model name\s*: (.*)", info)
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", info, re.MULTILINE))
+    name = fields.get("model name", "A processor")
+    if "cpu family" in fields:  # virtual machines give several generations the same name
+        name += f", family {fields['cpu family']} model {fields['model']}"
     width = "AVX-512" if "avx512f" in info else "AVX2" if "avx2" in info else platform.machine()
     versions = ", ".join(f"{p} {metadata.version(p)}" for p in packages)
-    processor = f"{named[1] if named else 'A processor'} ({width})"
-    return f"{processor}; Python {platform.python_version()}, {versions}"
+    return f"{name} ({width}); Python {platform.python_version()}, {versions}"
 
 
 def measure(suite, path):
