@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -44,7 +45,7 @@ def stored_jit(fn: F) -> F:
             return flat(tree, static, *leaves)
         slot = slot_for(tree, static, *leaves)
         if slot.run is None:
-            slot.run = _compiled(whole.lower(tree, static, *leaves))
+            slot.run = _compiled(whole.lower(tree, static, *leaves), leaves)
         return slot.run(*leaves)
 
     return cast(F, call)
@@ -64,12 +65,24 @@ class _Slot:
     run: Any = None
 
 
-def _compiled(lowered: Any) -> Any:
-    text, device = lowered.as_text(), next(iter(jax.numpy.zeros(()).devices()))
+def _entry(lowered: Any, leaves: list[Any], device: Any) -> str | None:
+    """A name that only an equal executable shares, or None if there is no telling."""
+    text = lowered.as_text()
     if "callback" in text:  # the text does not say which Python function that is
+        return None
+    try:
+        constants = jax_internals.hoisted_constants(lowered)
+    except (AttributeError, TypeError):  # a later JAX may keep them elsewhere
+        return None
+    values = [hashlib.sha256(x.tobytes()).hexdigest() for x in constants]
+    types = [*map(jax.typeof, leaves), *jax.tree.leaves(lowered.out_info)]
+    return cache.name(text, values, types, device.id, machine.host(), os.environ.get("XLA_FLAGS"))
+
+
+def _compiled(lowered: Any, leaves: list[Any]) -> Any:
+    device = next(iter(jax.numpy.zeros(()).devices()))
+    if (entry := _entry(lowered, leaves, device)) is None:
         return _compile(lowered)
-    types = jax.tree.leaves((lowered.in_avals, lowered.out_info))
-    entry = cache.name(text, types, device.id, machine.host(), os.environ.get("XLA_FLAGS"))
     # Whatever JAX cannot store or load again costs only a recompile.
     if stored := cache.read(entry):
         with contextlib.suppress(Exception):

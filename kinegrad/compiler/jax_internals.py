@@ -54,6 +54,16 @@ def is_eager() -> bool:
     return type(core.find_top_trace(())).__name__ == "EvalTrace"
 
 
+def hoisted_constants(lowered: Any) -> list[np.ndarray]:
+    """The large constants that JAX 0.12 keeps out of a module's text, and in its executable."""
+
+    def plain(x: Any) -> np.ndarray:
+        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(x) if is_key else x)
+
+    return [plain(x) for x in lowered._lowering.const_args]
+
+
 def dump_executable(compiled: Any) -> bytes:
     return bytes(serialize_executable.serialize(compiled)[0])
 

@@ -33,6 +33,22 @@ def test_functions_that_read_different_arguments_are_kept_apart(compiles):
         np.testing.assert_array_equal(found, 2 * (X, other)[k])
 
 
+@pytest.mark.parametrize(
+    "make",
+    [np.asarray, jnp.asarray, lambda x: jax.vmap(jax.random.key)(x.astype(int))],
+    ids=["numpy", "jax", "keys"],
+)
+def test_functions_that_differ_deep_in_a_large_constant_are_kept_apart(make, compiles):
+    def read(table, k):
+        return table[k] if table.dtype == float else jax.random.uniform(table[k])
+
+    for value, count in [(1, 1), (2, 2), (1, 2)]:
+        table = make(np.where(np.arange(5000) == 2500, value, 0.0))
+        found = stored_jit(lambda k, table=table: read(jnp.asarray(table), k))(2500)
+        assert found == read(table, 2500)
+        assert len(compiles) == count
+
+
 def test_a_damaged_executable_costs_a_recompile(compiles, tmp_path):
     build(2)(X, power=1)
     for path in tmp_path.iterdir():
