@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from toy_tasks import best_policy, point_mass, reset, reward
 
 import kinegrad as kg
@@ -63,9 +62,20 @@ class Affine(nn.Module):
         return 0.1 * nn.Dense(1)(x)
 
 
-@pytest.mark.parametrize("network", [Affine(), nnx.Linear(2, 1, rngs=nnx.Rngs(0))])
+def nnx_linear():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind JAX
+    return nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+
+
+def test_training_does_not_import_nnx():
+    script = "import sys; from kinegrad import apg; sys.exit('flax.nnx' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("build", [Affine, nnx_linear])
 @pytest.mark.slow_after(1)
-def test_bptt_trains_the_users_network_which_is_needed_to_reload_it(network, tmp_path):
+def test_bptt_trains_the_users_network_which_is_needed_to_reload_it(build, tmp_path):
+    network = build()
     method = apg.BPTT(**SMALL | {"learning_rate": 0.1}, horizon=40, discount=1.0)
     policy = train(steps=100 * 16 * 40, method=method, network=network).policy
     assert -1e-3 < shortfall(policy) < 0.02

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import sys
 from typing import Any, Protocol
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from kinegrad.errors import ArgumentError
@@ -34,25 +33,13 @@ class MLP(nn.Module):
         return nn.Dense(self.outputs, kernel_init=faint)(x)
 
 
-@dataclass(frozen=True, eq=False)
-class _FromNNX:
-    """An NNX module, which holds its first weights, as a pair of pure functions."""
-
-    module: nnx.Module
-
-    def init(self, key: Array, x: Array) -> Any:
-        return jax.tree.map(jnp.asarray, nnx.to_pure_dict(nnx.state(self.module, nnx.Param)))
-
-    def apply(self, params: Any, x: Array) -> Any:
-        graph, weights, *rest = nnx.split(self.module, nnx.Param, ...)
-        nnx.replace_by_pure_dict(weights, params)
-        merged: Any = nnx.merge(graph, weights, *rest, copy=True)
-        return merged(x)
-
-
 def as_network(given: Any, inputs: int, outputs: int) -> Network:
     """The user's network, once it has shown that it maps one observation to one action."""
-    network = _FromNNX(given) if isinstance(given, nnx.Module) else given
+    network = given
+    if (nnx := sys.modules.get("flax.nnx")) and isinstance(given, nnx.Module):
+        from kinegrad.control.learning.from_nnx import FromNNX
+
+        network = FromNNX(given)
     if isinstance(network, type) or not all(hasattr(network, name) for name in ("init", "apply")):
         raise ArgumentError(
             "network must be an instance of a flax module, or have init(key, obs) and "
