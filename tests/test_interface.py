@@ -26,8 +26,7 @@ LAYERS = [
     {"__main__"},
 ]
 # Members that other packages of kinegrad or JAX need, and that the manual does not offer.
-INTERNAL = {"solve", "tree_flatten", "locate", "sample", "mean_controls", "settings", "point"}
-INTERNAL |= {"changes_forces", "advance", "restart"}
+INTERNAL = {"solve", "tree_flatten", "settings", "point", "changes_forces", "advance", "restart"}
 INTERNAL_FIELDS = {"structure", "memory", "normalizer", "arguments", "fn", "unit"}
 # Users get these from the library, and never call their constructors.
 RESULTS = {"Belief", "Constraint", "EnvState", "Fit", "Plan", "Policy", "State", "System"}

@@ -12,7 +12,7 @@ from jax import Array
 from kinegrad import checks
 from kinegrad.control.constraint_terms import Constraint, ConstraintSet
 from kinegrad.control.knots import from_start
-from kinegrad.control.plans import Plan
+from kinegrad.control.plans import Plan, locate, mean_controls, sample
 from kinegrad.control.problem import Guess, Memory, Origin, Status, Trajectory
 from kinegrad.dynamics.actuators import control_bounds
 from kinegrad.dynamics.arrays import clamp, pick
@@ -113,8 +113,8 @@ def _shifted(
     if sizes[0] != sizes[1] or plan.cost.ndim:
         raise ArgumentError("warm_start must be one plan for this model. Leave it out once.")
     constant: Plan = jax.lax.stop_gradient(plan)
-    places = constant.locate(state.time) + dt / plan.dt * jnp.arange(horizon + 1)
-    states, _, gains = jax.vmap(constant.sample)(places)
+    places = locate(constant, state.time) + dt / plan.dt * jnp.arange(horizon + 1)
+    states, _, gains = jax.vmap(sample, (None, 0))(constant, places)
 
     (duals, damping, draws), count = constant.memory, len(rows.equalities)
     if duals.multipliers.shape[1] == count:
@@ -122,4 +122,4 @@ def _shifted(
     else:  # they belong to other constraints
         duals = Memory.blank(horizon, count).duals
     memory = Memory(duals, jnp.where(plan.status == Status.MAX_ITERATIONS, damping, 0.0), draws)
-    return states, plan.mean_controls(places), gains[:-1], memory
+    return states, mean_controls(plan, places), gains[:-1], memory

@@ -80,41 +80,44 @@ class Plan:
         ctrl: Array = _control(self, state)
         return ctrl
 
-    def locate(self, time: Array) -> Array:
-        """How many knots after the start this time [s] lies.
 
-        It is measured from the nearest knot, because a float32 clock drifts as it sums its steps.
-        """
-        times = self.states.time
-        k = jnp.sum(times[1:] <= time + self.dt / 2)
-        return jnp.nan_to_num(k + (time - times[k]) / self.dt)
+def locate(plan: Plan, time: Array) -> Array:
+    """How many knots after the start this time [s] lies.
 
-    def sample(self, place: Array) -> tuple[State, Array, Array]:
-        """The planned state this many knots after the start, and the control and gain there."""
-        s, horizon = self.structure, len(self.controls)
-        place = jnp.clip(place, 0, horizon)
-        k = jnp.minimum(jnp.floor(place + _CLOCK_SLACK).astype(jnp.int32), horizon - 1)
-        before, after = self.states[k], self.states[k + 1]
-        between = manifold.move(s, before, (place - k) * manifold.difference(s, after, before))
-        ctrl = jnp.where(place - k > _CLOCK_SLACK, after.ctrl, before.ctrl)
-        return dataclasses.replace(between, ctrl=ctrl), self.controls[k], self.gains[k]
+    It is measured from the nearest knot, because a float32 clock drifts as it sums its steps.
+    """
+    times = plan.states.time
+    k = jnp.sum(times[1:] <= time + plan.dt / 2)
+    return jnp.nan_to_num(k + (time - times[k]) / plan.dt)
 
-    def mean_controls(self, places: Array) -> Array:
-        """The mean control from each of these places to the next.
 
-        Taking the control at each place would never move a plan that is shifted by half a knot.
-        """
-        whole = jnp.round(places)
-        places = jnp.where(jnp.abs(places - whole) < _CLOCK_SLACK, whole, places)
-        edges = jnp.arange(len(self.controls) + 1.0).at[0].set(-jnp.inf).at[-1].set(jnp.inf)
-        shares = jnp.diff(jnp.clip(edges, places[:-1, None], places[1:, None]))
-        return shares / shares.sum(1, keepdims=True) @ self.controls
+def sample(plan: Plan, place: Array) -> tuple[State, Array, Array]:
+    """The planned state this many knots after the start, and the control and gain there."""
+    s, horizon = plan.structure, len(plan.controls)
+    place = jnp.clip(place, 0, horizon)
+    k = jnp.minimum(jnp.floor(place + _CLOCK_SLACK).astype(jnp.int32), horizon - 1)
+    before, after = plan.states[k], plan.states[k + 1]
+    between = manifold.move(s, before, (place - k) * manifold.difference(s, after, before))
+    ctrl = jnp.where(place - k > _CLOCK_SLACK, after.ctrl, before.ctrl)
+    return dataclasses.replace(between, ctrl=ctrl), plan.controls[k], plan.gains[k]
+
+
+def mean_controls(plan: Plan, places: Array) -> Array:
+    """The mean control from each of these places to the next.
+
+    Taking the control at each place would never move a plan that is shifted by half a knot.
+    """
+    whole = jnp.round(places)
+    places = jnp.where(jnp.abs(places - whole) < _CLOCK_SLACK, whole, places)
+    edges = jnp.arange(len(plan.controls) + 1.0).at[0].set(-jnp.inf).at[-1].set(jnp.inf)
+    shares = jnp.diff(jnp.clip(edges, places[:-1, None], places[1:, None]))
+    return shares / shares.sum(1, keepdims=True) @ plan.controls
 
 
 @jax.jit
 def _control(plan: Plan, state: State) -> Array:
     checks.check_shape("plan.cost", plan.cost, (), "one plan")
     state = checked(plan.structure, state)
-    reference, ctrl, gain = plan.sample(plan.locate(state.time))
+    reference, ctrl, gain = sample(plan, locate(plan, state.time))
     correction = gain @ plan.knots.deviation(plan.structure, state, reference)
     return clamp(ctrl + jnp.where(jnp.isfinite(correction), correction, 0.0), *plan.bounds)
