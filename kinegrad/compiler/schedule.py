@@ -33,11 +33,22 @@ def cost(g: Graph, statements: Sequence[Statement]) -> int:
     total = 0
     for s in statements:
         if isinstance(s, Segment):
-            products = (g.attr[t][0] for _, t, _, _ in s.steps if t and g.op[t] == "matmul")
-            total += len(s.steps) + sum(m * k * n for m, k, n in products)
+            total += len(s.steps) + sum(_looped_cost(g, t) for _, t, _, _ in s.steps if t)
         else:
             total += cost(g, s.body) * ((s.count or 2) if isinstance(s, Repeat) else 1)
     return total
+
+
+def _looped_cost(g: Graph, node: int) -> int:
+    """The multiplications of a node that is emitted as loops of its own."""
+    match g.op[node], g.attr[node]:
+        case "matmul", ((m, k, n), *_):
+            return int(m * k * n)
+        case "cholesky", (n, _):
+            return int(n**3 // 6)
+        case "substitute", (n, *_):
+            return int(n**2 // 2)
+    return 0
 
 
 class _Orderer:
