@@ -34,6 +34,7 @@ SUITES = {
     "against_mjx": MODELS,
     "batches": _NO_ANT,
     "growth": ("ur5e", "walker2d"),
+    "terrain": ("go2",),
 }
 
 
