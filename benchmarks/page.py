@@ -57,7 +57,7 @@ def _by_case(ratios):
 def _plot_ratios(ratios, path):
     from matplotlib.figure import Figure
 
-    cases = _by_case(r for r in ratios if r.theirs is not None)
+    cases = _by_case(ratios)
     figure = Figure((11, 2 * -(-len(cases) // 3)), layout="constrained")
     for k, (case, rows) in enumerate(cases.items()):
         axes = figure.add_subplot(-(-len(cases) // 3), 3, k + 1)
@@ -89,31 +89,48 @@ def _plot_growth(growths, path):
     figure.savefig(path, dpi=80)
 
 
+def _of_kind(kind, found):
+    return [r for r in found if isinstance(r, kind)]
+
+
+def _tables(found):
+    """The title and the table of each case."""
+    for case, rows in _by_case(_of_kind(Result, found)).items():
+        header = ("Model", "kinegrad", "Against", "Ratio", "Target", "Compiling", "Note")
+        yield case, _table(header, map(table_row, rows))
+    if growths := _of_kind(Growth, found):
+        header = ("Case", "Against", "Sizes", "Time", "Memory [MB]", "First call [s]", "Powers")
+        yield "Growth", _table(header, map(table_row, growths))
+
+
 def _section(platform):
-    machine, runs = results.read(platform)
+    """No table or plot mixes two machines. The plots are of the one with the most results."""
+    by_machine = {}
+    for machine, found in results.read(platform).values():
+        by_machine.setdefault(machine, []).extend(found)
     yield f"## On a {platform.upper()}"
-    if not runs:
+    if not by_machine:
         yield f"The suite has not been run on a {platform.upper()}."
         return
-    found = [r for run in runs.values() for r in run]
-    ratios, growths = ([r for r in found if isinstance(r, kind)] for kind in (Result, Growth))
-    yield f"{machine}."
+    main = max(by_machine, key=lambda machine: len(by_machine[machine]))
+    yield f"{'Unless a table names another machine: ' * (len(by_machine) > 1)}{main}."
     (DOCS / "images").mkdir(exist_ok=True)
-    if any(r.theirs is not None for r in ratios):
+    if ratios := [r for r in _of_kind(Result, by_machine[main]) if r.theirs is not None]:
         _plot_ratios(ratios, DOCS / f"images/ratios-{platform}.png")
         yield f"![Each ratio, with its target as a mark](images/ratios-{platform}.png)"
-    lost = [f"{r.case} ({r.model})" for r in ratios if r.theirs and r.ratio < 1 <= r.target]
-    yield f"**Where kinegrad loses:** {'; '.join(lost) or 'in none of these cases'}."
-    for case, rows in _by_case(ratios).items():
-        yield f"### {case}"
-        header = ("Model", "kinegrad", "Against", "Ratio", "Target", "Compiling", "Note")
-        yield _table(header, map(table_row, rows))
-    if growths:
+    if growths := _of_kind(Growth, by_machine[main]):
         _plot_growth(growths, DOCS / f"images/growth-{platform}.png")
-        yield "### Growth"
         yield f"![Time and memory against size](images/growth-{platform}.png)"
-        header = ("Case", "Against", "Sizes", "Time", "Memory [MB]", "First call [s]", "Powers")
-        yield _table(header, map(table_row, growths))
+    ratios = [r for found in by_machine.values() for r in _of_kind(Result, found)]
+    lost = _by_case(r for r in ratios if r.theirs and r.ratio < 1 <= r.target)
+    lost = [f"{case} ({'; '.join(r.model for r in rows)})" for case, rows in lost.items()]
+    yield f"**Where kinegrad loses:** {'; '.join(lost) or 'in none of these cases'}."
+    for machine, found in by_machine.items():
+        for title, table in _tables(found):
+            yield f"### {title}"
+            if machine != main:
+                yield f"On {machine}."
+            yield table
 
 
 def write():

@@ -52,20 +52,22 @@ def from_fields(fields):
 
 
 def read(platform):
-    """The machine's description, and a list of results for each run of a suite on a model."""
+    """For each run of a suite on a model: the machine's description, and the list of results."""
     path = FOLDER / f"{platform}.json"
-    if not path.exists():
-        return None, {}
-    stored = json.loads(path.read_text())
-    return stored["machine"], {k: [*map(from_fields, x)] for k, x in stored["runs"].items()}
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    return {
+        run: (machine, [*map(from_fields, found)])
+        for machine, runs in stored.items()
+        for run, found in runs.items()
+    }
 
 
 def record(platform, machine, run, results):
-    """Replace one run. Those of any other machine go, so that a table never mixes two."""
-    known, runs = read(platform)
-    runs = (runs if known == machine else {}) | {run: results}
-    lines = [f"{json.dumps(k)}: {json.dumps([r._asdict() for r in x])}" for k, x in runs.items()]
+    """Replace one run. The others stay, each under the machine that made it."""
+    lines = {}
+    for name, (where, found) in (read(platform) | {run: (machine, results)}).items():
+        line = f"{json.dumps(name)}: {json.dumps([r._asdict() for r in found])}"
+        lines.setdefault(where, []).append(line)
+    blocks = (f"{json.dumps(where)}: {{\n" + ",\n".join(x) + "\n}" for where, x in lines.items())
     FOLDER.mkdir(exist_ok=True)
-    body = ",\n".join(lines)
-    text = f'{{"machine": {json.dumps(machine)}, "runs": {{\n{body}\n}}}}\n'
-    (FOLDER / f"{platform}.json").write_text(text)
+    (FOLDER / f"{platform}.json").write_text("{" + ", ".join(blocks) + "}\n")
