@@ -113,7 +113,7 @@ def _section(platform):
         yield f"The suite has not been run on a {platform.upper()}."
         return
     main = max(by_machine, key=lambda machine: len(by_machine[machine]))
-    yield f"{'Unless a table names another machine: ' * (len(by_machine) > 1)}{main}."
+    yield f"{main}." if len(by_machine) == 1 else f"Unless a table names another machine: {main}."
     (DOCS / "images").mkdir(exist_ok=True)
     if ratios := [r for r in _of_kind(Result, by_machine[main]) if r.theirs is not None]:
         _plot_ratios(ratios, DOCS / f"images/ratios-{platform}.png")
