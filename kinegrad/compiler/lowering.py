@@ -12,7 +12,9 @@ import jax
 
 from kinegrad.compiler.cpu import native, self_check
 from kinegrad.compiler.errors import NotCompilableError
+from kinegrad.compiler.frontend.if_conversion import if_converted
 from kinegrad.compiler.frontend.row_function import RowFunction
+from kinegrad.compiler.frontend.tracing import parallel_loops
 from kinegrad.compiler.ir.grid import Axes, Grid
 from kinegrad.errors import ArgumentError, KinegradWarning
 
@@ -32,7 +34,13 @@ def why_not_native() -> str | None:
 
 
 def on_xla(args: Sequence[Any], *, row: RowFunction, grid: Grid, axes: Axes) -> list[Any]:
-    fn: Any = row
+    """Run on XLA, with the loops over slots and geom pairs vectorised."""
+    with parallel_loops(True):
+        fn = if_converted(row.jaxpr, [*map(any, axes)]) if grid else row
+        return _mapped(fn, args, grid, axes)
+
+
+def _mapped(fn: Any, args: Sequence[Any], grid: Grid, axes: Axes) -> list[Any]:
     for k in reversed(range(len(grid))):
         fn = jax.vmap(fn, tuple(0 if has[k] else None for has in axes), axis_size=grid[k])
     return list(fn(*args))
@@ -44,6 +52,7 @@ def on_cpu(args: Sequence[Any], *, row: RowFunction, grid: Grid, axes: Axes) -> 
             return native.call(args, row, grid, axes)
         except NotCompilableError as reason:
             warn_once(row, str(reason))
+            return _mapped(row, args, grid, axes)  # its serial trace, which is there already
     return on_xla(args, row=row, grid=grid, axes=axes)
 
 

@@ -20,7 +20,7 @@ from kinegrad.compiler.frontend.jaxprs import (
     with_copied_constants,
 )
 from kinegrad.compiler.frontend.program import Program
-from kinegrad.compiler.frontend.tracing import Spec
+from kinegrad.compiler.frontend.tracing import Spec, is_parallel, parallel_loops
 from kinegrad.compiler.frontend.translation import to_program
 from kinegrad.compiler.memo import memo
 
@@ -67,7 +67,8 @@ class RowFunction:
     """A function of flat arrays, traced only when something needs its jaxpr.
 
     One with a `key` is determined by that key and this package's source. Its signature and machine
-    code are then looked up on disk, and a process with a warm cache never traces it.
+    code are then looked up on disk, and a process with a warm cache never traces it. It has a
+    second jaxpr for XLA, which is traced under `parallel_loops`.
 
     One with a `jvp_rule` takes its tangents from `jvp_rule(args, results, tangents)`.
     """
@@ -89,9 +90,9 @@ class RowFunction:
     def __repr__(self) -> str:
         return self.name
 
-    @memo
-    def _traced(self) -> tuple[Jaxpr, Any]:
+    def _trace_with(self, parallel: bool) -> tuple[Jaxpr, Any]:
         with contextlib.ExitStack() as settings:
+            settings.enter_context(parallel_loops(parallel))
             settings.enter_context(jax.enable_x64(self._x64))
             settings.enter_context(jax.disable_jit(False))
             if self.key:  # the key omits these settings, and a GPU must not multiply in TF32
@@ -100,13 +101,21 @@ class RowFunction:
                 settings.enter_context(jax.numpy_dtype_promotion("standard"))
             return self._trace()
 
+    @memo
+    def _traced(self) -> tuple[Jaxpr, Any]:
+        return self._trace_with(parallel=False)
+
+    @memo
+    def _parallel_jaxpr(self) -> Jaxpr:
+        return self._trace_with(parallel=True)[0]
+
     @property
     def jaxpr(self) -> Jaxpr:
-        return self._traced[0]
+        return self._parallel_jaxpr if self.key and is_parallel() else self._traced[0]
 
     @memo
     def program(self) -> Program:
-        return to_program(expand_high_primitives(self.jaxpr))
+        return to_program(expand_high_primitives(self._traced[0]))
 
     @memo
     def digest(self) -> str:
@@ -116,7 +125,7 @@ class RowFunction:
     def signature(self) -> RowSignature:
         if self.key and (stored := cache.read(self.key)):
             return RowSignature(*ast.literal_eval(stored.decode()))
-        specs = output_specs(self.jaxpr)
+        specs = output_specs(self._traced[0])
         outputs = [(s.shape, s.dtype.name, s.weak_type) for s in specs]
         signature = RowSignature(outputs, self._traced_dependencies(), self._traced[1])
         if self.key:
@@ -124,7 +133,7 @@ class RowFunction:
         return signature
 
     def _traced_dependencies(self) -> tuple[int, ...]:
-        dependencies = to_program(self.jaxpr).dependencies
+        dependencies = to_program(self._traced[0]).dependencies
         if self.jvp_rule or self.unpruned:  # a rule may read any argument
             return ((1 << len(self.inputs)) - 1,) * len(dependencies)
         return dependencies

@@ -13,6 +13,7 @@ from jax.extend import backend, core
 Spec = jax.ShapeDtypeStruct
 # Part of the key of JAX's trace caches. Making it is not thread-safe, so that happens on import.
 _trace_number, _trace_numbers = jax.make_user_context(), itertools.count()
+_parallel = jax.make_user_context(False)
 
 
 def is_tracer(x: Any) -> bool:
@@ -34,6 +35,20 @@ def fresh_traces() -> Iterator[None]:
     """
     with _trace_number(next(_trace_numbers)):
         yield
+
+
+def parallel_loops(enabled: bool) -> AbstractContextManager[Any]:
+    """A context that sets `is_parallel`. JAX keeps the traces of the two settings apart."""
+    context: AbstractContextManager[Any] = _parallel(enabled)
+    return context
+
+
+def is_parallel() -> bool:
+    """Whether a library kernel is being traced for XLA, where every trip of a loop is dear.
+
+    Code may then compute the same result in another way: at once, and not row after row.
+    """
+    return bool(_parallel.value)
 
 
 def spec_of(x: Any) -> Spec:

@@ -20,7 +20,7 @@ from kinegrad.compiler.frontend.jaxprs import (
 )
 from kinegrad.compiler.frontend.program import ArrayType, Equation, Program
 
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
+CALLS = {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
 _programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
 
 
@@ -75,9 +75,9 @@ def _live_equations(jaxpr: Any) -> list[Any]:
 
 def _normalise(eqn: Any) -> tuple[str, dict[str, Any]]:
     name, p = eqn.primitive.name, eqn.params
-    if name in _CALLS or name in CUSTOM_DERIVATIVE_CALLS:
+    if name in CALLS or name in CUSTOM_DERIVATIVE_CALLS:
         body = to_program(p["jaxpr"] if "jaxpr" in p else p["call_jaxpr"])
-        if name in _CALLS:
+        if name in CALLS:
             return "call", {"body": body}
         return "custom_call", {"body": body, "operands": range(len(eqn.invars))}
     if name == "custom_linear_solve":

@@ -12,7 +12,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from kinegrad.numerics.arrays import take
+from kinegrad.numerics.jax_shims import is_parallel, while_loop
+
 _CODE_BITS = 3
+_FEW_SLOTS = 16
 
 
 def is_filled(keys: Array) -> Array:
@@ -20,7 +24,13 @@ def is_filled(keys: Array) -> Array:
 
 
 def count(keys: Array) -> Array:
-    return jnp.sum(is_filled(keys), dtype=jnp.int32)
+    """The number of filled slots. A native kernel reads no further than the first empty one."""
+    if is_parallel() or len(keys) <= _FEW_SLOTS:
+        return jnp.sum(is_filled(keys), dtype=jnp.int32)
+    filled: Array = while_loop(
+        lambda n: (n < len(keys)) & is_filled(take(keys, n)), lambda n: n + 1, jnp.int32(0)
+    )
+    return filled
 
 
 def first_entry(pair: Array, code: Any) -> Array:
