@@ -61,6 +61,11 @@ def replay_step(model: Model, state: State, solution: Solution) -> IntegratorSte
     )
 
 
+def euler_step(model: Model, state: State, solution: Solution) -> State:
+    """The next state under any integrator but RK4, with `solution` as an independent input."""
+    return _integrate(model, state, lambda _, known: (known, False), solution).state
+
+
 def _integrate(
     model: Model, state: State, accelerate: _Accelerate, known: Solution | None
 ) -> IntegratorStep:
