@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from kinegrad.compiler.cpu import runtime
 from kinegrad.compiler.cpu.cholesky import cholesky_function, substitution_function
 from kinegrad.compiler.cpu.llvm_ir import FunctionWriter, literal, type_of
@@ -40,7 +42,13 @@ def generate_module(
     module.define("block", module.schedule.per_block)
     block_cost = estimate_cost(g, module.schedule.per_block)
     handler = runtime.handler(module.scratch.size, lanes, block_cost)
-    return "\n".join([*module.declarations, *module.functions, handler])
+    return "\n".join([*module.declarations, *module.tables.values(), *module.functions, handler])
+
+
+def _contents(g: Graph, constant: int) -> bytes:
+    if g.op[constant] == "table":
+        return bytes(g.attr[constant])
+    return np.full(g.size[constant], g.value[g.attr[constant][0]], g.dtype[constant]).tobytes()
 
 
 class _ModuleGenerator:
@@ -53,12 +61,18 @@ class _ModuleGenerator:
         self.schedule = schedule(g, results, batched=lanes > 1)
         self.scratch = allocate(g, self.schedule, lanes)
         self.declarations: dict[str, None] = {}
+        self.tables: dict[int, str] = {}
         self.functions: list[str] = []
         self.loop_conditions: list[int] = []  # of the enclosing while loops
         self._segment_count = 0
 
     def lanes_of(self, i: int) -> int:
         return self.lanes if i in self.schedule.varying else 1
+
+    def home(self, buffer: int) -> int:
+        """The first buffer that lay in this one's memory."""
+        buffer = self.g.args[buffer][1] if self.g.op[buffer] == "final" else buffer
+        return self.schedule.shared.get(buffer, buffer)
 
     def define(self, name: str, statements: Sequence[Statement]) -> None:
         w = FunctionWriter(self.declarations)
@@ -75,8 +89,7 @@ class _ModuleGenerator:
             elif isinstance(s, IfStatement):
                 done = self._enter_if(w, s.control, s.polarity)
                 self._statements(w, s.body)
-                w.emit(f"br label %{done}")
-                w.start(done)
+                w.end_if(done)
             elif len(s.instructions) <= _MAX_INLINE_LENGTH:
                 _SegmentGenerator(self, w).generate(s.instructions)
             else:
@@ -87,11 +100,9 @@ class _ModuleGenerator:
 
     def _enter_if(self, w: FunctionWriter, condition: int, polarity: bool) -> str:
         """Begin code that runs if `condition == polarity` in some lane. Returns the exit label."""
-        lanes, body, done = self.lanes_of(condition), w.name(), w.name()
-        taken = w.any_lane(_SegmentGenerator(self, w).value(condition, lanes), lanes, polarity)
-        w.emit(f"br i1 {taken}, label %{body}, label %{done}")
-        w.start(body)
-        return done
+        lanes = self.lanes_of(condition)
+        mask = _SegmentGenerator(self, w).value(condition, lanes)
+        return w.begin_if(w.any_lane(mask, lanes, polarity))
 
     def _loop(self, w: FunctionWriter, s: LoopStatement) -> None:
         if s.count is not None:
@@ -128,7 +139,7 @@ class _SegmentGenerator:
 
     def __init__(self, module: _ModuleGenerator, w: FunctionWriter) -> None:
         self.module, self.g, self.w = module, module.g, w
-        # Keyed by (node, lanes). Tables are under (node, 0), and pointers under (~position, 0).
+        # Keyed by (node, lanes). Pointers are under (~position, 0).
         self.registers: dict[tuple[int, int], str] = {}
         self.lane_addresses: dict[tuple[int, int], list[str]] = {}
 
@@ -140,6 +151,8 @@ class _SegmentGenerator:
             lanes = self.module.lanes_of(target)
             if opcode is Opcode.STORE:
                 self._store(target, sources, *immediate)
+            elif opcode in (Opcode.MOVE, Opcode.BLEND) and target in self.g.size:
+                self._copy(target, sources[0], sources[1] if opcode is Opcode.BLEND else None)
             elif opcode is Opcode.MOVE:
                 self.assign(target, self.value(sources[0], lanes))
             elif opcode is Opcode.BLEND:
@@ -185,10 +198,11 @@ class _SegmentGenerator:
         g = self.g
         if g.op[i] == "operand":
             return self._pointer(g.attr[i])
-        if g.op[i] == "table":
-            if (i, 0) not in self.registers:
-                self.module.declarations[runtime.table(f"table{i}", g.attr[i], g.dtype[i])] = None
-            return self.registers.setdefault((i, 0), f"@table{i}")
+        if g.op[i] in ("table", "fill"):
+            if i not in self.module.tables:
+                self.module.tables[i] = runtime.table(f"table{i}", _contents(g, i), g.dtype[i])
+            return f"@table{i}"
+        i = g.args[i][1] if g.op[i] == "final" else i
         return self.w.offset("%scratch", self.module.scratch.offsets[i])
 
     def _element_type(self, buffer: int) -> str:
@@ -279,17 +293,80 @@ class _SegmentGenerator:
         address, lanes = w.offset(address, offset, element), self.module.lanes_of(buffer)
         stored = stored_dtype(g.dtype[buffer])
         if item in g.size:
-            size = g.size[item] * int(stored[1]) * lanes
-            source = self._address(item)
-            w.memcpy(address, source, size)
+            self._copy_to(address, lanes, item)
         else:
             value = w.convert(self.value(item, lanes), g.dtype[item], stored, lanes)
             # Volatile, or LLVM spends quadratic time on merging and reordering a run of stores.
             w.emit(f"store volatile {element} {value}, ptr {address}")
 
+    def _copy(self, target: int, source: int, unless: int | None = None) -> None:
+        self._copy_to(self._address(target), self.module.lanes_of(target), source, unless)
+
+    def _copy_to(self, address: str, lanes: int, source: int, unless: int | None = None) -> None:
+        """Copy a buffer, except in the lanes where the node `unless` is true."""
+        g, w = self.g, self.w
+        stored, source_lanes = stored_dtype(g.dtype[source]), self.module.lanes_of(source)
+        constant = g.attr[source][0] if g.op[source] == "fill" else None
+        if constant == g.undefined(g.dtype[source]):
+            return
+        if constant is None and unless is None and source_lanes == lanes:
+            w.memcpy(address, self._address(source), g.size[source] * int(stored[1]) * lanes)
+            return
+        kind, start = type_of(stored, lanes), "" if constant is not None else self._address(source)
+        keep = None if unless is None else self.value(unless, lanes)
+        label, k = w.begin_loop()
+        if constant is None:
+            element = type_of(stored, source_lanes)
+            value = w.let(f"load {element}, ptr {w.offset(start, k, element)}")
+            value = value if source_lanes == lanes else w.shuffle(value, stored, 1, [0] * lanes)
+        else:
+            value = w.convert(self.value(constant, lanes), g.dtype[constant], stored, lanes)
+        destination = w.offset(address, k, kind)
+        if keep:
+            old = w.let(f"load {kind}, ptr {destination}")
+            value = w.let(f"select {type_of(BOOL, lanes)} {keep}, {kind} {old}, {kind} {value}")
+        w.emit(f"store {kind} {value}, ptr {destination}")
+        w.end_loop(label, k, g.size[source])
+
+    def _write_window(self, update: int) -> None:
+        g, w, module = self.g, self.w, self.module
+        (source, index, condition, *items), lanes = g.args[update], module.lanes_of(update)
+        if module.home(source) != module.home(update):
+            self._copy(update, source)
+        stored, kind = stored_dtype(g.dtype[update]), self._element_type(update)
+        values = [w.convert(self.value(i, lanes), g.dtype[i], stored, lanes) for i in items]
+        window = list(zip(g.attr[update], values, strict=True))
+        if module.lanes_of(index) > 1:
+            starts, mask = self._lane_addresses(update, index, lanes), self.value(condition, lanes)
+            for lane, start in enumerate(starts):
+                done = w.begin_if(
+                    w.let(f"extractelement {type_of(BOOL, lanes)} {mask}, i32 {lane}")
+                )
+                for offset, value in window:
+                    item = w.let(f"extractelement {kind} {value}, i32 {lane}")
+                    w.emit(f"store {type_of(stored)} {item}, ptr {w.offset(start, offset, kind)}")
+                w.end_if(done)
+            return
+        start, width = self._element_address(update, index, 0), module.lanes_of(condition)
+        mask = self.value(condition, width)
+        done = w.begin_if(mask if width == 1 else "true")
+        for offset, value in window:
+            address = w.offset(start, offset, kind)
+            if width > 1:
+                old = w.let(f"load {kind}, ptr {address}")
+                value = w.let(f"select {type_of(BOOL, lanes)} {mask}, {kind} {value}, {kind} {old}")
+            w.emit(f"store volatile {kind} {value}, ptr {address}")
+        w.end_if(done)
+
     def _compute_buffer(self, buffer: int) -> None:
         """Compute a buffer node: gather this block's rows, factor a matrix, or solve with one."""
         g, module = self.g, self.module
+        if g.op[buffer] == "update":
+            self._write_window(buffer)
+            return
+        if g.op[buffer] == "copy":
+            self._copy(buffer, g.args[buffer][0])
+            return
         if g.op[buffer] == "rows":
             self._move_rows("gather", buffer, g.attr[buffer])
             return

@@ -88,6 +88,17 @@ class FunctionWriter:
         bits = mask if lanes == 1 else self.let(f"bitcast <{lanes} x i1> {mask} to i{lanes}")
         return self.let(f"icmp ne i{lanes} {bits}, {0 if polarity else -1}")
 
+    def begin_if(self, condition: str) -> str:
+        """Begin code that runs if `condition` holds. Returns the label after it."""
+        body, done = self.name(), self.name()
+        self.emit(f"br i1 {condition}, label %{body}, label %{done}")
+        self.start(body)
+        return done
+
+    def end_if(self, done: str) -> None:
+        self.emit(f"br label %{done}")
+        self.start(done)
+
     def begin_loop(self) -> tuple[str, str]:
         """Begin a loop that runs at least once. Returns its label and its induction variable."""
         label = self.name()

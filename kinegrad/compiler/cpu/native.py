@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -90,15 +91,32 @@ def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
     if name not in _registered:
         if len(_registered) >= MAX_LOADED:
             raise NotCompilableError(f"this process has loaded {MAX_LOADED:,} kernels already")
-        code = _machine_code(entry, lambda: source(row, layout, lanes, target))
-        with machine.LOCK:
-            if name not in _registered:
-                _load_runtime(1)
-                _load_runtime(lanes)
-                (address,) = machine.load(code, ["handler"])
-                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
-                _registered.add(name)
+        _register(name, _machine_code(entry, lambda: source(row, layout, lanes, target)))
     return name
+
+
+def restore(name: str) -> bool:
+    """Register the FFI target with this name from the cache. False if it is not there."""
+    if name not in _registered and (code := cache.read(name.removeprefix("kinegrad_"))):
+        with contextlib.suppress(NotCompilableError):
+            _register(name, code)
+    return name in _registered
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Lowering inside this context need not wait for machine code. Leaving it does."""
+    yield
+
+
+def _register(name: str, code: bytes) -> None:
+    with machine.LOCK:
+        if name not in _registered:
+            for lanes in (1, machine.host().lanes(8), machine.host().lanes(4)):
+                _load_runtime(lanes)
+            (address,) = machine.load(code, ["handler"])
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
+            _registered.add(name)
 
 
 def _machine_code(entry: str, text: Callable[[], str]) -> bytes:

@@ -258,6 +258,34 @@ def buffer_of(g: GraphBuilder, x: Array, dtype: str) -> int:
     return g.stack(g.close_loop(loop, [], [row_buffer]), row_buffer)
 
 
+def writable_buffer(g: GraphBuilder, x: Array, dtype: str) -> int:
+    """`buffer_of`, for a buffer that is only copied or updated, so that a constant needs none."""
+    if isinstance(x, LazyArray) or x.flat[0] not in g.value or np.ptp(unbroadcast(x)):
+        return buffer_of(g, x, dtype)
+    return g.fill(int(x.flat[0]), x.size)
+
+
+def is_writable(g: GraphBuilder, x: Array) -> bool:
+    """Whether `x` is a whole buffer that a loop carries, or that has been updated."""
+    if not isinstance(x, LazyArray) or x.buffer is None:
+        return False
+    return g.op[x.buffer] in ("carry", "final", "choice", "update")
+
+
+def write(g: GraphBuilder, buffer: int, offsets: Index, values: Ids, condition: int) -> int:
+    """`buffer` with a window of `values` at these `offsets`, which share any run-time part.
+
+    Only active lanes write, so that a branch or a loop need not restore the others afterwards.
+    """
+    condition, index = g.and_(condition, g.active_mask), g.const(0, INDEX)
+    if condition == g.false:
+        return buffer
+    if isinstance(offsets, DynamicIndex):
+        index, offsets = int(offsets.ids.flat[0]), offsets.offset
+    fixed = np.broadcast_to(offsets, values.shape).ravel().tolist()
+    return g.update(buffer, index, fixed, values.ravel().tolist(), condition)
+
+
 def materialize(
     g: GraphBuilder, shape: Shape, dtype: str, at: Callable[[Sequence[Index]], Ids]
 ) -> LazyArray:

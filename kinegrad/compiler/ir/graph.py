@@ -9,6 +9,9 @@ Types are NumPy's short codes: "f8", "i4", "b1". Besides arithmetic, the operati
     const                       a literal
     operand, rows               an argument's buffer: shared by the batch, or this block's rows
     table, pack(x...)           a buffer of literals, or of nodes
+    fill                        a buffer of one repeated literal
+    update(buffer, index,       a buffer that equals another, except at `index` plus fixed offsets
+           condition, x...)     in the lanes where `condition` holds
     matmul(buffer, index...)    the buffer that is the product of two views, plus maybe a third
     cholesky(a)                 the buffer that is the upper factor of another
     substitute(factor, b)       the buffer that solves one triangle of such a factor
@@ -18,6 +21,9 @@ Types are NumPy's short codes: "f8", "i4", "b1". Besides arithmetic, the operati
     stack(loop, x...)           a buffer of the nodes (or of one buffer) from every iteration
     branch(condition)           a point that runs either side only if some lane takes it
     choice(branch, yes, no)     a result of that branch (a phi)
+
+`carry`, `final`, `choice` and `copy` serve buffers too. No buffer ever changes in the graph: an
+`update` is a new one, which `passes/buffer_sharing.py` later puts in the memory of the old.
 """
 
 from __future__ import annotations
@@ -74,6 +80,7 @@ class Graph:
         self.loop_mask: list[int] = []  # one bit for each loop in which the node is not invariant
         self.value: dict[int, Any] = {}  # of each constant node
         self.size: dict[int, int] = {}  # elements of each buffer node
+        self.overwritten: set[int] = set()  # the buffers whose memory another may take over
         self._value_numbers: dict[tuple[Any, ...], int] = {}
         self._last_bit = BATCH_LOOP_BIT
 
@@ -137,7 +144,7 @@ class Graph:
         """A buffer of these nodes. If they are the loads of a whole buffer, it is that buffer."""
         if all(i in self.value for i in items):
             return self.table(np.array([self.value[i] for i in items], dtype), dtype)
-        if self.is_fixed_load(items[0]):
+        if self.op[items[0]] == "load" and self.args[items[0]][1] in self.value:
             source = self.args[items[0]]
             if self.size[source[0]] == len(items) and all(
                 self.op[i] == "load" and self.args[i] == source and self.attr[i] == k
@@ -148,6 +155,8 @@ class Graph:
 
     def load(self, buffer: int, index: int, offset: int) -> int:
         dtype = self.dtype[buffer]
+        if self.op[buffer] == "fill":
+            return int(self.attr[buffer][0])
         if index in self.value:
             index, offset = self.const(0, INDEX), offset + self.value[index]
             if self.op[buffer] == "pack":
@@ -157,7 +166,46 @@ class Graph:
         return self.node("load", dtype, (buffer, index), offset)
 
     def is_fixed_load(self, i: int) -> bool:
-        return self.op[i] == "load" and self.args[i][1] in self.value
+        """Whether `i` is a load that each of its users can do for itself."""
+        if self.op[i] != "load":
+            return False
+        buffer, index = self.args[i]
+        return index in self.value and buffer not in self.overwritten
+
+    def fill(self, constant: int, size: int) -> int:
+        return self.buffer("fill", self.dtype[constant], (), (constant, size), size)
+
+    def update(
+        self, buffer: int, index: int, offsets: Sequence[int], values: Sequence[int], condition: int
+    ) -> int:
+        self.overwritten.add(buffer)
+        args = (buffer, index, condition, *values)
+        return self._version_of(buffer, self.node("update", self.dtype[buffer], args, (*offsets,)))
+
+    def predecessor(self, buffer: int) -> int | None:
+        """The buffer whose memory this one may take over."""
+        match self.op[buffer]:
+            case "update":
+                return self.args[buffer][0]
+            case "final":
+                loop_node, carry = self.args[buffer]
+                return int(self.attr[loop_node].initial[carry])
+            case "choice" if self.attr[buffer] is not None:
+                return self.args[buffer][self.attr[buffer]]
+        return None
+
+    def is_update_of(self, buffer: int, source: int, since: int) -> bool:
+        """Whether nothing but updates, all numbered from `since` on, lead from `source` to it."""
+        while buffer != source:
+            predecessor = self.predecessor(buffer)
+            if predecessor is None or buffer < since:
+                return False
+            if self.op[buffer] == "final":
+                loop_node, carry = self.args[buffer]
+                if not self.is_update_of(self.attr[loop_node].next_values[carry], carry, carry):
+                    return False
+            buffer = predecessor
+        return True
 
     def open_loop(self, count: int | None) -> Loop:
         self._last_bit <<= 1
@@ -168,13 +216,18 @@ class Graph:
     def carry(self, loop: Loop, initial: int) -> int:
         i = self.new_node("carry", self.dtype[initial], (), loop, loop.bit)
         loop.initial[i] = initial
-        return i
+        if initial in self.size:
+            self.overwritten.add(initial)
+        return self._version_of(initial, i)
 
     def close_loop(self, loop: Loop, next_values: Sequence[int], stacked: Sequence[int]) -> int:
         """Make the loop's node. `stacked` lists every node that will be passed to `stack`."""
         for carry, i in zip(loop.initial, next_values, strict=True):
-            if i != carry and self.op[i] == "carry" and self.attr[i] is loop:
-                i = self.node("copy", self.dtype[i], (i,))  # the swap problem of SSA form
+            origin = i
+            while origin in self.size and (predecessor := self.predecessor(origin)) is not None:
+                origin = predecessor
+            if origin != carry and self.op[origin] == "carry" and self.attr[origin] is loop:
+                i = self._version_of(i, self.node("copy", self.dtype[i], (i,)))  # the swap problem
             loop.next_values[carry] = i
         loop_mask = 0
         for i in (*loop.initial.values(), *next_values, *stacked):
@@ -186,9 +239,16 @@ class Graph:
         loop = self.attr[loop_node]
         if loop.next_values[carry] == carry:
             return int(loop.initial[carry])
-        return self.new_node(
-            "final", self.dtype[carry], (loop_node, carry), None, self.loop_mask[loop_node]
-        )
+        loop_mask = self.loop_mask[loop_node]
+        i = self.new_node("final", self.dtype[carry], (loop_node, carry), None, loop_mask)
+        return self._version_of(carry, i)
+
+    def _version_of(self, other: int, i: int) -> int:
+        """If `other` is a buffer, make `i` one of the same size, which may share its memory."""
+        if other in self.size:
+            self.size[i] = self.size[other]
+            self.overwritten.add(i)
+        return i
 
     def stack(self, loop_node: int, buffer: int) -> int:
         """One buffer that holds what `buffer` held in each iteration."""
@@ -198,13 +258,27 @@ class Graph:
         self.loop_mask[i] = self.loop_mask[loop_node]
         return i
 
-    def branch(self, condition: int, yes: Sequence[int], no: Sequence[int]) -> list[int]:
-        """Nodes that equal `yes` where `condition` holds, and `no` elsewhere."""
+    def branch(
+        self, condition: int, yes: Sequence[int], no: Sequence[int], since: int = MAX_NODES
+    ) -> list[int]:
+        """Nodes that equal `yes` where `condition` holds, and `no` elsewhere.
+
+        since: updates from this node on write only in the lanes that take their side. If one side
+            is such an update of the other, the choice's attribute is the position of that other.
+        """
         pairs = list(zip(yes, no, strict=True))
         loop_mask = self.loop_mask[condition]
         for a, b in pairs:
             loop_mask |= self.loop_mask[a] | self.loop_mask[b] if a != b else 0
         branch = self.new_node("branch", BOOL, (condition,), None, loop_mask)
-        return [
-            a if a == b else self.node("choice", self.dtype[a], (branch, a, b)) for a, b in pairs
-        ]
+
+        def choice(a: int, b: int) -> int:
+            unchanged = None
+            if a in self.size and self.is_update_of(a, b, since):
+                unchanged = 2
+            elif a in self.size and self.is_update_of(b, a, since):
+                unchanged = 1
+            i = self.node("choice", self.dtype[a], (branch, a, b), unchanged)
+            return self._version_of(a, i)
+
+        return [a if a == b else choice(a, b) for a, b in pairs]

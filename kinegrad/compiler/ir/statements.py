@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ class LoopStatement:
     control: int
     count: int | None
     body: list[Statement]
+    node: int  # the loop in the graph
     limit: int | None = None
 
 
@@ -64,3 +65,18 @@ Statement = Segment | LoopStatement | IfStatement
 def all_instructions(statements: Sequence[Statement]) -> Iterator[Instruction]:
     for s in statements:
         yield from s.instructions if isinstance(s, Segment) else all_instructions(s.body)
+
+
+def edit_instructions(
+    statements: list[Statement], edit: Callable[[Instruction], Instruction | None]
+) -> None:
+    """Replace or delete each instruction, and drop the segments and branches left empty."""
+    remaining = []
+    for s in statements:
+        if isinstance(s, Segment):
+            s.instructions = [*filter(None, map(edit, s.instructions))]
+        else:
+            edit_instructions(s.body, edit)
+        if isinstance(s, LoopStatement) or (s.instructions if isinstance(s, Segment) else s.body):
+            remaining.append(s)
+    statements[:] = remaining

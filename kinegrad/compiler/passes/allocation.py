@@ -31,11 +31,11 @@ def stored_dtype(dtype: str) -> str:
 
 def _storage_node(g: Graph, i: int) -> int | None:
     """The node whose scratch memory is read for `i`, if there is one."""
-    if g.op[i] == "final":
-        return g.args[i][1]
     if g.is_fixed_load(i):
         i = g.args[i][0]
-    return None if g.op[i] in ("const", "operand", "table") else i
+    if g.op[i] == "final":
+        return g.args[i][1]
+    return None if g.op[i] in ("const", "operand", "table", "fill") else i
 
 
 class _LiveIntervals:
@@ -44,8 +44,8 @@ class _LiveIntervals:
     This also verifies the schedule: each value must be written before it is read.
     """
 
-    def __init__(self, g: Graph) -> None:
-        self.g, self.position = g, 0
+    def __init__(self, g: Graph, shared: dict[int, int]) -> None:
+        self.g, self.shared, self.position = g, shared, 0
         self.first: dict[int, int] = {}
         self.last: dict[int, int] = {}
         # For each enclosing loop, its start and the values that are live throughout it.
@@ -54,6 +54,7 @@ class _LiveIntervals:
     def read(self, node: int) -> None:
         if (i := _storage_node(self.g, node)) is None:
             return
+        i = self.shared.get(i, i)
         assert i in self.first, f"node {i} ({self.g.op[i]}) is read before it is written"
         self.last[i] = self.position
         for start, live_through in self.open_loops:
@@ -62,7 +63,7 @@ class _LiveIntervals:
                 break
 
     def write(self, i: int) -> None:
-        self.first.setdefault(i, self.position)
+        self.first.setdefault(self.shared.get(i, i), self.position)
         self.read(i)
 
     def walk(self, statements: Sequence[Statement]) -> None:
@@ -93,7 +94,7 @@ class _LiveIntervals:
 
 
 def allocate(g: Graph, schedule: Schedule, lanes: int) -> ScratchLayout:
-    intervals = _LiveIntervals(g)
+    intervals = _LiveIntervals(g, schedule.shared)
     intervals.walk(schedule.prologue)
     intervals.loop(schedule.per_block)
 
@@ -121,4 +122,5 @@ def allocate(g: Graph, schedule: Schedule, lanes: int) -> ScratchLayout:
             free[size] = list(range(high_water, high_water + chunk, size))[::-1]
             high_water += chunk
         offsets[i] = free[size].pop()
+    offsets |= {i: offsets[home] for i, home in schedule.shared.items()}
     return ScratchLayout(offsets, high_water)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from kinegrad.compiler.ir.graph import BATCH_LOOP_BIT, Graph
 from kinegrad.compiler.passes.analysis import data_inputs, live_nodes, varying_nodes
@@ -44,6 +45,14 @@ def _lowest_common_ancestor(a: Region, b: Region) -> Region:
     return a
 
 
+def _owner_within(outer: Region, region: Region, i: int) -> int:
+    """The node of `outer` that is `i`, or holds it. `i` lies in `region`."""
+    while region is not outer:
+        assert region.parent is not None
+        i, region = region.owner, region.parent
+    return i
+
+
 class Placement:
     """Each node runs outside as many loops, and inside as many branches, as it can.
 
@@ -63,6 +72,9 @@ class Placement:
         self.live = set(live)
         self.use_counts = Counter(source for i in live for source in data_inputs(g, i))
         self._uses: dict[int, dict[Region, None]] = defaultdict(dict)
+        # For a node that may overwrite a buffer, or holds one that does: its earlier readers.
+        self.runs_after: dict[int, list[int]] = defaultdict(list)
+        self._overwriter: dict[int, int] = {}
         self._record_uses(roots, self.per_block)
         for i in reversed(live):
             if g.op[i] in PROJECTIONS:
@@ -89,6 +101,8 @@ class Placement:
                 break
             if region.bit and region.parent:
                 best = region.parent
+        if g.overwritten and (g.op[i] == "loop" or not g.overwritten.isdisjoint(g.args[i])):
+            best = self._order_before_writes(i, best)
         self.region_of[i] = best
         for region in uses:
             if region is not best:
@@ -107,3 +121,26 @@ class Placement:
             self.bodies[i] = [Region(best, i), Region(best, i)]
             for side, body in enumerate(self.bodies[i], 1):
                 self._record_uses([g.args[result][side] for result in self.projections[i]], body)
+
+    def _order_before_writes(self, i: int, region: Region) -> Region:
+        """Respect anti-dependences: read a buffer before it is updated, so that it needs no copy.
+
+        Returns the region for `i`, which leaves a branch that would run too late.
+        """
+        g = self.g
+        is_loop = g.op[i] == "loop"
+        sources = [g.attr[i].initial[c] for c in self.carries(i)] if is_loop else g.args[i]
+        for buffer in g.overwritten.intersection(sources):
+            if (writer := self._overwriter.get(buffer)) is None:
+                if is_loop or g.op[i] == "update":
+                    self._overwriter[buffer] = i
+                continue
+            common = _lowest_common_ancestor(region, self.region_of[writer])
+            reader = _owner_within(common, region, i)
+            writer = _owner_within(common, self.region_of[writer], writer)
+            inner = takewhile(lambda r: r is not common, region.ancestors_and_self())  # noqa: B023
+            if reader > writer and not any(r.bit & g.loop_mask[i] for r in inner):
+                region, reader = common, i
+            if reader < writer:
+                self.runs_after[writer].append(reader)
+        return region

@@ -9,11 +9,10 @@ from __future__ import annotations
 from kinegrad.compiler.ir.graph import BOOL, Graph
 from kinegrad.compiler.ir.statements import (
     Instruction,
-    LoopStatement,
     Opcode,
-    Segment,
     Statement,
     all_instructions,
+    edit_instructions,
 )
 from kinegrad.compiler.passes.code_motion import Placement
 
@@ -79,7 +78,9 @@ def write_in_place(
     edits = _coalesce_carries(g, placement, loop_node, instructions, writes)
     edits |= _sink_stores(g, placement, loop_node, instructions, writes)
     by_id = {id(instructions[k]): edit for k, edit in edits.items()}
-    return _apply_edits(body, by_id) if edits else body
+    if edits:
+        edit_instructions(body, lambda x: by_id.get(id(x), x))
+    return body
 
 
 def _definition(
@@ -98,6 +99,7 @@ def _coalesce_carries(
         carry: match
         for carry in placement.carries(loop_node)
         if g.dtype[carry] != BOOL  # a branch reads its condition outside any instruction
+        and carry not in g.size
         and (match := _choice_chain(g, placement, loop_node, next_values[carry], carry))[0]
     }
     carry_of = {node: carry for carry, (chain, _) in chains.items() for node in chain}
@@ -135,16 +137,3 @@ def _sink_stores(
                 sources = (instructions[position].sources[0], instruction.sources[1])
                 edits[position] = instruction._replace(sources=sources)
     return edits
-
-
-def _apply_edits(statements: list[Statement], edits: _Edits) -> list[Statement]:
-    """Apply edits, which are keyed by `id`, and drop the segments and branches left empty."""
-    remaining = []
-    for s in statements:
-        if isinstance(s, Segment):
-            s.instructions = [new for old in s.instructions if (new := edits.get(id(old), old))]
-        else:
-            s.body = _apply_edits(s.body, edits)
-        if isinstance(s, LoopStatement) or (s.instructions if isinstance(s, Segment) else s.body):
-            remaining.append(s)
-    return remaining

@@ -14,6 +14,7 @@ from kinegrad.compiler.ir.statements import (
     Segment,
     Statement,
 )
+from kinegrad.compiler.passes.buffer_sharing import share_buffers
 from kinegrad.compiler.passes.code_motion import PROJECTIONS, Placement, Region
 from kinegrad.compiler.passes.copy_elimination import dynamic_trip_count, write_in_place
 
@@ -27,6 +28,7 @@ class Schedule(NamedTuple):
     prologue: list[Statement]  # uniform code, hoisted out of the loop over blocks of rows
     per_block: list[Statement]
     varying: set[int]  # the nodes that may differ between lanes
+    shared: dict[int, int]  # for a buffer in the memory of an earlier one, the first that was there
 
 
 def schedule(g: Graph, results: Sequence[int], batched: bool) -> Schedule:
@@ -36,7 +38,8 @@ def schedule(g: Graph, results: Sequence[int], batched: bool) -> Schedule:
     per_block = scheduler.region(placement.per_block, exports)
     hoisted = placement.per_block.live_in[::-1]
     prologue = scheduler.region(placement.prologue, [], hoisted) if batched else []
-    return Schedule(prologue, per_block, placement.varying)
+    shared = share_buffers(g, prologue, per_block, placement.varying) if g.overwritten else {}
+    return Schedule(prologue, per_block, placement.varying, shared)
 
 
 def estimate_cost(g: Graph, statements: Sequence[Statement]) -> int:
@@ -115,9 +118,10 @@ class _Scheduler:
 
     def _inputs(self, i: int) -> Sequence[int]:
         g, placement = self.g, self.placement
-        if i not in placement.bodies:
+        if i not in placement.bodies and i not in placement.runs_after:
             return g.args[i]
-        inputs = [*g.args[i], *(n for body in placement.bodies[i] for n in body.live_in)]
+        inputs = [*g.args[i], *placement.runs_after.get(i, ())]
+        inputs += [n for body in placement.bodies.get(i, ()) for n in body.live_in]
         if g.op[i] == "loop":
             inputs += [g.attr[i].initial[c] for c in placement.carries(i)]
         return inputs
@@ -128,7 +132,7 @@ class _Scheduler:
             yield from self._loop(i)
         elif op == "branch":
             yield from self._branch(i)
-        elif op not in ("operand", "table") and not self.g.is_fixed_load(i):
+        elif op not in ("operand", "table", "fill") and not self.g.is_fixed_load(i):
             yield Instruction(Opcode.COMPUTE, i, self.g.args[i])
 
     def _loop(self, loop_node: int) -> Iterator[Instruction | Statement]:
@@ -151,19 +155,29 @@ class _Scheduler:
         body = self.region(self.placement.bodies[loop_node][0], stores + moves, deferred=len(moves))
         body = write_in_place(g, self.placement, loop_node, body)
         if loop.count is None:
-            yield LoopStatement(loop.condition, None, body)
+            yield LoopStatement(loop.condition, None, body, loop_node)
         else:
             limit = dynamic_trip_count(g, self.placement, loop_node)
-            yield LoopStatement(loop.index, loop.count, body, limit)
+            yield LoopStatement(loop.index, loop.count, body, loop_node, limit)
 
     def _branch(self, branch: int) -> Iterator[Instruction | Statement]:
         g, projections = self.g, self.placement.projections[branch][::-1]
         (condition,), (yes, no) = g.args[branch], self.placement.bodies[branch]
-        opcode = Opcode.BLEND if condition in self.placement.varying else Opcode.MOVE
-        yes_moves = [Instruction(Opcode.MOVE, i, (g.args[i][1],)) for i in projections]
-        defined = [i for i in projections if g.args[i][2] != g.undefined(g.dtype[i])]
-        no_moves = [Instruction(opcode, i, (g.args[i][2], condition)) for i in defined]
-        yield IfStatement(condition, True, self.region(yes, yes_moves))
+        blend = Opcode.BLEND if condition in self.placement.varying else Opcode.MOVE
+        yes_moves, no_moves = [], []
+        for i in projections:
+            if (unchanged := g.attr[i]) is not None:
+                # An updated buffer is right in all lanes, so it simply replaces the unchanged one.
+                keep = Instruction(Opcode.MOVE, i, (g.args[i][unchanged],))
+                yield IfStatement(condition, unchanged == 1, [Segment([keep])])
+                replace = Instruction(Opcode.MOVE, i, (g.args[i][3 - unchanged],))
+                (no_moves if unchanged == 1 else yes_moves).append(replace)
+                continue
+            yes_moves.append(Instruction(Opcode.MOVE, i, (g.args[i][1],)))
+            if g.args[i][2] != g.undefined(g.dtype[i]):
+                no_moves.append(Instruction(blend, i, (g.args[i][2], condition)))
+        if yes_moves:
+            yield IfStatement(condition, True, self.region(yes, yes_moves))
         if no_moves:
             yield IfStatement(condition, False, self.region(no, no_moves))
 

@@ -10,23 +10,24 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kinegrad.compiler.errors import NotCompilableError
-from kinegrad.compiler.frontend.program import UNREAD, Equation, Program
+from kinegrad.compiler.frontend.program import UNREAD, ArrayType, Equation, Program
 from kinegrad.compiler.ir import arrays
-from kinegrad.compiler.ir.arrays import Array, DynamicIndex, Ids, Index
+from kinegrad.compiler.ir.arrays import Array, DynamicIndex, Ids, Index, Shape
 from kinegrad.compiler.ir.builder import GraphBuilder
 from kinegrad.compiler.ir.graph import BOOL, Loop, dtype_code
 from kinegrad.compiler.ir.grid import Axes, Grid
 from kinegrad.compiler.rules.branch_fusion import sink_accumulations
-from kinegrad.compiler.rules.elementwise import map_elementwise
 from kinegrad.compiler.rules.scalarize import lowers, scalarize
 from kinegrad.compiler.rules.shapes import reshape
+from kinegrad.compiler.rules.written_inputs import written_inputs
 
 MAX_CARRIED = 20_000
+_MAX_SELECTED = 32  # elements up to which a select for each is as cheap as a write to memory
 
 
 @lowers("call", "custom_call")
@@ -35,29 +36,61 @@ def _call(g: GraphBuilder, eqn: Equation, *args: Array) -> list[Array]:
     return scalarize(g, eqn.params["body"], [args[k] for k in operands])
 
 
-def _flatten(g: GraphBuilder, values: Sequence[Array]) -> list[int]:
-    return [i for x in values for i in arrays.unroll(g, x).ravel().tolist()]
+class _Layout(NamedTuple):
+    """How an array crosses the edge of a loop or a branch: as one buffer, or as its elements."""
+
+    shape: Shape
+    buffer_dtype: str | None = None
 
 
-def _unflatten(ids: Sequence[int], like: Sequence[Array]) -> list[Array]:
+def _carried_layouts(
+    initial: Sequence[Array], types: Sequence[ArrayType], body: Program, first_input: int
+) -> list[_Layout]:
+    """A carried array is kept in memory if it is long, or if `body` writes to it at run time."""
+    written = written_inputs(body)
+    return [
+        _Layout(x.shape, _dtype(t))
+        if x.size > (_MAX_SELECTED if k in written else arrays.LONG)
+        else _Layout(x.shape)
+        for k, (x, t) in enumerate(zip(initial, types, strict=False), first_input)
+    ]
+
+
+def _dtype(array_type: ArrayType) -> str:
+    return BOOL if array_type.dtype.kind == "V" else dtype_code(array_type.dtype)
+
+
+def _flatten(g: GraphBuilder, values: Sequence[Array], layouts: Sequence[_Layout]) -> list[int]:
+    ids: list[int] = []
+    for x, (_, dtype) in zip(values, layouts, strict=True):
+        if dtype:
+            ids.append(arrays.writable_buffer(g, x, dtype))
+        else:
+            ids += arrays.unroll(g, x).ravel().tolist()
+    return ids
+
+
+def _unflatten(g: GraphBuilder, ids: Sequence[int], layouts: Sequence[_Layout]) -> list[Array]:
     remaining = iter(ids)
-    return [np.fromiter(remaining, np.int64, x.size).reshape(x.shape) for x in like]
+    return [
+        arrays.in_memory(g, next(remaining), shape)
+        if dtype
+        else np.fromiter(remaining, np.int64, math.prod(shape)).reshape(shape)
+        for shape, dtype in layouts
+    ]
 
 
-def _carry(g: GraphBuilder, loop: Loop, initial: Sequence[Array]) -> list[Array]:
-    if sum(x.size for x in initial) > MAX_CARRIED:
+def _carry(g: GraphBuilder, loop: Loop, initial: Sequence[int]) -> list[int]:
+    if len(initial) > MAX_CARRIED:
         raise NotCompilableError(f"a loop carries more than {MAX_CARRIED:,} values")
-    return _unflatten([g.carry(loop, i) for i in _flatten(g, initial)], initial)
-
-
-def _final_values(g: GraphBuilder, loop_node: int, carried: Sequence[Array]) -> list[Array]:
-    return _unflatten([g.final(loop_node, i) for i in _flatten(g, carried)], carried)
+    return [g.carry(loop, i) for i in initial]
 
 
 def _counted_loop(
     g: GraphBuilder,
     count: int,
     initial: Sequence[Array],
+    layouts: Sequence[_Layout],
     body: Callable[[Index, list[Array]], list[Array]],
     dtypes: Sequence[str],
 ) -> list[Array]:
@@ -66,14 +99,15 @@ def _counted_loop(
         results = body(0, list(initial))
         rows = results[len(initial) :]
         return results[: len(initial)] + [reshape(g, y, (1, *y.shape)) for y in rows]
+    first_values = _flatten(g, initial, layouts)
     loop = g.open_loop(count)
-    carried = _carry(g, loop, initial)
-    results = body(DynamicIndex(g, loop.index), carried)
-    next_values, rows = _flatten(g, results[: len(initial)]), results[len(initial) :]
-    next_values = sink_accumulations(g, [*loop.initial], next_values)
+    carries = _carry(g, loop, first_values)
+    results = body(DynamicIndex(g, loop.index), _unflatten(g, carries, layouts))
+    next_values, rows = _flatten(g, results[: len(initial)], layouts), results[len(initial) :]
+    next_values = sink_accumulations(g, carries, next_values)
     row_buffers = {k: arrays.buffer_of(g, y, dtypes[k]) for k, y in enumerate(rows) if y.size}
     loop_node = g.close_loop(loop, next_values, list(row_buffers.values()))
-    return _final_values(g, loop_node, carried) + [
+    return _unflatten(g, [g.final(loop_node, i) for i in carries], layouts) + [
         arrays.in_memory(g, g.stack(loop_node, row_buffers[k]), (count, *y.shape))
         if y.size
         else arrays.empty((count, *y.shape))
@@ -84,7 +118,7 @@ def _counted_loop(
 def map_rows(
     g: GraphBuilder, count: int, body: Callable[[Index], list[Array]], dtypes: Sequence[str]
 ) -> list[Array]:
-    return _counted_loop(g, count, [], lambda i, _: body(i), dtypes)
+    return _counted_loop(g, count, [], [], lambda i, _: body(i), dtypes)
 
 
 def run_on_grid(
@@ -145,7 +179,9 @@ def _scan(g: GraphBuilder, eqn: Equation, *args: Array) -> list[Array]:
             y.shape, lambda index: arrays.take(g, y, [position(index[0]), *index[1:]])
         )
 
-    results = _counted_loop(g, length, initial, body, [dtype_code(t.dtype) for t in row_types])
+    layouts = _carried_layouts(initial, eqn.out_types, p["body"], len(consts))
+    dtypes = [dtype_code(t.dtype) for t in row_types]
+    results = _counted_loop(g, length, initial, layouts, body, dtypes)
     return results[: len(initial)] + [in_order(y) for y in results[len(initial) :]]
 
 
@@ -186,40 +222,48 @@ def _while(g: GraphBuilder, eqn: Equation, *args: Array) -> list[Array]:
     initially_active = predicate(initial)
     if any_of(initially_active) == g.false:
         return list(initial)
+    layouts = _carried_layouts(initial, eqn.out_types, p["body_jaxpr"], len(consts))
+    if initially_active.ndim:
+        layouts = [_Layout(x.shape) for x in initial]
+    first_values = _flatten(g, initial, layouts)
     loop = g.open_loop(None)
     any_active = g.carry(loop, any_of(initially_active))
-    flags, *carried = _carry(g, loop, [initially_active, *initial])
-    active = arrays.unroll(g, flags) if initially_active.ndim else np.array(any_active)
+    flags = np.reshape(_carry(g, loop, initially_active.ravel().tolist()), initially_active.shape)
+    active = flags if initially_active.ndim else np.array(any_active)
+    carries = _carry(g, loop, first_values)
+    carried = _unflatten(g, carries, layouts)
     # The body reads an unmasked copy of each counter, which can therefore stay uniform.
-    counters = {k: _carry(g, loop, [x])[0] for k, x in enumerate(initial) if _is_counter(g, x)}
+    counters = {
+        k: np.array(g.carry(loop, int(arrays.unroll(g, x))))
+        for k, x in enumerate(initial)
+        if _is_counter(g, x)
+    }
     with _masked_by(g, any_active):
         body_args = [counters.get(k, x) for k, x in enumerate(carried)]
         updated = scalarize(g, p["body_jaxpr"], [*consts, *body_args])
         next_active = arrays.map_nodes(g.and_, active, predicate(updated))
-    masked = [
-        arrays.map_nodes(
-            g.select,
-            active.reshape(active.shape + (1,) * (len(old.shape) - active.ndim)),
-            arrays.unroll(g, new),
-            old,
-        )
-        for new, old in zip(updated, carried, strict=True)
-    ]
-    loop_node = g.close_loop(
-        loop,
-        [
-            any_of(next_active),
-            *_flatten(g, [next_active, *masked, *(updated[k] for k in counters)]),
-        ],
-        [],
-    )
-    return _final_values(g, loop_node, carried)
+
+    def masked(new: Array, old: Array, layout: _Layout) -> list[int]:
+        if layout.buffer_dtype:
+            after, before = _flatten(g, [new, old], [layout] * 2)
+            is_masked = g.is_update_of(after, before, before)
+            return [after] if is_masked else g.branch(any_active, [after], [before])
+        condition = active.reshape(active.shape + (1,) * (len(old.shape) - active.ndim))
+        selected = arrays.map_nodes(g.select, condition, arrays.unroll(g, new), old)
+        return _flatten(g, [selected], [layout])
+
+    next_values = [any_of(next_active), *next_active.ravel().tolist()]
+    for new, old, layout in zip(updated, carried, layouts, strict=True):
+        next_values += masked(new, old, layout)
+    next_values += [int(arrays.unroll(g, updated[k])) for k in counters]
+    loop_node = g.close_loop(loop, next_values, [])
+    return _unflatten(g, [g.final(loop_node, i) for i in carries], layouts)
 
 
 @lowers("cond")
 def _cond(g: GraphBuilder, eqn: Equation, selector: Array, *args: Array) -> list[Array]:
     index = int(arrays.unroll(g, selector))
-    dtypes = [BOOL if t.dtype.kind == "V" else dtype_code(t.dtype) for t in eqn.out_types]
+    dtypes = [*map(_dtype, eqn.out_types)]
 
     def choose(branches: Sequence[Program], first: int) -> list[Array]:
         if len(branches) == 1:
@@ -227,29 +271,37 @@ def _cond(g: GraphBuilder, eqn: Equation, selector: Array, *args: Array) -> list
         is_later = g.nonzero(g.sub(index, g.const_like(index, first)))
         if is_later in g.value:
             return choose(branches[1:], first + 1) if g.value[is_later] else choose(branches[:1], 0)
+        since = len(g.op)
         with _masked_by(g, is_later):
             yes = choose(branches[1:], first + 1)
         with _masked_by(g, g.not_(is_later)):
             no = choose(branches[:1], 0)
-        return _merge(g, is_later, yes, no, dtypes)
+        return _merge(g, is_later, yes, no, dtypes, since)
 
     return choose(eqn.params["branches"], 0)
 
 
 def _merge(
-    g: GraphBuilder, condition: int, yes: list[Array], no: list[Array], dtypes: Sequence[str]
+    g: GraphBuilder,
+    condition: int,
+    yes: list[Array],
+    no: list[Array],
+    dtypes: Sequence[str],
+    since: int,
 ) -> list[Array]:
-    """Join two sides. Short results come from a real branch, and long ones from a select."""
-    short = [k for k in range(len(yes)) if not arrays.needs_loop(yes[k], no[k])]
-    sides = [[side[k] for k in short] for side in (yes, no)]
-    chosen = g.branch(condition, _flatten(g, sides[0]), _flatten(g, sides[1]))
-    merged = dict(zip(short, _unflatten(chosen, sides[0]), strict=True))
-    return [
-        merged[k]
-        if k in merged
-        else map_elementwise(g, g.select, dtype, np.array(condition), yes[k], no[k])
-        for k, dtype in enumerate(dtypes)
+    """Join two sides. An array stays in memory if it is long, or is being updated there."""
+    differing = [k for k in range(len(yes)) if yes[k] is not no[k]]
+    layouts = [
+        _Layout(yes[k].shape, dtypes[k])
+        if arrays.needs_loop(yes[k], no[k])
+        or (arrays.is_writable(g, yes[k]) and arrays.is_writable(g, no[k]))
+        else _Layout(yes[k].shape)
+        for k in differing
     ]
+    sides = [_flatten(g, [side[k] for k in differing], layouts) for side in (yes, no)]
+    chosen = _unflatten(g, g.branch(condition, sides[0], sides[1], since), layouts)
+    merged = dict(zip(differing, chosen, strict=True))
+    return [merged.get(k, x) for k, x in enumerate(yes)]
 
 
 @lowers("platform_index")
