@@ -25,6 +25,7 @@ from kinegrad.dynamics.constraint.rows import constraint_rows
 from kinegrad.dynamics.forward import Accelerations, configuration_of, smooth_dynamics, solution_at
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
+from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth import implicit_damping
 from kinegrad.dynamics.smooth.mass_matrix import crba
 from kinegrad.dynamics.smooth.rnea import mass_times
@@ -80,26 +81,36 @@ def _implicit_jvp(args: Any, solution: Accelerations, tangents: Any) -> tuple[Ar
     return d_qacc, implicit_damping.solve(s, mass + damping, d_force), None
 
 
+def _is_softened(s: Structure) -> bool:
+    return s.derivative_softening is not None and len(s.contact_pairs) > 0
+
+
+def differentiated_problem(
+    model: Model, state: State, solution: Accelerations
+) -> tuple[Model, Accelerations]:
+    """The model whose derivatives are taken, and its solution. Only a `Softening` changes them."""
+    s = model.structure
+    if s.softening is None or not _is_softened(s):
+        return model, solution
+    softening = dataclasses.replace(s.softening, derivatives_only=False)
+    model = dataclasses.replace(model, structure=dataclasses.replace(s, softening=softening))
+    warm_started = dataclasses.replace(state, qacc_warmstart=solution[0])
+    return model, solution_at(*jax.lax.stop_gradient((model, warm_started)))
+
+
 def _softened_jvp(args: Any, solution: Accelerations, tangents: Any) -> Any:
     """The tangents of the softened model, at its own solution, in place of the exact ones."""
-    (model, state, _), s = args, args[0].structure
-    softening = dataclasses.replace(s.softening, derivatives_only=False)
-    soft_structure = dataclasses.replace(s, softening=softening)
 
     def softened(model: Model, state: State) -> tuple[Array, ...]:
-        model = dataclasses.replace(model, structure=soft_structure)
-        warm_started = dataclasses.replace(state, qacc_warmstart=solution[0])
-        return with_implicit_derivative(
-            model, state, solution_at(*jax.lax.stop_gradient((model, warm_started)))
-        )[:2]
+        soft_model, soft_solution = differentiated_problem(model, state, solution)
+        return with_implicit_derivative(soft_model, state, soft_solution)[:2]
 
-    return *partial_jvp(softened, (model, state), tangents[:2]), None
+    return *partial_jvp(softened, args[:2], tangents[:2]), None
 
 
 def _solution_jvp(args: Any, solution: Accelerations, tangents: Any) -> Any:
-    s = args[0].structure
-    is_softened = s.derivative_softening is not None and len(s.contact_pairs) > 0
-    return (_softened_jvp if is_softened else _implicit_jvp)(args, solution, tangents)
+    rule = _softened_jvp if _is_softened(args[0].structure) else _implicit_jvp
+    return rule(args, solution, tangents)
 
 
 def _identity(model: Model, state: State, solution: Accelerations) -> Accelerations:

@@ -19,6 +19,7 @@ from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.dynamics import integrators
 from kinegrad.dynamics.constants import resolve
 from kinegrad.dynamics.integrators import IntegratorStep, Solution
+from kinegrad.dynamics.jacobians import transition
 from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.parameters import Model, Parameters
 from kinegrad.dynamics.model.state import State
@@ -134,16 +135,28 @@ def _jacobian_column(model: Model, state: State, solution: Solution, direction: 
     return column
 
 
-@library_kernel
-def linearize_kernel(sys: Parameters, state: State) -> tuple[Motion, Array]:
-    """The motion after a step under `state.ctrl`, and [A B] transposed: one row for each input."""
-    s, model = sys.structure, resolve(sys)
-    motion, solution = step_kernel(sys, state)
-    columns = jax.vmap(_jacobian_column, (None, None, None, 0))
+def _jacobian_by_columns(model: Model, state: State, solution: Solution) -> Array:
+    """[A B] transposed, by one JVP for each input. This serves any model, to any order."""
+    s, columns = model.structure, jax.vmap(_jacobian_column, (None, None, None, 0))
     # Positions, velocities and the other inputs each get a loop of their own, so that each loop
     # skips the terms that do not depend on its kind of input.
     bases = jnp.split(jnp.eye(2 * s.nv + s.na + s.nu), [s.nv, 2 * s.nv])
-    return motion, jnp.concatenate([columns(model, state, solution, basis) for basis in bases])
+    return jnp.concatenate([columns(model, state, solution, basis) for basis in bases])
+
+
+def _jacobian_jvp(args: Any, result: Any, tangents: Any) -> Any:
+    return partial_jvp(_jacobian_by_columns, args, tangents)
+
+
+_jacobian_at_once = library_kernel(transition.transition_jacobian, jvp=_jacobian_jvp)
+
+
+@library_kernel
+def linearize_kernel(sys: Parameters, state: State) -> tuple[Motion, Array]:
+    """The motion after a step under `state.ctrl`, and [A B] transposed: one row for each input."""
+    motion, solution = step_kernel(sys, state)
+    jacobian = _jacobian_at_once if transition.is_supported(sys.structure) else _jacobian_by_columns
+    return motion, jacobian(resolve(sys), state, solution)
 
 
 @library_kernel

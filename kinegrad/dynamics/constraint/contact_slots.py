@@ -34,14 +34,15 @@ class Contact(NamedTuple):
     frame: Array  # (3, 3): its rows are the normal and the tangents
 
 
-def _frame(normal: Array, hint: Array) -> Array:
+def contact_frame(normal: Array, hint: Array) -> Array:
     """The contact frame. Its first tangent follows `hint`, unless that is zero or normal."""
     tangent = normalize_or(hint - normal * dot(normal, hint), tangent_basis(normal)[0])
     return jnp.stack([normal, tangent, cross(normal, tangent)])
 
 
-def _in_frame(s: Structure, contact: Contact, angular: Array, linear: Array) -> Array:
-    motion = cat(matvec(contact.frame, linear), matvec(contact.frame, angular))
+def in_frame(s: Structure, frame: Array, angular: Array, linear: Array) -> Array:
+    """A motion at a contact, in the coordinates of its friction cone."""
+    motion = cat(matvec(frame, linear), matvec(frame, angular))
     return motion[..., : friction_cones.dimension(s)]
 
 
@@ -50,7 +51,19 @@ def _relative_motion(s: Structure, kin: Kinematics, contact: Contact, twists: Ar
     first, second = (
         at_point(take(twists, b), contact.pos - take(kin.origin, b)) for b in contact.bodies
     )
-    return _in_frame(s, contact, second[0] - first[0], second[1] - first[1])
+    return in_frame(s, contact.frame, second[0] - first[0], second[1] - first[1])
+
+
+def friction_cone(model: Model, pair: Array, distance: Array, velocity: Array) -> FrictionCone:
+    """The cone of a contact of this geom pair, whose `velocity` is given by `in_frame`."""
+    s = model.structure
+    first, second, condim, explicit = take(s.contact_pairs, pair)
+    invweight = sum(
+        take(model.body_invweight0[:, 0], take(s.geom_bodyid, geom)) for geom in (first, second)
+    )
+    error = distance - contact_margin(model, first, second, explicit)
+    surface = contact_parameters(model, first, second, explicit)
+    return friction_cones.build(model, surface, condim, jnp.asarray(invweight), error, velocity)
 
 
 def rebuild(
@@ -58,19 +71,15 @@ def rebuild(
 ) -> tuple[Contact, FrictionCone]:
     """The contact with this key, as a differentiable function of poses and body velocities."""
     s, (pair, feature) = model.structure, keys.split(key)
-    first, second, condim, explicit = take(s.contact_pairs, pair)
+    first, second = take(s.contact_pairs, pair)[:2]
     distance, pos, normal, hint = narrow_phase.rebuild(
         model, kin, pair, (first, second), feature, witness
     )
     bodies = jnp.stack([take(s.geom_bodyid, first), take(s.geom_bodyid, second)])
-    contact = Contact(jnp.stack([first, second]), bodies, distance, pos, _frame(normal, hint))
-    invweight = sum(take(model.body_invweight0[:, 0], b) for b in bodies)
-    error = distance - contact_margin(model, first, second, explicit)
-    surface = contact_parameters(model, first, second, explicit)
+    frame = contact_frame(normal, hint)
+    contact = Contact(jnp.stack([first, second]), bodies, distance, pos, frame)
     velocity = _relative_motion(s, kin, contact, velocities)
-    return contact, friction_cones.build(
-        model, surface, condim, jnp.asarray(invweight), error, velocity
-    )
+    return contact, friction_cone(model, pair, distance, velocity)
 
 
 def force_in_frame(
@@ -112,10 +121,6 @@ def wrenches(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: 
 
 
 def joint_force(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: Array) -> Array:
-    """(nv,): J' f of all contacts at this acceleration, in O(n) and without forming J.
-
-    Each column of a Jacobian rebuilds the contacts' tangents. Linearising this loop once for all
-    columns was measured to be no faster.
-    """
+    """(nv,): J' f of all contacts at this acceleration, in O(n) and without forming J."""
     moves = model.structure.topology.moves
     return dot(kin.axes, moves.T @ wrenches(model, kin, qvel, qacc, all_keys))

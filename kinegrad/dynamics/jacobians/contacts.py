@@ -1,0 +1,150 @@
+"""The Jacobian of each contact's wrench in the poses, velocities and accelerations of its bodies.
+
+It has a fixed size, whatever the number of dofs, and comes from automatic differentiation in two
+short loops: one over the ways to move a geom, and one over the inputs of the force law.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.dynamics.collision import keys, narrow_phase
+from kinegrad.dynamics.collision.colliders.interface import Collider
+from kinegrad.dynamics.collision.shapes.geometry import ContactPoints
+from kinegrad.dynamics.constraint import contact_slots, friction_cones
+from kinegrad.dynamics.jacobians.spatial import cross_motion, shifted
+from kinegrad.dynamics.model.parameters import Model
+from kinegrad.dynamics.model.structure import Structure
+from kinegrad.dynamics.smooth.kinematics import Kinematics, at_point, body_twists
+from kinegrad.numerics import loops
+from kinegrad.numerics.arrays import cat, halves, take
+from kinegrad.numerics.linalg import matmul, matvec
+from kinegrad.numerics.rotations import cross, skew
+
+
+class ContactJacobian(NamedTuple):
+    """The wrench of one contact on its *main* body, about that body's origin, and its derivatives.
+
+    The main body is one that can move. If the other cannot, the contact is *anchored*.
+
+    derivatives: (inputs, 6, 6), the wrench's rate for each unit twist of each of these inputs:
+        0. a displacement of the main body, which carries its velocity and acceleration along;
+        1. a change in its velocity;
+        2. a change in its acceleration J qacc;
+        3. a displacement of the other body, unless the contact is anchored.
+    """
+
+    main: Array
+    other: Array  # 0 if the contact is anchored
+    wrench: Array
+    derivatives: Array
+
+
+class ContactJacobians(NamedTuple):
+    slots: ContactJacobian  # with a leading axis
+    filled: Array  # the number of slots in use
+
+
+def can_couple(s: Structure) -> bool:
+    """Whether two moving bodies can touch."""
+    return bool(s.topology.carrier[s.geom_bodyid[s.contact_pairs[:, :2]]].all(1).any())
+
+
+def can_anchor(s: Structure) -> bool:
+    """Whether a moving body can touch a fixed one."""
+    return not s.topology.carrier[s.geom_bodyid[s.contact_pairs[:, :2]]].all()
+
+
+def _point_and_rates(
+    model: Model, kin: Kinematics, key: Array, witness: Any, origin: Array
+) -> tuple[ContactPoints, ContactPoints]:
+    """A contact point, and its rates (6, ...) for each unit twist of the second geom."""
+    s, (pair, feature) = model.structure, keys.split(key)
+    a, b = (narrow_phase.place_geom(model, kin, geom) for geom in take(s.contact_pairs, pair)[:2])
+
+    def of_collider(collider: Collider) -> tuple[ContactPoints, ContactPoints]:
+        def point(pos: Array, rot: Array) -> ContactPoints:
+            return collider.rebuild(s, a, b._replace(pos=pos, rot=rot), feature, witness)
+
+        def along(twist: Array) -> Any:
+            omega, velocity = at_point(twist, b.pos - origin)
+            return jax.jvp(point, (b.pos, b.rot), (velocity, matmul(skew(omega), b.rot)))
+
+        points, rates = loops.map_rows(along, jnp.eye(6))
+        return jax.tree.map(lambda x: x[0], points), rates
+
+    # The loop is inside the switch, or else each collider's invariant part would be hoisted out.
+    colliders, collider_of_pair = narrow_phase.colliders_of(s)
+    branches = [functools.partial(of_collider, collider) for collider in colliders]
+    result: tuple[ContactPoints, ContactPoints]
+    result = jax.lax.switch(take(collider_of_pair, pair), branches)
+    return result
+
+
+def _rigid_rate(point: ContactPoints, twist: Array, origin: Array) -> ContactPoints:
+    """The rate of a contact point whose geoms both move with this twist."""
+    omega, velocity = at_point(twist, point.pos - origin)
+    normal, tangent = cross(omega, point.normal), cross(omega, point.tangent)
+    return ContactPoints(jnp.zeros(()), velocity, normal, tangent)
+
+
+def _contact_jacobian(
+    model: Model, kin: Kinematics, twists: Array, key: Array, witness: Any
+) -> ContactJacobian:
+    """`twists` (nbody, 2, 6) are the bodies' velocities and accelerations."""
+    s, pair = model.structure, keys.split(key)[0]
+    carriers = s.topology.carrier[s.geom_bodyid]
+    first, second = (take(carriers, geom) for geom in take(s.contact_pairs, pair)[:2])
+    main, other = jnp.maximum(first, second), jnp.minimum(first, second)
+    origin, of_main, of_other = take(kin.origin, main), take(twists, main), jnp.zeros((2, 6))
+    if can_couple(s):
+        of_other = shifted(take(twists, other), origin - take(kin.origin, other))
+    point, rates = _point_and_rates(model, kin, key, witness, origin)
+
+    def wrench(point: ContactPoints, relative: Array) -> Array:
+        frame = contact_slots.contact_frame(point.normal, point.tangent)
+        frame, arm = jnp.where(first > second, -frame, frame), point.pos - origin
+        velocity, acceleration = contact_slots.in_frame(s, frame, *at_point(relative, arm))
+        cone = contact_slots.friction_cone(model, pair, point.distance, velocity)
+        local = friction_cones.force(s, cone, acceleration)
+        force, torque = matvec(frame.T, jnp.stack(halves(jnp.pad(local, (0, 6 - len(local))))))
+        return cat(torque + cross(arm, force), force)
+
+    def along(inputs: Array, axis: Array) -> Any:
+        moves_main, moves_other = inputs[0], inputs[3] if can_couple(s) else 0.0
+        moves_first = jnp.where(first > second, moves_main, moves_other)
+        moves_second = jnp.where(first > second, moves_other, moves_main)
+        twist = take(jnp.eye(6), axis)
+        d_point = jax.tree.map(
+            lambda rigid, rate: (
+                moves_first * rigid + (moves_second - moves_first) * take(rate, axis)
+            ),
+            _rigid_rate(point, twist, origin),
+            rates,
+        )
+        carried = cross_motion(twist, moves_main * of_main - moves_other * of_other)
+        d_relative = carried + inputs[1:3, None] * twist
+        return jax.jvp(wrench, (point, of_main - of_other), (d_point, d_relative))
+
+    count = 4 if can_couple(s) else 3
+    directions = np.eye(count).repeat(6, 0), np.tile(np.arange(6, dtype=np.int32), count)
+    used = jnp.where(other > 0, 6 * count, 18).astype(jnp.int32)
+    values, derivatives = loops.each(used, along, *map(jnp.asarray, directions))
+    return ContactJacobian(main, other, values[0], derivatives.reshape(count, 6, 6))
+
+
+def contact_jacobians(
+    model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: Array
+) -> ContactJacobians:
+    """The Jacobians of the contacts with these keys, at the solution `qacc`."""
+    s, filled = model.structure, keys.count(all_keys)
+    twists = jnp.stack([body_twists(s, kin, rates) for rates in (qvel, qacc)], 1)
+    of_slot = functools.partial(_contact_jacobian, model, kin, twists)
+    witnesses = narrow_phase.witnesses(model, kin, all_keys)
+    return ContactJacobians(loops.each(filled, of_slot, all_keys, witnesses), filled)
