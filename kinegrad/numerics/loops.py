@@ -1,6 +1,6 @@
 """Branches and loops that skip empty slots, and that reverse mode can differentiate.
 
-In a native kernel, a loop over the first `count` rows is a `scan` of a `cond` over all rows, because
+In a native kernel, a loop over the first `count` rows is a `scan` of a `cond` over all rows, as
 reverse mode cannot differentiate a `while_loop`. The compiler still ends such a loop at `count`.
 
 On a GPU every trip of a loop is dear, and work is cheap. So where `is_parallel()`, the same

@@ -104,6 +104,17 @@ def contact_margin(model: Model, first: Array, second: Array, explicit: Array) -
     return margin
 
 
+def margin_bound(model: Model, geom: Array) -> Array:
+    """() [m]: no pair's `contact_margin` exceeds the sum of this for its two geoms."""
+    s, bound = model.structure, jnp.maximum(take(model.geom_margin, geom), 0.0)
+    if len(model.pair_margin):
+        is_named = np.isin(np.arange(s.ngeom), s.contact_pairs[s.contact_pairs[:, 3] >= 0, :2])
+        bound = jnp.maximum(
+            bound, jnp.where(take(is_named, geom), model.pair_margin.max() / 2, 0.0)
+        )
+    return bound + max(s.motion_softening.margin, 0.0) / 2 if s.motion_softening else bound
+
+
 def _apply_softening(softening: Softening, hard: ContactParameters) -> ContactParameters:
     solref, solimp = hard.solref, hard.solimp
     if softening.time is not None:

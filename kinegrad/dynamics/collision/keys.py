@@ -7,9 +7,8 @@ first.
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kinegrad.numerics.arrays import take
@@ -33,8 +32,10 @@ def count(keys: Array) -> Array:
     return filled
 
 
-def first_entry(pair: Array, code: Any) -> Array:
-    return jnp.asarray((pair << _CODE_BITS) + code, jnp.int32)
+def join(pair: Array, features: Array, width: int) -> Array:
+    """The keys (n, width) of these features of the geom pair with this number."""
+    joined = features.astype(jnp.int32) + (pair << _CODE_BITS) * (np.arange(features.shape[1]) == 0)
+    return jnp.pad(joined, ((0, 0), (0, width - features.shape[1])), constant_values=-1)
 
 
 def split(key: Array) -> tuple[Array, Array]:

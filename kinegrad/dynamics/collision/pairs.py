@@ -15,6 +15,13 @@ from kinegrad.dynamics.model.enums import Disable, GeomType
 COLLISIONS = ("all", "world", "none")
 
 
+def _codes(m: Any, pairs: np.ndarray) -> np.ndarray:
+    """One number for each pair of geoms (n, 2), whichever of its two comes first."""
+    first, second = pairs.astype(np.int64).T
+    codes: np.ndarray = np.minimum(first, second) * m.ngeom + np.maximum(first, second)
+    return codes
+
+
 def enabled_pairs(m: Any, collisions: str) -> np.ndarray:
     """(n, 2): the geoms of each pair in the MjModel `m` that can make a contact."""
     if collisions == "none" or m.opt.disableflags & (Disable.CONSTRAINT | Disable.CONTACT):
@@ -32,8 +39,9 @@ def enabled_pairs(m: Any, collisions: str) -> np.ndarray:
         parent = m.body_weldid[m.body_parentid]
         allowed &= (a == 0) | (b == 0) | ((parent[a] != b) & (parent[b] != a))
 
-    explicit = np.sort(np.stack([m.pair_geom1, m.pair_geom2], 1))
-    pairs = np.unique(np.concatenate([np.stack([first, second], 1)[allowed], explicit]), axis=0)
+    explicit = np.stack([m.pair_geom1, m.pair_geom2], 1)
+    codes = _codes(m, np.concatenate([np.stack([first, second], 1)[allowed], explicit]))
+    pairs = np.stack(np.divmod(np.unique(codes), max(m.ngeom, 1)), 1)
     bodies = m.geom_bodyid[pairs]
     can_touch = (m.body_dofnum[m.body_weldid[bodies]] > 0).any(1)
     can_touch &= ~np.isin(m.geom_type[pairs], (GeomType.PLANE, GeomType.HFIELD)).all(1)
@@ -53,9 +61,9 @@ def pair_table(m: Any, collisions: str) -> np.ndarray:
     pairs = pairs[np.lexsort(m.geom_type[pairs].T[::-1])]
     priority = m.geom_priority[pairs]
     condim = np.where(priority == priority.max(1, keepdims=True), m.geom_condim[pairs], 0).max(1)
-    explicit_pairs = {
-        frozenset(geoms): k for k, geoms in enumerate(zip(m.pair_geom1, m.pair_geom2, strict=True))
-    }
-    explicit = np.array([explicit_pairs.get(frozenset(pair), -1) for pair in pairs], np.int64)
+    named = _codes(m, np.stack([m.pair_geom1, m.pair_geom2], 1)).tolist()
+    numbers, codes = {code: k for k, code in enumerate(named)}, _codes(m, pairs)
+    explicit, is_named = np.full(len(pairs), -1), np.isin(codes, named)
+    explicit[is_named] = [numbers[code] for code in codes[is_named].tolist()]
     condim[explicit >= 0] = m.pair_dim[explicit[explicit >= 0]]
     return np.column_stack([pairs, condim, explicit]).astype(np.int32)

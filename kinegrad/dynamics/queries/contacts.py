@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ from kinegrad import checks
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import forward
 from kinegrad.dynamics.collision import capacity, narrow_phase
-from kinegrad.dynamics.collision.keys import is_filled
+from kinegrad.dynamics.collision.keys import count, is_filled
 from kinegrad.dynamics.constants import resolve
 from kinegrad.dynamics.constraint import contact_slots
 from kinegrad.dynamics.derivatives import with_implicit_derivative
@@ -93,10 +92,7 @@ def _describe(sys: System, state: State, solution: forward.Accelerations) -> tup
         wrench = (matvec(contact.frame.T, part) for part in halves(local))
         return *contact[:4], contact.frame[0], *wrench
 
-    def row(slot: tuple[Array, Any]) -> Any:
-        zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-        return loops.only_if(is_filled(slot[0]), describe, *slot, otherwise=zeros)
-
-    geoms, bodies, *floats = jax.lax.map(row, (keys, narrow_phase.witnesses(model, kin, keys)))
+    slots = keys, narrow_phase.witnesses(model, kin, keys)
+    geoms, bodies, *floats = loops.each(count(keys), describe, *slots, otherwise=loops.zeros)
     floats = [capacity.propagate_overflow(sys.structure, qacc, x) for x in floats]
     return is_filled(keys), geoms, bodies, *floats
