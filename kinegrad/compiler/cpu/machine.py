@@ -12,6 +12,7 @@ from kinegrad.compiler.errors import NotCompilableError
 
 LOCK = threading.RLock()  # LLVM's context is not safe across threads
 _exported: dict[str, int] = {}
+_ADVICE = "declare i32 @madvise(ptr, i64, i32)"
 
 
 class Target(NamedTuple):
@@ -82,6 +83,8 @@ def assemble(text: str, target: Target) -> bytes:
     text += "\n@spare_page = global i64 1\n"
     if target.is_windows:
         text = text.replace("@sched_yield(", "@SwitchToThread(")
+    if not target.is_linux:  # only Linux takes advice on huge pages
+        text = text.replace(_ADVICE, _ADVICE.replace("declare", "define internal") + "{ret i32 0}")
     with LOCK, _llvm().parse_assembly(text) as module, _target_machine(target) as machine:
         module.verify()
         module.triple = machine.triple

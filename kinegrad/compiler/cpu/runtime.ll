@@ -1,6 +1,6 @@
 ; Runs a kernel for XLA. Byte offsets are those of xla/ffi/api/c_api.h, as shipped in jaxlib:
 ;   CallFrame   8 extension, 16 api, 24 context, 56 and 72 arguments, 96 and 112 results
-;   Buffer      24 data, 40 dims
+;   Buffer      16 dtype, 24 data, 32 rank, 40 dims
 ;   Api         32 major and 36 minor version, 48 Error_Create, 64 Error_Destroy,
 ;               136 ThreadPool_Schedule, 144 ThreadPool_NumThreads
 ;
@@ -14,15 +14,90 @@
 %Call = type { i64, ptr, ptr, ptr, ptr }
 
 @no_memory = private constant [36 x i8] c"kinegrad: out of memory in a kernel\00"
+@heap_is_primed = internal global i8 0
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
+declare i32 @madvise(ptr, i64, i32)
 
 define internal ptr @follow(ptr %base, i64 %at) #0 {
   %field = getelementptr i8, ptr %base, i64 %at
   %value = load ptr, ptr %field
   ret ptr %value
+}
+
+; glibc returns freed memory to the system, and takes page faults to use it again, unless it has
+; freed a block as large before. The largest that counts is 32 MiB. No page of this one is touched.
+define internal void @prime_heap() #0 {
+  %primed = load atomic i8, ptr @heap_is_primed monotonic, align 1
+  %done = trunc i8 %primed to i1
+  br i1 %done, label %end, label %prime
+prime:
+  store atomic i8 1, ptr @heap_is_primed monotonic, align 1
+  %block = call ptr @malloc(i64 33030144)
+  call void @free(ptr %block)
+  br label %end
+end:
+  ret void
+}
+
+; Asks for huge pages of 2 MiB, if this memory spans two. One takes one page fault in place of 512.
+define internal void @advise(ptr %memory, i64 %bytes) #0 {
+  %large = icmp uge i64 %bytes, 4194304
+  br i1 %large, label %ask, label %end
+ask:
+  %beyond = getelementptr i8, ptr %memory, i64 2097151
+  %start = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -2097152)
+  %from = ptrtoint ptr %start to i64
+  %base = ptrtoint ptr %memory to i64
+  %to = add i64 %base, %bytes
+  %rest = sub i64 %to, %from
+  %length = and i64 %rest, -2097152
+  ; 14 is MADV_HUGEPAGE.
+  %ignored = call i32 @madvise(ptr %start, i64 %length, i32 14)
+  br label %end
+end:
+  ret void
+}
+
+define internal void @advise_results(ptr %buffers, i64 %count) #0 {
+entry:
+  br label %test
+test:
+  %k = phi i64 [0, %entry], [%k.next, %measured]
+  %more = icmp slt i64 %k, %count
+  br i1 %more, label %next, label %end
+next:
+  %at = mul i64 %k, 8
+  %buffer = call ptr @follow(ptr %buffers, i64 %at)
+  %dtype.field = getelementptr i8, ptr %buffer, i64 16
+  %dtype = load i32, ptr %dtype.field
+  ; 12 is XLA_FFI_DataType_F64. Every result has elements of at least 4 bytes.
+  %double = icmp eq i32 %dtype, 12
+  %width = select i1 %double, i64 8, i64 4
+  %rank.field = getelementptr i8, ptr %buffer, i64 32
+  %rank = load i64, ptr %rank.field
+  %dims = call ptr @follow(ptr %buffer, i64 40)
+  br label %measure
+measure:
+  %axis = phi i64 [0, %next], [%axis.next, %multiply]
+  %bytes = phi i64 [%width, %next], [%product, %multiply]
+  %further = icmp slt i64 %axis, %rank
+  br i1 %further, label %multiply, label %measured
+multiply:
+  %dim = getelementptr i64, ptr %dims, i64 %axis
+  %length = load i64, ptr %dim
+  %product = mul i64 %bytes, %length
+  %axis.next = add i64 %axis, 1
+  br label %measure
+measured:
+  %data = call ptr @follow(ptr %buffer, i64 24)
+  call void @advise(ptr %data, i64 %bytes)
+  %k.next = add i64 %k, 1
+  br label %test
+end:
+  ret void
 }
 
 define internal void @release(ptr %job) #0 {
@@ -55,6 +130,7 @@ entry:
   %failed = icmp eq ptr %memory, null
   br i1 %failed, label %fail, label %align
 align:
+  call void @advise(ptr %memory, i64 %bytes)
   %beyond = getelementptr i8, ptr %memory, i64 63
   %scratch = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
   br label %claim
@@ -176,6 +252,7 @@ describe:
   store <2 x i32> <i32 0, i32 3>, ptr %version, align 4
   ret ptr null
 measure:
+  call void @prime_heap()
   %arguments.field = getelementptr i8, ptr %frame, i64 56
   %arguments = load i64, ptr %arguments.field
   %results.field = getelementptr i8, ptr %frame, i64 96
@@ -188,6 +265,7 @@ batch:
   %result = load ptr, ptr %result.list
   %dims = call ptr @follow(ptr %result, i64 40)
   %length = load i64, ptr %dims
+  call void @advise_results(ptr %result.list, i64 %results)
   br label %allocate
 allocate:
   %rows = phi i64 [1, %measure], [%length, %batch]

@@ -98,7 +98,8 @@ def _transposer(direction: str, width: int, lanes: int) -> str:
 
     label, k = w.begin_loop()
     column = w.let(f"mul i32 {k}, {lanes}")
-    columns_left = w.shuffle(w.let(f"sub i32 {size}, {column}"), "i4", 1, [0] * lanes)
+    left = w.let(f"sub i32 {size}, {column}")
+    columns_left = w.shuffle(left, "i4", 1, [0] * lanes)
     mask = f"{mask_type} " + w.let(f"icmp slt {index_vector(range(lanes))}, {columns_left}")
     in_rows = [w.offset(start, column, scalar) for start in starts]
     tile = w.offset("%lanes", column, vector)
@@ -119,14 +120,22 @@ def _transposer(direction: str, width: int, lanes: int) -> str:
             for j in range(half)
             for indices in halves
         ]
-    for value, row_address, lane_address in reversed(
-        list(zip(values, in_rows, in_lanes, strict=True))
-    ):
-        if direction == "gather":
-            w.emit(f"store {vector} {value}, ptr {lane_address}, align {width}")
-        else:
-            w.emit(
-                f"call void {intrinsic}({vector} {value}, ptr {row_address}, i32 {width}, {mask})"
-            )
+    plain_store = f"store {vector} {{}}, ptr {{}}, align {width}"
+    masked_store = f"call void {intrinsic}({vector} {{}}, ptr {{}}, i32 {width}, {mask})"
+
+    def store(instruction: str, addresses: list[str]) -> None:
+        for value, address in reversed(list(zip(values, addresses, strict=True))):
+            w.emit(instruction.format(value, address))
+
+    if direction == "gather":
+        store(plain_store, in_lanes)
+    else:  # on AMD's processors, a masked store takes several times as long as a plain one
+        whole, partial, done = w.name(), w.name(), w.name()
+        w.emit(f"br i1 {w.let(f'icmp sge i32 {left}, {lanes}')}, label %{whole}, label %{partial}")
+        for block, instruction in ((whole, plain_store), (partial, masked_store)):
+            w.start(block)
+            store(instruction, in_rows)
+            w.emit(f"br label %{done}")
+        w.start(done)
     w.end_loop(label, k, tiles)
     return w.function(f"void @{mover_name(direction, width, lanes)}{_MOVER_PARAMETERS}")

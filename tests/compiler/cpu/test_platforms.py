@@ -164,6 +164,7 @@ def library_calls():
 def test_the_runtime_and_every_library_call_link_and_run(name, runner):
     log = check_against_host(TARGETS[name], library_calls(), runner, {8: 1e-12, 4: 2e-5})
     assert {"helper", "import malloc", "import erfc", "import erfcf", "import sin"} <= {*log}
+    assert ("import madvise" in log) == TARGETS[name].is_linux
 
 
 def test_a_large_stack_frame_finds_its_probe_on_windows(runner):

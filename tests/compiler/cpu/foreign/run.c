@@ -60,6 +60,7 @@ static const struct {
     {"__chkstk", call_chkstk},
 #else
     {"sched_yield", call_yield},
+    {"madvise", madvise},
 #endif
     {NULL, NULL},
 };
