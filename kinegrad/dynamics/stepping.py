@@ -91,8 +91,7 @@ def step_kernel(
     return motion, solution
 
 
-@replayed_kernel
-def rollout_kernel(
+def simulate_rollout(
     sys: Parameters, state: State, ctrls: Array, known: Solution | None = None
 ) -> tuple[Motion, Solution]:
     """The motion after each of `ctrls` (T, nu), and the solution of each step."""
@@ -107,6 +106,9 @@ def rollout_kernel(
 
     _, (motions, solutions) = jax.lax.scan(one_step, motion_of(state, carried), (ctrls, known))
     return motions, solutions
+
+
+rollout_kernel = replayed_kernel(simulate_rollout)
 
 
 def advance(model: Model, state: State) -> tuple[Motion, Solution]:

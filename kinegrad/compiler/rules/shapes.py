@@ -17,6 +17,8 @@ from kinegrad.compiler.rules.scalarize import lowers
 
 IndexMap = Callable[[Sequence[Index]], Sequence[Index]]
 
+_MANY_ROWS = 8  # a loop over this many is shorter than their unrolled code
+
 
 def remap(g: GraphBuilder, x: Array, shape: Shape, source: IndexMap) -> Array:
     return arrays.view(g, shape, lambda index: arrays.take(g, x, source(index)), x)
@@ -69,8 +71,15 @@ def overlay(
     return arrays.map_nodes(g.select, valid, arrays.take(g, x, clipped), base())
 
 
+def _prepends_row(parts: Sequence[Array], axis: int) -> bool:
+    """Whether this puts one row before many that are in memory, as a trajectory's first state."""
+    if axis or len(parts) != 2 or not isinstance(rest := parts[1], LazyArray):
+        return False
+    return parts[0].shape[0] == 1 and rest.buffer is not None and rest.shape[0] >= _MANY_ROWS
+
+
 def concatenate(g: GraphBuilder, parts: Sequence[Array], axis: int, shape: Shape) -> Array:
-    if not arrays.needs_loop(*parts):
+    if not (arrays.needs_loop(*parts) or _prepends_row(parts, axis)):
         return np.concatenate([arrays.unroll(g, x) for x in parts], axis)
 
     def at(index: Sequence[Index]) -> Ids:

@@ -88,7 +88,7 @@ def overflow_message(s: Structure) -> str:
 def check_overflow(s: Structure, state: State) -> None:
     """Raise if a state, or any state of a batch, has overflowed. A traced state just stays NaN."""
     flags: Any = state.flags
-    if not overflow_is_fatal(s) or is_tracer(flags) or not np.asarray(flags).any():
+    if not overflow_is_fatal(s) or is_tracer(flags) or not np.count_nonzero(np.asarray(flags)):
         return
     if np.any(np.asarray(flags) & OVERFLOWED == OVERFLOWED):
         raise ContactOverflowError(overflow_message(s))
