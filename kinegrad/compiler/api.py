@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from kinegrad.compiler import cache, lowering, primitive
 from kinegrad.compiler.frontend.jaxprs import has_effects, lift_tracers, with_copied_constants
-from kinegrad.compiler.frontend.program import UNREAD
+from kinegrad.compiler.frontend.program import RESIDENT, UNREAD
 from kinegrad.compiler.frontend.row_function import RowFunction, flat_jvp
 from kinegrad.compiler.frontend.tracing import Spec, clear_with_jax, spec_of
 from kinegrad.compiler.frontend.translation import to_program
@@ -74,6 +74,15 @@ def unread(like: Any) -> Any:
     They are zeros on XLA. In a kernel they hold anything, and take no time to write.
     """
     return jax.tree.map(lambda x: checkpoint_name(jax.numpy.zeros(x.shape, x.dtype), UNREAD), like)
+
+
+def resident(x: jax.Array) -> jax.Array:
+    """`x`, which a kernel keeps in memory however small it is, for compact code.
+
+    Loops carry it and branches return it as a whole, and its Cholesky factorisation is a loop.
+    """
+    marked: jax.Array = checkpoint_name(x, RESIDENT)
+    return marked
 
 
 def _flatten(tree: Any) -> tuple[list[Any], Any]:

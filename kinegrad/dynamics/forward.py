@@ -37,6 +37,9 @@ from kinegrad.numerics.linalg import spd_solve
 
 # qacc, qacc_damped, and the keys of the contacts. A library kernel can return only plain tuples.
 Accelerations = tuple[Array, Array, Array]
+# Without constraints, Newton's first step is the solve with M. Only a small model gains enough time
+# by a second copy of the factorisation to pay for compiling it.
+_MAX_DOFS_OF_A_SECOND_FACTOR = 12
 
 
 class AppliedForces(NamedTuple):
@@ -113,22 +116,24 @@ def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
     if len(s.contact_pairs):
         keys, overflow = detection.detect(model, bodies.kin)
 
+    engaged = constraints.any_active() | jnp.any(is_filled(keys[:1]))
+
     def constrained() -> tuple[Array, Array]:
         contacts = (
             contact_response.solver_contacts(model, bodies.kin, state.qvel, keys)
             if len(keys)
             else None
         )
-        usable = jnp.isfinite(state.qacc_warmstart) & s.enabled(Disable.WARMSTART)
+        usable = jnp.isfinite(state.qacc_warmstart) & s.enabled(Disable.WARMSTART) & engaged
         guess = jnp.where(usable, state.qacc_warmstart, 0.0)
-        qacc = newton.solve(s, bodies.kin, mass, force, constraints, contacts, guess)
-        return qacc, mass @ qacc
+        return newton.solve(s, bodies.kin, mass, force, constraints, contacts, guess)
 
-    qacc, total_force = jax.lax.cond(
-        constraints.any_active() | jnp.any(is_filled(keys[:1])),
-        constrained,
-        lambda: (spd_solve(mass, force), force),
-    )
+    if s.nv > _MAX_DOFS_OF_A_SECOND_FACTOR:
+        qacc, total_force = constrained()
+    else:
+        qacc, total_force = jax.lax.cond(
+            engaged, constrained, lambda: (spd_solve(mass, force), force)
+        )
     qacc_damped = qacc
     if not implicit_damping.is_explicit(s):
         qacc_damped = implicit_damping.solve(s, mass + damping, total_force)

@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from kinegrad.compiler.api import resident
 from kinegrad.numerics.arrays import cat, jit, rows
+
+_MAX_UNROLLED_ROWS = 12  # of a dense matrix
 
 
 @jit
@@ -66,13 +69,30 @@ def spd_solve(matrix: Array, b: Array) -> Array:
     """
     if b.size == 0:
         return b
-    factor = lax.linalg.cholesky(matrix[::-1, ::-1], symmetrize_input=False)
-    x = b[::-1].reshape(len(b), -1)
+    return _cholesky_solve(matrix[::-1, ::-1], b[::-1])[::-1]
+
+
+@jit
+def dense_spd_solve(matrix: Array, b: Array) -> Array:
+    """`spd_solve` for a matrix without zeros, which a kernel factors in loops if it is not tiny.
+
+    Only the lower triangle is read.
+    """
+    return _cholesky_solve(dense(matrix), b)
+
+
+def dense(matrix: Array) -> Array:
+    """Mark a square matrix as one that is better handled by loops, unless it is tiny."""
+    return resident(matrix) if len(matrix) > _MAX_UNROLLED_ROWS else matrix
+
+
+def _cholesky_solve(matrix: Array, b: Array) -> Array:
+    factor, x = lax.linalg.cholesky(matrix, symmetrize_input=False), b.reshape(len(b), -1)
     for transposed in (False, True):
         x = lax.linalg.triangular_solve(
             factor, x, left_side=True, lower=True, transpose_a=transposed
         )
-    return x[::-1].reshape(b.shape)
+    return x.reshape(b.shape)
 
 
 @jit

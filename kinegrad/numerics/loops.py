@@ -20,9 +20,20 @@ import numpy as np
 from jax import Array
 
 from kinegrad.compiler.api import kernel, unread
+from kinegrad.numerics.arrays import take
 from kinegrad.numerics.jax_shims import is_parallel
 
-__all__ = ["append", "each", "fold", "is_parallel", "map_rows", "only_if", "zeros"]
+__all__ = [
+    "append",
+    "each",
+    "fold",
+    "is_parallel",
+    "map_rows",
+    "only_if",
+    "revise",
+    "which",
+    "zeros",
+]
 
 T = TypeVar("T")
 
@@ -111,3 +122,46 @@ def append(lists: T, length: Array, items: T, keep: Array) -> tuple[T, Array]:
         return jax.lax.cond(is_kept, push, lambda: carry), None
 
     return jax.lax.scan(visit, (lists, length), (items, keep))[0]
+
+
+def _row(rows: T, number: Array) -> T:
+    row: T = jax.tree.map(lambda x: take(x, number), rows)
+    return row
+
+
+def revise(
+    count: Array, compute: Callable[..., tuple[Array, Array]], table: Array, *rows: Any
+) -> tuple[Array, Array]:
+    """Replace each of the first `count` rows of `table`, in place. This is not differentiable.
+
+    `compute(old, *row)` gives the new row and a flag. The second result is whether any flag is set.
+    """
+    if is_parallel():
+        table, flags = each(count, compute, table, *rows, otherwise=zeros)
+        return table, flags.any()
+
+    def visit(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        new, flag = compute(*_row((carry[0], *rows), number))
+        written = jax.lax.dynamic_update_index_in_dim(
+            carry[0], new, number, 0, allow_negative_indices=False
+        )
+        return written, carry[1] | flag
+
+    revised: tuple[Array, Array] = jax.lax.fori_loop(np.int32(0), count, visit, (table, False))
+    return revised
+
+
+def which(count: Array, flags: Array) -> tuple[Array, Array]:
+    """A list of the places of the nonzero `flags` among the first `count`, and its length."""
+    numbers = _row_numbers(flags)
+    start = unread(numbers), jnp.int32(0)
+    if is_parallel():
+        return append(*start, jnp.asarray(numbers), (flags != 0) & (numbers < count))
+
+    def visit(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        places, length = carry
+        places = places.at[length].set(number, mode="drop", wrap_negative_indices=False)
+        return places, length + (take(flags, number) != 0)
+
+    found: tuple[Array, Array] = jax.lax.fori_loop(np.int32(0), count, visit, start)
+    return found

@@ -12,6 +12,7 @@ from kinegrad.compiler.hashing import content_hash
 from kinegrad.compiler.memo import memo
 
 UNREAD = "kinegrad.unread"  # the checkpoint name that marks an undefined value
+RESIDENT = "kinegrad.resident"  # and the one that marks an array to be kept in memory
 
 
 class ArrayType(NamedTuple):

@@ -161,6 +161,10 @@ class LazyArray:
         return math.prod(self.shape)
 
 
+class ResidentArray(LazyArray):
+    """A whole buffer that the source has asked not to unroll."""
+
+
 Array = Ids | LazyArray
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kinegrad.compiler.errors import NotCompilableError
-from kinegrad.compiler.frontend.program import UNREAD, ArrayType, Equation, Program
+from kinegrad.compiler.frontend.program import RESIDENT, UNREAD, ArrayType, Equation, Program
 from kinegrad.compiler.ir import arrays
 from kinegrad.compiler.ir.arrays import Array, DynamicIndex, Ids, Index, Shape
 from kinegrad.compiler.ir.builder import GraphBuilder
@@ -51,6 +51,7 @@ def _carried_layouts(
     return [
         _Layout(x.shape, _dtype(t))
         if x.size > (_MAX_SELECTED if k in written else arrays.LONG)
+        or isinstance(x, arrays.ResidentArray)
         else _Layout(x.shape)
         for k, (x, t) in enumerate(zip(initial, types, strict=False), first_input)
     ]
@@ -150,6 +151,9 @@ def _kernel(g: GraphBuilder, eqn: Equation, *args: Array) -> list[Array]:
 
 @lowers("name")
 def _name(g: GraphBuilder, eqn: Equation, x: Array) -> Array:
+    if eqn.params["name"] == RESIDENT:
+        buffer = arrays.buffer_of(g, x, _dtype(eqn.out_types[0]))
+        return arrays.ResidentArray(x.shape, arrays.in_memory(g, buffer, x.shape).at, buffer)
     if eqn.params["name"] != UNREAD or eqn.out_types[0].dtype.kind not in "fi":
         return x
     return np.full(x.shape, g.undefined(dtype_code(eqn.out_types[0].dtype)))
@@ -294,6 +298,7 @@ def _merge(
     layouts = [
         _Layout(yes[k].shape, dtypes[k])
         if arrays.needs_loop(yes[k], no[k])
+        or any(isinstance(side[k], arrays.ResidentArray) for side in (yes, no))
         or (arrays.is_writable(g, yes[k]) and arrays.is_writable(g, no[k]))
         else _Layout(yes[k].shape)
         for k in differing

@@ -77,14 +77,20 @@ class _LDLFactor(NamedTuple):
         return _substitute(g, upper, False, list(map(scaled, columns)), unit_diagonal=True)
 
 
-def _factor_in_loops(g: GraphBuilder, a: Ids, zero: int) -> Ids:
-    n, dtype = len(a), g.dtype[zero]
+def _factor_in_loops(g: GraphBuilder, a: Array, zero: int) -> Ids:
+    n, dtype = a.shape[0], g.dtype[zero]
     if n > _MAX_LOOPED_ROWS:
         raise NotCompilableError(f"it factors a dense {n} x {n} matrix, which suits XLA")
-    upper = np.pad(a.T, ((0, 0), (0, -n % CHOLESKY_ROW_MULTIPLE)))
-    in_triangle = np.triu(np.ones(upper.shape, bool)) & (np.arange(upper.shape[1]) < n)
-    packed = g.pack(np.where(in_triangle, upper, zero).ravel().tolist(), dtype)
-    return _upper(g, g.buffer("cholesky", dtype, (packed,), upper.shape, upper.size)).T
+    shape = (n, n + -n % CHOLESKY_ROW_MULTIPLE)
+    if isinstance(a, arrays.LazyArray):
+        loop, columns = g.open_loop(n), np.minimum(np.arange(shape[1]), n - 1)
+        row = g.pack(a.at([columns, arrays.DynamicIndex(g, loop.index)]).tolist(), dtype)
+        upper = g.stack(g.close_loop(loop, [], [row]), row)
+    else:
+        in_triangle = np.triu(np.ones(shape, bool)) & (np.arange(shape[1]) < n)
+        padded = np.pad(a.T, ((0, 0), (0, shape[1] - n)))
+        upper = g.pack(np.where(in_triangle, padded, zero).ravel().tolist(), dtype)
+    return _upper(g, g.buffer("cholesky", dtype, (upper,), shape, g.size[upper])).T
 
 
 def _upper(g: GraphBuilder, factor: int) -> Ids:
@@ -115,6 +121,8 @@ def _cholesky(g: GraphBuilder, eqn: Equation, x: Array) -> Array:
     A pivot that is not positive gives NaN in its own column, where XLA gives it everywhere.
     """
     zero = g.const(0, dtype_code(eqn.out_types[0].dtype))
+    if isinstance(x, arrays.ResidentArray) and len(x.shape) == 2 and x.shape[0] > 1:
+        return _factor_in_loops(g, x, zero)
 
     def factor(a: Matrix) -> list[Matrix]:
         column_counts = np.count_nonzero(np.tril(np.array(a) != zero, -1), axis=0)

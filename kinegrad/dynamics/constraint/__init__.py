@@ -2,5 +2,5 @@
 
 Equalities, friction loss and limits become `rows`. Contacts are rebuilt from their keys
 (`contact_slots`), and act through their `friction_cones` (`contact_response`). `newton` minimises
-the cost of all of them, with the `line_search`.
+the cost of all of them, with their `linearization` and, if need be, the `line_search`.
 """

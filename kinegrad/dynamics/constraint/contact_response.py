@@ -1,12 +1,14 @@
-"""The contacts as the solver sees them: their joint force and Hessian J' D J at any acceleration.
+"""The contacts as the solver sees them: their joint force and Hessian J' D J, under linear models.
 
 A contact with the world is *anchored*, and acts on one body. Its Hessian is added to that body like
-a spatial inertia, so it costs O(1) and the total keeps the mass matrix's sparsity. A contact
-between two moving bodies is *coupled*: it stores its rows of `efc_J`, and makes the Hessian dense.
+a spatial inertia, so it costs O(1) and the total keeps the mass matrix's sparsity. Limbs that touch
+nothing are skipped. A contact between two moving bodies is *coupled*: it stores its rows of
+`efc_J`, and makes the Hessian dense, which is then built and factored by loops.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,31 +16,43 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.api import library_kernel, unread
 from kinegrad.dynamics.collision import narrow_phase
 from kinegrad.dynamics.collision.keys import count
-from kinegrad.dynamics.constraint import contact_slots, friction_cones
+from kinegrad.dynamics.constraint import contact_slots, friction_cones, linearization
+from kinegrad.dynamics.constraint.contact_layout import Limb, layout_of
 from kinegrad.dynamics.constraint.friction_cones import FrictionCone
+from kinegrad.dynamics.constraint.linearization import Stage
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Kinematics, at_point, body_twists
-from kinegrad.dynamics.smooth.mass_matrix import to_joint_space
+from kinegrad.dynamics.smooth.mass_matrix import lower_rows
 from kinegrad.numerics import loops
-from kinegrad.numerics.arrays import assemble, cat, rows, take
-from kinegrad.numerics.linalg import dot, matmul, matvec, pack_lower, spd_solve, unpack_lower
+from kinegrad.numerics.arrays import cat, rows, take
+from kinegrad.numerics.linalg import (
+    dense,
+    dense_spd_solve,
+    dot,
+    matvec,
+    pack_lower,
+    spd_solve,
+    symmetric,
+    unpack_lower,
+)
 from kinegrad.numerics.rotations import cross
 
-_COUPLED = -1
 _PER_BODY = 6 + 21  # a wrench, then the lower triangle of a spatial Hessian
 
 
 class ContactSlots(NamedTuple):
     """What the solver needs of each contact. Each field has a leading axis of slots."""
 
-    owner: Array  # the index in `_anchored_bodies` of the body that moves, or `_COUPLED`
-    frame: Array  # (3, 3), reversed if that body is the first
-    moments: Array  # (3, 3): of the frame's axes, about that body's origin
-    jacobian: Array  # (rows, nv), of a coupled contact
+    body: Array  # the later of the two, numbered as in `ContactLayout`
+    other: Array  # the earlier, which is 0 if the contact is anchored
+    offset: Array  # (3,): from the origin of `other` to that of `body`
+    frame: Array  # (3, 3), reversed if `body` is the first of the pair
+    moments: Array  # (3, 3): of the frame's axes, about the origin of `body`
+    gram: Array | None  # (21,): the lower triangle of an elliptic cone's `tangential_gram`
     cone: FrictionCone
 
     def basis(self) -> Array:
@@ -47,150 +61,231 @@ class ContactSlots(NamedTuple):
         return jnp.concatenate([linear, angular])[: len(self.cone.aref)]
 
 
+class CoupledContacts(NamedTuple):
+    length: Array
+    slot: Array  # (slots,): a list of the slots that hold them
+    jacobian: Array  # (slots, rows, nv), in the order of that list
+
+
 class SolverContacts(NamedTuple):
     slots: ContactSlots
     filled: Array  # the number of slots in use
-    any_coupled: Array
-
-
-class ContactHessian(NamedTuple):
-    """The Hessian of the contacts' cost, which is minus the Jacobian of their joint force."""
-
-    anchored: Array  # (nv, nv), as sparse as the mass matrix
-    coupled: Array  # (nv, nv)
-    any_coupled: Array
-
-    def solve(self, matrix: Array, b: Array) -> Array:
-        """Solve `(matrix + self) x = b`, with a sparse factor unless a contact is coupled."""
-        sparse = matrix + self.anchored
-        x: Array = jax.lax.cond(
-            self.any_coupled,
-            lambda: spd_solve(sparse + self.coupled, b),
-            lambda: spd_solve(sparse, b),
-        )
-        return x
-
-
-def _moving_pairs(s: Structure) -> tuple[np.ndarray, np.ndarray]:
-    """The moving body (pairs, 2) that carries each geom, or 0, and whether both geoms move."""
-    bodies = s.topology.carrier[s.geom_bodyid[s.contact_pairs[:, :2]]]
-    return bodies, bodies.all(1)
-
-
-def _anchored_bodies(s: Structure) -> np.ndarray:
-    bodies, coupled = _moving_pairs(s)
-    return np.unique(bodies[~coupled].max(1))
-
-
-def _coupled_rows(s: Structure) -> int:
-    return int(s.contact_pairs[_moving_pairs(s)[1], 2].max(initial=0))
+    touching: Array  # (limbs,): whether each moves a body that has an anchored contact
+    coupled: CoupledContacts | None  # None if no two moving bodies can touch
 
 
 def _is_anchored(s: Structure, slot: ContactSlots) -> Any:
-    return slot.owner >= 0 if len(_anchored_bodies(s)) else False
+    return slot.other == 0 if layout_of(s).coupled_rows else True
 
 
-def _is_coupled(s: Structure, slot: ContactSlots) -> Any:
-    return slot.owner == _COUPLED if _coupled_rows(s) else False
+def _coupled_contacts(
+    s: Structure, kin: Kinematics, slots: ContactSlots, filled: Array
+) -> CoupledContacts:
+    layout = layout_of(s)
+    moves, origins = s.topology.moves[layout.bodies], rows(kin.origin, layout.bodies)
+
+    def jacobian(number: Array) -> Array:
+        slot, axes = jax.tree.map(lambda x: take(x, number), slots), kin.axes
+        if not layout.has_one_origin:
+            axes = cat(*at_point(axes, take(origins, slot.body) - rows(kin.origin, s.dof_bodyid)))
+        sign = take(moves, slot.body) - take(moves, slot.other)
+        return slot.basis()[: layout.coupled_rows] @ axes.T * sign
+
+    numbers, length = loops.which(filled, slots.other)
+    return CoupledContacts(length, numbers, loops.each(length, jacobian, numbers))
 
 
 def solver_contacts(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> SolverContacts:
     """Rebuild the contacts with these keys, once for all iterations of the solver."""
     s, velocities = model.structure, body_twists(model.structure, kin, qvel)
-    owners = np.full(s.nbody, _COUPLED, np.int32)
-    owners[_anchored_bodies(s)] = np.arange(len(_anchored_bodies(s)))
-
-    def jacobian(contact: contact_slots.Contact) -> Array:
-        sign = take(s.topology.moves, contact.bodies[1]) - take(s.topology.moves, contact.bodies[0])
-        angular, linear = at_point(kin.axes, contact.pos - rows(kin.origin, s.dof_bodyid))
-        motion = cat(matvec(contact.frame, linear), matvec(contact.frame, angular))
-        return motion.T[: _coupled_rows(s)] * sign
+    layout = layout_of(s)
 
     def prepare_slot(key: Array, witness: Any) -> ContactSlots:
         contact, cone = contact_slots.rebuild(model, kin, velocities, key, witness)
-        first, second = (take(s.topology.carrier, body) for body in contact.bodies)
-        coupled, body = (first > 0) & (second > 0), jnp.maximum(first, second)
+        first, second = (take(layout.number, body) for body in contact.bodies)
+        body, other = jnp.maximum(first, second), jnp.minimum(first, second)
+        origin, other_origin = (take(rows(kin.origin, layout.bodies), b) for b in (body, other))
         frame = jnp.where(first > second, -contact.frame, contact.frame)
-        moments = cross(contact.pos - take(kin.origin, body), frame)
-        owner = jnp.where(coupled, _COUPLED, take(owners, body))
-        return ContactSlots(owner, frame, moments, loops.only_if(coupled, jacobian, contact), cone)
+        moments = cross(contact.pos - origin, frame)
+        slot = ContactSlots(body, other, origin - other_origin, frame, moments, None, cone)
+        if not s.elliptic:
+            return slot
+        return slot._replace(gram=pack_lower(linearization.tangential_gram(cone, slot.basis())))
+
+    def add_limbs(touching: Array, slot: ContactSlots) -> Array:
+        limbs: Array = take(layout.below, slot.body) & _is_anchored(s, slot)
+        return touching | limbs
 
     filled = count(keys)
     slots = loops.each(filled, prepare_slot, keys, narrow_phase.witnesses(model, kin, keys))
-    coupled = loops.fold(filled, lambda x, slot: x | _is_coupled(s, slot), jnp.array(False), slots)
-    return SolverContacts(slots, filled, coupled)
+    touching = loops.fold(filled, add_limbs, jnp.zeros(len(layout.limbs), bool), slots)
+    coupled = _coupled_contacts(s, kin, slots, filled) if layout.coupled_rows else None
+    return SolverContacts(slots, filled, touching, coupled)
+
+
+def _twists(s: Structure, kin: Kinematics, rates: Array) -> Array:
+    return rows(body_twists(s, kin, rates), layout_of(s).bodies)
+
+
+def _motion(s: Structure, twists: Array, slot: ContactSlots) -> Array:
+    """(dimension,): J @ rates for one contact, given the `_twists` of those rates."""
+    layout, twist = layout_of(s), take(twists, slot.body)
+    if layout.coupled_rows:
+        other = take(twists, slot.other)
+        twist -= other if layout.has_one_origin else cat(*at_point(other, slot.offset))
+    return matvec(slot.basis(), twist)
 
 
 def jacobian_product(
     s: Structure, kin: Kinematics, contacts: SolverContacts, rates: Array
 ) -> Array:
     """(slots, dimension): J @ rates, each contact's acceleration for these joint accelerations."""
-    twists = rows(body_twists(s, kin, rates), _anchored_bodies(s))
+    motion = functools.partial(_motion, s, _twists(s, kin, rates))
+    return loops.each(contacts.filled, motion, contacts.slots)
 
-    def coupled(slot: ContactSlots) -> Array:
-        return jnp.pad(
-            matvec(slot.jacobian, rates), (0, friction_cones.dimension(s) - _coupled_rows(s))
+
+def blank_models(s: Structure, contacts: SolverContacts) -> Array:
+    """Room for a row for each slot: its acceleration J @ qacc, and then the model of its cone."""
+    width = friction_cones.dimension(s) + linearization.model_size(s)
+    blank: Array = unread(jnp.zeros((len(contacts.slots.body), width)))
+    return blank
+
+
+def split_model(s: Structure, models: Array) -> tuple[Array, Array]:
+    acceleration, model = jnp.split(models, [friction_cones.dimension(s)], -1)
+    return acceleration, model
+
+
+def _next_model(
+    s: Structure, twists: Array, stage: Stage, last: Array, slot: ContactSlots
+) -> tuple[Array, Array]:
+    acceleration, (_, model) = _motion(s, twists, slot), split_model(s, last)
+    model, wrong = linearization.relinearize_cone(s, slot.cone, model, acceleration, stage)
+    return cat(acceleration, model), wrong
+
+
+def relinearize(
+    s: Structure, kin: Kinematics, contacts: SolverContacts, last: Array, qacc: Array, stage: Stage
+) -> tuple[Array, Array]:
+    """The contacts' next models, and whether any of the `last` was wrong at `qacc`."""
+
+    def revise() -> tuple[Array, Array]:
+        next_model = functools.partial(_next_model, s, _twists(s, kin, qacc), stage)
+        return loops.revise(contacts.filled, next_model, last, contacts.slots)
+
+    result: tuple[Array, Array] = jax.lax.cond(contacts.filled > 0, revise, lambda: (last, False))
+    return result
+
+
+def _per_body(s: Structure, contacts: SolverContacts, models: Array) -> Array:
+    """(bodies, 27): the wrench and the spatial Hessian of each body's anchored contacts."""
+
+    def add(totals: Array, slot: ContactSlots, row: Array) -> Array:
+        (acceleration, model), basis = split_model(s, row), slot.basis()
+        gram = None if slot.gram is None else unpack_lower(slot.gram)
+        wrench = dot(basis.T, linearization.cone_force(s, slot.cone, model, acceleration))
+        spatial = pack_lower(linearization.cone_hessian(s, slot.cone, model, basis, gram))
+        return totals.at[slot.body].add(
+            cat(wrench, spatial), mode="drop", wrap_negative_indices=False
         )
 
-    def anchored(slot: ContactSlots) -> Array:
-        return matvec(slot.basis(), take(twists, slot.owner))
+    def visit(totals: Array, slot: ContactSlots, row: Array) -> Any:
+        if (anchored := _is_anchored(s, slot)) is True:
+            return add(totals, slot, row)
+        return jax.lax.cond(anchored, lambda: add(totals, slot, row), lambda: totals)
 
-    def of_slot(slot: ContactSlots) -> Any:
-        if not len(twists):
-            return coupled(slot)
-        return jax.lax.cond(_is_coupled(s, slot), coupled, anchored, slot)
-
-    products: Array = loops.each(contacts.filled, of_slot, contacts.slots)
-    return products
+    start = jnp.zeros((len(layout_of(s).bodies), _PER_BODY))
+    return loops.fold(contacts.filled, visit, start, contacts.slots, models)
 
 
-def linearize(
-    s: Structure, kin: Kinematics, contacts: SolverContacts, accelerations: Array
-) -> tuple[Array, ContactHessian]:
-    """The joint force and the Hessian, at the contacts' `accelerations` from `jacobian_product`."""
-    bodies, coupled_rows = _anchored_bodies(s), _coupled_rows(s)
+def add_anchored(
+    s: Structure,
+    kin: Kinematics,
+    contacts: SolverContacts,
+    models: Array,
+    matrix: Array,
+    force: Array,
+) -> tuple[Array, Array]:
+    """A symmetric `matrix` plus the anchored contacts' Hessian, and `force` plus their force.
 
-    def add_anchored(totals: Array, slot: ContactSlots, acceleration: Array) -> Array:
-        basis = slot.basis()
-        spatial = matmul(basis.T, matmul(friction_cones.hessian(s, slot.cone, acceleration), basis))
-        values = cat(friction_cones.force(s, slot.cone, acceleration) @ basis, pack_lower(spatial))
-        return totals.at[slot.owner].add(values, mode="drop", wrap_negative_indices=False)
+    This is CRBA's backward pass, one limb at a time.
+    """
+    limbs = layout_of(s).limbs
+    if not limbs:
+        return matrix, force
+    per_body, system = _per_body(s, contacts, models), cat(matrix, force[:, None])
+    subtotals: dict[int, Array] = {}
 
-    def add_force(total: Array, slot: ContactSlots, acceleration: Array) -> Array:
-        return (
-            total + friction_cones.force(s, slot.cone, acceleration)[:coupled_rows] @ slot.jacobian
+    def add_limb(limb: Limb, equations: Array) -> tuple[Array, Array]:
+        composite = sum((subtotals[k] for k in limb.children), limb.moves @ per_body)
+        (wrench, spatial), axes = jnp.split(composite, [6], 1), kin.axes[limb.dofs]
+        hessian = lower_rows(s, kin, matvec(unpack_lower(spatial), axes), limb.dofs)
+        return equations + cat(hessian, dot(axes, wrench)[:, None]), composite[0]
+
+    for k, limb in reversed([*enumerate(limbs)]):
+        equations, subtotals[k] = jax.lax.cond(
+            contacts.touching[k],
+            functools.partial(add_limb, limb),
+            lambda equations: (equations, jnp.zeros(_PER_BODY)),
+            system[limb.dofs],
         )
+        system = jnp.concatenate([system[: limb.dofs.start], equations, system[limb.dofs.stop :]])
+    return symmetric(system[:, :-1]), system[:, -1]
 
-    def add_hessian(total: Array, slot: ContactSlots, acceleration: Array) -> Array:
-        weighted = matmul(
-            friction_cones.hessian(s, slot.cone, acceleration)[:coupled_rows, :coupled_rows],
-            slot.jacobian,
+
+def add_coupled(
+    s: Structure, contacts: SolverContacts, models: Array, matrix: Array, force: Array
+) -> tuple[Array, Array]:
+    """`add_anchored` for the coupled contacts."""
+    assert contacts.coupled is not None
+
+    def add(totals: tuple[Array, Array], number: Array, jacobian: Array) -> tuple[Array, Array]:
+        cone, row = jax.tree.map(lambda x: take(x, number), (contacts.slots.cone, models))
+        acceleration, model = split_model(s, row)
+        basis = jnp.eye(len(acceleration), len(jacobian))
+        gram = linearization.tangential_gram(cone, basis)
+        hessian = symmetric(linearization.cone_hessian(s, cone, model, basis, gram))
+        local = linearization.cone_force(s, cone, model, acceleration)[: len(jacobian)]
+        return dense(totals[0] + jacobian.T @ (hessian @ jacobian)), totals[1] + local @ jacobian
+
+    length, numbers, jacobians = contacts.coupled
+    return loops.fold(length, add, (dense(matrix), force), numbers, jacobians)
+
+
+class ContactHessian(NamedTuple):
+    """The Hessian of the contacts' cost, which is minus the Jacobian of their joint force."""
+
+    anchored: Array  # (nv, nv), as sparse as the mass matrix
+    coupled: Array | None  # (nv, nv)
+    any_coupled: Any
+
+    def solve(self, matrix: Array, b: Array) -> Array:
+        """Solve `(matrix + self) x = b`, with a sparse factor unless a contact is coupled."""
+        sparse, coupled = matrix + self.anchored, self.coupled
+        if coupled is None:
+            return spd_solve(sparse, b)
+        x: Array = jax.lax.cond(
+            self.any_coupled,
+            lambda: dense_spd_solve(jnp.tril(sparse + coupled), b),
+            lambda: spd_solve(sparse, b),
         )
-        first, second = np.tril_indices(s.nv)
-        return total + dot(rows(slot.jacobian.T, first), rows(weighted.T, second))
-
-    def sum_over(is_selected: Any, add: Any, start: Array) -> Array:
-        def visit(total: Array, slot: ContactSlots, acceleration: Array) -> Any:
-            if (selected := is_selected(s, slot)) is False:
-                return total
-            return jax.lax.cond(selected, lambda: add(total, slot, acceleration), lambda: total)
-
-        return loops.fold(contacts.filled, visit, start, contacts.slots, accelerations)
-
-    totals = sum_over(_is_anchored, add_anchored, jnp.zeros((len(bodies), _PER_BODY)))
-    totals = assemble(s.nbody, np.zeros(_PER_BODY), (bodies, totals))
-    wrenches, spatial = jnp.split(totals, [6], 1)
-    force = sum_over(_is_coupled, add_force, jnp.zeros(s.nv))
-    coupled = sum_over(_is_coupled, add_hessian, jnp.zeros(s.nv * (s.nv + 1) // 2))
-    anchored = to_joint_space(s, kin, unpack_lower(spatial))
-    force += dot(kin.axes, s.topology.moves.T @ wrenches)
-    return force, ContactHessian(anchored, unpack_lower(coupled), contacts.any_coupled)
+        return x
 
 
 @library_kernel  # so that all the columns of a Jacobian share one result
 def _hessian(model: Model, kin: Kinematics, qvel: Array, qacc: Array, keys: Array) -> Any:
     s, contacts = model.structure, solver_contacts(model, kin, qvel, keys)
-    return tuple(linearize(s, kin, contacts, jacobian_product(s, kin, contacts, qacc))[1])
+    twists, no_model = _twists(s, kin, qacc), jnp.zeros(blank_models(s, contacts).shape[1])
+    models = loops.each(
+        contacts.filled,
+        lambda slot: _next_model(s, twists, Stage(False, False), no_model, slot)[0],
+        contacts.slots,
+    )
+    zeros = jnp.zeros((s.nv, s.nv)), jnp.zeros(s.nv)
+    anchored, _ = add_anchored(s, kin, contacts, models, *zeros)
+    if contacts.coupled is None:
+        return anchored, None, np.False_
+    return anchored, add_coupled(s, contacts, models, *zeros)[0], contacts.coupled.length > 0
 
 
 def hessian_at(

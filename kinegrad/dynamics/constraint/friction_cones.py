@@ -11,7 +11,7 @@ to the model's largest `condim`. A contact of a smaller `condim` has zero fricti
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +19,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from kinegrad.dynamics.collision.contact_parameters import ContactParameters
-from kinegrad.dynamics.constraint.rows import SolverParameters, aref_and_d
+from kinegrad.dynamics.constraint.rows import SolverParameters, softness
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics.arrays import cat
@@ -32,6 +32,8 @@ class FrictionCone(NamedTuple):
     friction: Array  # (dimension - 1,)
     inverse_mu_sq: Array  # `impratio` over the square of the first coefficient of friction
     sliding_d: Array  # D in the middle zone of an elliptic cone
+    damping: Any = 0.0  # (dimension,), as in `Softness`
+    spring_rate: Any = 0.0  # of the normal
 
 
 def dimension(s: Structure) -> int:
@@ -62,8 +64,9 @@ def build(
     constant_impedance = s.softening and not s.softening.impedance_slope
     violation = stop_gradient(error) if constant_impedance else error
     parameters = SolverParameters(solref, contact.solimp, invweight)
-    aref, efc_d = aref_and_d(s, parameters, errors, violation, velocity)
-    return FrictionCone(aref, efc_d, friction, 1 / mu_sq, efc_d / (1 + mu_sq))
+    aref, efc_d, damping, spring_rate = softness(s, parameters, errors, violation, velocity)
+    sliding_d = efc_d / (1 + mu_sq)
+    return FrictionCone(aref, efc_d, friction, 1 / mu_sq, sliding_d, damping, spring_rate[0])
 
 
 def _edge_residuals(cone: FrictionCone, acceleration: Array) -> Array:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.dynamics.constraint import friction_cones
-from kinegrad.dynamics.constraint.contact_response import ContactSlots, SolverContacts
+from kinegrad.dynamics.constraint.friction_cones import FrictionCone
 from kinegrad.dynamics.constraint.rows import ConstraintRows, RowGroups
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics import loops
@@ -31,7 +31,8 @@ LineDerivatives = Callable[[Array], tuple[Array, Array, Array]]
 class ContactLine(NamedTuple):
     """The contacts along the line, on which their accelerations are `start + alpha * rate`."""
 
-    contacts: SolverContacts
+    filled: Array  # the number of slots in use
+    cones: FrictionCone
     start: Array  # (slots, dimension): J @ qacc
     rate: Array  # (slots, dimension): J @ direction
 
@@ -56,18 +57,17 @@ def line_derivatives(
             crosses = jnp.any((crosses_low | crosses_high) & (rows.low < rows.high))
             return rate @ rows.clamped(after), rate @ (rows.active_d(after) * rate), crosses
 
-        def add_contact(total: Any, slot: ContactSlots, before: Array, rate: Array) -> Any:
+        def add_contact(total: Any, cone: FrictionCone, before: Array, rate: Array) -> Any:
             after = before + alpha * rate
-            force, hessian = friction_cones.directional_terms(s, slot.cone, after, rate)
-            nonlinear = friction_cones.is_nonlinear(s, slot.cone, before, after)
+            force, hessian = friction_cones.directional_terms(s, cone, after, rate)
+            nonlinear = friction_cones.is_nonlinear(s, cone, before, after)
             return total[0] - force, total[1] + hessian, total[2] | nonlinear
 
         force, hessian, nonlinear = constraints.total(of_rows)
         total = gauss_d1 + alpha * gauss_d2 - force, gauss_d2 + hessian, nonlinear
         if line is None:
             return total
-        contacts, start, rate = line
-        return loops.fold(contacts.filled, add_contact, total, contacts.slots, start, rate)
+        return loops.fold(line.filled, add_contact, total, line.cones, line.start, line.rate)
 
     return derivatives
 

@@ -52,11 +52,16 @@ def crba(model: Model, bodies: Bodies) -> Array:
 
 def _project_on_ancestors(s: Structure, kin: Kinematics, momenta: Array) -> Array:
     """The symmetric matrix (nv, nv) of S_j' I_i S_i, given the `momenta` I_i S_i (nv, 6)."""
-    ancestors = s.topology.dof_ancestors
+    return symmetric(lower_rows(s, kin, momenta, slice(None)))
+
+
+def lower_rows(s: Structure, kin: Kinematics, momenta: Array, dofs: slice) -> Array:
+    """Some rows of the lower triangle of S_j' I_i S_i, given their `momenta` I_i S_i."""
+    ancestors = s.topology.dof_ancestors[dofs]
     # A kernel runs a dense product as a loop, which beats unrolled code on a long chain.
     is_long_chain = np.count_nonzero(ancestors) > max(_MAX_UNROLLED_ENTRIES, s.nv**2 / 4)
     products = momenta @ kin.axes.T if is_long_chain else dot(momenta[:, None], kin.axes)
-    return symmetric(jnp.where(ancestors, products, 0))
+    return jnp.where(ancestors, products, 0)
 
 
 def to_joint_space(s: Structure, kin: Kinematics, spatial: Array) -> Array:
