@@ -1,15 +1,12 @@
 """Models and timing, shared by the benchmarks."""
 
-import copy
 import statistics
 import time
 from pathlib import Path
 
 import jax
 import mujoco
-import numpy as np
 
-HORIZON = 50
 LEGGED = ("go2", "h1", "walker2d", "ant", "humanoid")
 
 
@@ -27,33 +24,9 @@ def read_model(path):
     return m
 
 
-def converged(m):
-    """A copy that solves as far as kinegrad does, for checking that the answers are the same."""
-    m = copy.copy(m)
-    m.opt.tolerance, m.opt.iterations, m.opt.ls_iterations = 0, 200, 200
-    return m
-
-
 def name_of(path):
     path = Path(path)
     return path.parent.name.removeprefix("unitree_") if path.stem == "scene" else path.stem
-
-
-def start_and_controls(m, batch, steps=HORIZON):
-    """The first keyframe, and random controls.
-
-    An arm's setpoints wander smoothly. A legged robot is dropped until it touches the floor, and
-    every 10 steps gets new torques within a fifth of their range.
-    """
-    d, rng = mujoco.MjData(m), np.random.default_rng(0)
-    if m.nkey:
-        mujoco.mj_resetDataKeyframe(m, d, 0)
-    if m.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CONTACT):
-        return d, d.ctrl + 0.002 * rng.normal(size=(batch, steps, m.nu)).cumsum(1)
-    while not d.ncon:
-        mujoco.mj_step(m, d)
-    torques = 0.2 * rng.uniform(*m.actuator_ctrlrange.T, (batch, -(-steps // 10), m.nu))
-    return d, torques.repeat(10, 1)[:, :steps]
 
 
 def timed(function):

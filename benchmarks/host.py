@@ -1,6 +1,6 @@
 """The machine, its cores and child processes.
 
-This imports only the standard library, so that a script can choose its cores before another
+Importing this loads only the standard library, so that a script can choose its cores before another
 library starts threads.
 """
 
@@ -10,6 +10,7 @@ import platform
 import re
 import subprocess
 import sys
+import warnings
 from importlib import metadata
 from pathlib import Path
 
@@ -25,6 +26,29 @@ def describe_machine(packages=("jax", "mujoco", "llvmlite")):
     width = "AVX-512" if "avx512f" in info else "AVX2" if "avx2" in info else platform.machine()
     versions = ", ".join(f"{p} {metadata.version(p)}" for p in packages)
     return f"{name} ({width}); Python {platform.python_version()}, {versions}"
+
+
+def describe_version():
+    """The last commit that changed the package, or its version number outside a checkout."""
+
+    def git(*args):
+        command = ["git", *args, "--", "kinegrad"]
+        return subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL)
+
+    try:
+        commit, changes = git("log", "-1", "--format=%h"), git("status", "--porcelain")
+    except (OSError, subprocess.CalledProcessError):
+        return f"version {metadata.version('kinegrad')}"
+    return f"commit {commit.strip()}" + " with changes" * bool(changes)
+
+
+def forbid_fallback():
+    """Make it an error for a kernel to run on XLA on a CPU, so that no such time is recorded."""
+    import kinegrad as kg
+
+    if os.environ.get("KINEGRAD_BACKEND", "").lower() == "xla":
+        sys.exit("KINEGRAD_BACKEND is xla, but the benchmarks time the native path.")
+    warnings.filterwarnings("error", ".*XLA", kg.KinegradWarning)
 
 
 def use_one_core():

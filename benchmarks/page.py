@@ -4,10 +4,11 @@ import textwrap
 from pathlib import Path
 
 from benchmarks import results
-from benchmarks.results import Growth, Result
+from benchmarks.results import CASES, Growth, Refusal, Result
 
 DOCS = Path(__file__).parents[1] / "docs"
 BEGIN, END = "<!-- benchmarks/run.py writes from here -->", "<!-- to here -->"
+TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def _three_digits(x):
@@ -41,6 +42,55 @@ def table_row(r):
         compiling = "" if r.compiling is None else f"{r.compiling:.1f} s"
         cells = [r.model, duration(r.ours), *peer, compiling, r.note]
     return f"| {' | '.join(cells)} |"
+
+
+def report(r):
+    """One result, for the terminal."""
+    if isinstance(r, Refusal):
+        return f"{r.model} is refused: {_first_sentence(r.reason)}"
+    return f"{r.case} {table_row(r)}"
+
+
+def _first_sentence(text):
+    return " ".join(text.split()).split(". ")[0].removesuffix(".")
+
+
+def _ratio(ratio, missed):
+    return (
+        f"**{_three_digits(ratio)}{TIMES}, missed**" if missed else f"{_three_digits(ratio)}{TIMES}"
+    )
+
+
+def _robot_cell(r):
+    if r is None:
+        return ""
+    return f"{_ratio(r.ratio, r.missed) if r.theirs else 'no ratio'} ({duration(r.ours)})"
+
+
+def _is_robot_case(r):
+    return isinstance(r, Result) and r.case in (case.title for case in CASES)
+
+
+def robot_table(measured):
+    """A row for each robot, with its ratios and our times, and then the median and the worst."""
+    cells = {(r.model, r.case): r for r in measured if _is_robot_case(r)}
+    rows = []
+    for robot in sorted({robot for robot, _ in cells}):
+        batch = cells.get((robot, results.MANY_ROLLOUTS.title))
+        ratios = [_robot_cell(cells.get((robot, case.title))) for case in CASES]
+        rows.append([robot, *ratios, batch.note if batch else ""])
+    if not rows:
+        return ""
+    medians, worsts = [], []
+    for case in CASES:
+        worst = min(case.results(measured), key=lambda r: r.ratio, default=None)
+        medians.append(_ratio(case.median(measured), case.misses_median(measured)) if worst else "")
+        worsts.append(f"{_ratio(worst.ratio, worst.missed)} ({worst.model})" if worst else "")
+    targets = [f"{case.median_target:g}{TIMES}; {case.target:g}{TIMES}" for case in CASES]
+    for label, row in (("Median", medians), ("Worst", worsts), ("Targets for those", targets)):
+        rows.append([f"**{label}**", *row, ""])
+    header = ("Robot", *(case.heading for case in CASES), "Difference")
+    return _table(header, (f"| {' | '.join(row)} |" for row in rows))
 
 
 def _table(header, rows):
@@ -103,34 +153,59 @@ def _tables(measured):
         yield "Growth", _table(header, map(table_row, growths))
 
 
+def _robots(runs):
+    """The table of all robots, with what measured it and the robots that are refused."""
+    measured = [r for _, rows in runs for r in rows]
+    if not (table := robot_table(measured)):
+        return
+    yield "### Every robot"
+    by_provenance = {}
+    for provenance, rows in runs:
+        for r in filter(_is_robot_case, rows):
+            heading = next(case.heading.lower() for case in CASES if case.title == r.case)
+            by_provenance.setdefault(provenance, {}).setdefault(r.model, []).append(heading)
+    main = max(by_provenance, key=lambda p: sum(map(len, by_provenance[p].values())))
+    yield f"Measured at {main}."
+    yield table
+    for provenance, robots in by_provenance.items():
+        if provenance != main:
+            cells = "; ".join(f"{robot} ({', '.join(cases)})" for robot, cases in robots.items())
+            yield f"These were measured at {provenance}: {cells}."
+    if refusals := {r.model: r.reason for r in _of_kind(Refusal, measured)}:
+        yield "`kg.load` refuses these robots:"
+        yield "\n".join(
+            f"- {name}: {_first_sentence(refusals[name])}." for name in sorted(refusals)
+        )
+
+
 def _section(platform):
-    """No table or plot mixes two machines. The plots are of the one with the most results."""
-    by_machine = {}
-    for machine, measured in results.read(platform).values():
-        by_machine.setdefault(machine, []).extend(measured)
+    """Each table says which version and machine measured it."""
+    runs = results.read(platform).values()
     yield f"## On a {platform.upper()}"
-    if not by_machine:
+    if not runs:
         yield f"The suite has not been run on a {platform.upper()}."
         return
-    main = max(by_machine, key=lambda machine: len(by_machine[machine]))
-    yield f"{main}." if len(by_machine) == 1 else f"Unless a table names another machine: {main}."
-    (DOCS / "images").mkdir(exist_ok=True)
-    if ratios := [r for r in _of_kind(Result, by_machine[main]) if r.theirs is not None]:
-        _plot_ratios(ratios, DOCS / f"images/ratios-{platform}.png")
-        yield f"![Each ratio, with its target as a mark](images/ratios-{platform}.png)"
-    if growths := _of_kind(Growth, by_machine[main]):
-        _plot_growth(growths, DOCS / f"images/growth-{platform}.png")
-        yield f"![Time and memory against size](images/growth-{platform}.png)"
-    ratios = [r for measured in by_machine.values() for r in _of_kind(Result, measured)]
-    losses = _by_case(r for r in ratios if r.theirs and r.ratio < 1 <= r.target)
+    measured = [r for _, rows in runs for r in rows]
+    yield from _robots(runs)
+    ratios = [r for r in _of_kind(Result, measured) if r.theirs is not None]
+    losses = _by_case(r for r in ratios if r.ratio < 1 and (r.target >= 1 or "mujoco" in r.case))
     losses = [f"{case} ({'; '.join(r.model for r in rows)})" for case, rows in losses.items()]
     yield f"**Where kinegrad loses:** {'; '.join(losses) or 'in none of these cases'}."
-    for machine, measured in by_machine.items():
-        for title, table in _tables(measured):
-            yield f"### {title}"
-            if machine != main:
-                yield f"On {machine}."
-            yield table
+    (DOCS / "images").mkdir(exist_ok=True)
+    if ratios := [r for r in ratios if not _is_robot_case(r)]:
+        _plot_ratios(ratios, DOCS / f"images/ratios-{platform}.png")
+        yield f"![Each other ratio, with its target as a mark](images/ratios-{platform}.png)"
+    if growths := _of_kind(Growth, measured):
+        _plot_growth(growths, DOCS / f"images/growth-{platform}.png")
+        yield f"![Time and memory against size](images/growth-{platform}.png)"
+    by_provenance, by_title = {}, {}
+    for provenance, rows in runs:
+        by_provenance.setdefault(provenance, []).extend(r for r in rows if not _is_robot_case(r))
+    for provenance, rows in by_provenance.items():
+        for title, table in _tables(rows):
+            by_title.setdefault(title, []).extend([f"Measured at {provenance}.", table])
+    for title, parts in by_title.items():
+        yield from (f"### {title}", *parts)
 
 
 def write():

@@ -11,9 +11,10 @@ import numpy as np
 import pinocchio
 
 import kinegrad as kg
-from benchmarks.harness import HORIZON, name_of, side_by_side, timed
+from benchmarks.harness import name_of, side_by_side, timed
 from benchmarks.page import duration
 from benchmarks.results import Result
+from benchmarks.workload import HORIZON
 from kinegrad import costs, mpc
 
 DT, OFFSET = 0.01, np.array([0.15, 0.2, -0.15])

@@ -1,26 +1,20 @@
-"""A second process's first plan against the cold one, and an iteration against MuJoCo's Jacobians.
+"""An iteration of the controller against MuJoCo's Jacobians alone.
 
-Go2 and H1 plan as in their examples, at horizon 50. The others plan to their default goal.
+Go2 and H1 plan as in their examples, at horizon 50.
 """
 
 import copy
-import os
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import go2_trot
 import h1_push
-import jax
 import mujoco
 import numpy as np
 import plant
 
-import kinegrad as kg
-from benchmarks import host
-from benchmarks.harness import HORIZON, name_of, read_model
+from benchmarks.harness import name_of
 from benchmarks.results import Result
+from benchmarks.workload import HORIZON
 from kinegrad import mpc
 
 
@@ -32,19 +26,6 @@ def build_controller(path):
     budget = {"max_iterations": 1, "first_iterations": 15}
     controller = mpc.Controller(system, HORIZON, **h1_push.balance_costs(system), **budget)
     return system, controller, h1_push.crouch(system)
-
-
-def first_plan(path):
-    """Seconds from the loaded model to a plan, and that plan's cost."""
-    if name_of(path) in ("go2", "h1"):
-        system, controller, pose = build_controller(path)
-        began = time.perf_counter()
-        controller(system.state(pose) if isinstance(pose, str) else system.state(qpos=pose))
-        cost = controller.plan.cost
-    else:
-        system, began = kg.load(read_model(path)), time.perf_counter()
-        cost = mpc.plan(system, system.state(), HORIZON, solver=mpc.ILQR(max_iterations=15)).cost
-    return float(cost), time.perf_counter() - began
 
 
 def iteration(path):
@@ -85,18 +66,4 @@ def iteration(path):
 
 
 def run(path):
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(KINEGRAD_CACHE_DIR=cache, XLA_PYTHON_CLIENT_PREALLOCATE="false")
-        flags = ("-W", "error::UserWarning")
-        outputs = (host.run_module(__spec__.name, path, python_flags=flags) for _ in range(2))
-        (cost, cold), (warm_cost, warm) = map(str.split, outputs)
-        assert cost == warm_cost and np.isfinite(float(cost))
-        case = "A second process's first plan, against the cold one"
-        yield Result(case, name_of(path), float(warm), float(cold), 3)
-        if name_of(path) in ("go2", "h1"):
-            yield iteration(path)
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    print(*first_plan(Path(sys.argv[1])))
+    yield iteration(path)

@@ -16,16 +16,9 @@ import mujoco
 import numpy as np
 
 from benchmarks import host
-from benchmarks.harness import (
-    HORIZON,
-    is_legged,
-    name_of,
-    read_model,
-    side_by_side,
-    start_and_controls,
-    timed,
-)
+from benchmarks.harness import is_legged, name_of, read_model, side_by_side, timed
 from benchmarks.results import Result
+from benchmarks.workload import HORIZON, start_and_controls
 
 REPEATS = 3
 

@@ -8,8 +8,9 @@ import numpy as np
 
 import kinegrad as kg
 from benchmarks.dynamics.against_mujoco import mujoco_rollouts
-from benchmarks.harness import name_of, read_model, side_by_side, start_and_controls
+from benchmarks.harness import name_of, read_model, side_by_side
 from benchmarks.results import Result
+from benchmarks.workload import start_and_controls
 
 BATCH = 1024
 CORES = sorted(os.sched_getaffinity(0))

@@ -11,8 +11,9 @@ import mujoco
 import numpy as np
 
 import kinegrad as kg
-from benchmarks.harness import HORIZON, is_legged, name_of, read_model, start_and_controls, timed
+from benchmarks.harness import is_legged, name_of, read_model, timed
 from benchmarks.results import Growth
+from benchmarks.workload import HORIZON, start_and_controls
 from kinegrad import mpc
 
 

@@ -3,9 +3,10 @@
 import mujoco
 import numpy as np
 
-from benchmarks.dynamics.against_mujoco import mujoco_rollouts, time_rollouts
-from benchmarks.harness import name_of, start_and_controls
+from benchmarks.dynamics.against_mujoco import kinegrad_rollouts, mujoco_rollouts, time_rollouts
+from benchmarks.harness import name_of
 from benchmarks.results import Result
+from benchmarks.workload import start_and_controls
 
 CELLS, WIDTH, MAX_SLOPE = (0.15, 0.02), 3.0, 0.2  # [m]; [m]; rise over run
 
@@ -27,7 +28,7 @@ def on_terrain(path, cell):
 def rollouts(path, cell, batch):
     m = on_terrain(path, cell)
     d, ctrls = start_and_controls(m, batch)
-    qpos, compiling, ours, theirs = time_rollouts(m, d, ctrls)
+    qpos, ours, theirs, compiling = time_rollouts(kinegrad_rollouts(m, d, ctrls), m, d, ctrls)
     mujoco_bases = mujoco_rollouts(m, d, ctrls)()[:, -1, 1:4]
     # The contact points differ, so the motions are only alike.
     distance = np.median(np.linalg.norm(qpos[..., -1, :3] - mujoco_bases, axis=-1))
