@@ -14,7 +14,7 @@ from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.collision import detection, narrow_phase
 from kinegrad.dynamics.collision.keys import is_filled
 from kinegrad.dynamics.constraint import contact_slots
-from kinegrad.dynamics.model.parameters import Model, Parameters, pinned_model
+from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Configuration, Kinematics, at_point, kinematics
 from kinegrad.numerics import loops
@@ -56,8 +56,7 @@ def _with_external_pairs(model: Model) -> Model:
 
 
 @library_kernel
-def _near_contacts(sys: Parameters, configuration: Configuration) -> Array:
-    model = _with_external_pairs(pinned_model(sys))
+def _near_contacts(model: Model, configuration: Configuration) -> Array:
     s, kin = model.structure, kinematics(model, configuration)
     centres = kin.origin + kin.com
     reach = _REACH * length(centres - rows(centres, s.body_rootid)).max()
@@ -67,10 +66,10 @@ def _near_contacts(sys: Parameters, configuration: Configuration) -> Array:
     return detection.detect(widened, kin)[0]
 
 
-def support_contacts(sys: Parameters, configuration: Configuration) -> tuple[Array, Array]:
+def support_contacts(model: Model, configuration: Configuration) -> tuple[Array, Array]:
     """Which contact slots touch or nearly touch, and their scaled Jacobians (slots, 3, nv)."""
-    keys = _near_contacts(*jax.lax.stop_gradient((sys, configuration)))
-    model = _with_external_pairs(pinned_model(sys))
+    model = _with_external_pairs(model)
+    keys = _near_contacts(*jax.lax.stop_gradient((model, configuration)))
     return is_filled(keys), _jacobians(model, kinematics(model, configuration), keys)
 
 

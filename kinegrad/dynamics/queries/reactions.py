@@ -14,12 +14,13 @@ from kinegrad.dynamics.constraint import equalities
 from kinegrad.dynamics.constraint.rows import constraint_rows
 from kinegrad.dynamics.forward import configuration_of
 from kinegrad.dynamics.model.enums import Disable
-from kinegrad.dynamics.model.parameters import Model, Parameters, pinned_model
+from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import floating_base
+from kinegrad.dynamics.queries.elimination import compact_spd_solve
 from kinegrad.numerics.arrays import rows
-from kinegrad.numerics.linalg import dot, spd_solve
+from kinegrad.numerics.linalg import dot
 
 _NEAR_LIMIT = 0.01  # a limit counts within this part of its range, or of 1 m or rad if less
 _ACTIVE_SET_ITERATIONS = 3  # each releases the contacts and limits that would pull
@@ -40,7 +41,7 @@ def equality_stiffness(model: Model, state: State, mass: Array) -> Array | None:
     invweight = jnp.concatenate([kind.invweight for kind in violations])
     active = rows(state.eq_active, np.concatenate([kind.equality for kind in violations]))
     # A planar linkage has a row that is nearly zero. The floor `invweight` keeps its spring soft.
-    inverse_inertia = jnp.maximum(dot(jacobian, spd_solve(mass, jacobian.T).T), invweight)
+    inverse_inertia = jnp.maximum(dot(jacobian, compact_spd_solve(mass, jacobian.T).T), invweight)
     return _spring_matrix(jacobian, jnp.where(active & (invweight > 0), inverse_inertia, 0.0))
 
 
@@ -84,7 +85,7 @@ def _near_limits(model: Model, state: State) -> tuple[Array, Array]:
     return limits.low < limits.high, (inward / jnp.sqrt(inverse_inertia + 1e-12)[:, None])[:, None]
 
 
-def unilateral_load(sys: Parameters, state: State, mass: Array, moment: Array, load: Array) -> Any:
+def unilateral_load(model: Model, state: State, mass: Array, moment: Array, load: Array) -> Any:
     """(nv,): the part of `load` (nv,) that contacts and limits bear, and the actuators cannot.
 
     This is a penalty method with an active set. The actuators, with moment arms `moment` (nu, nv),
@@ -92,9 +93,9 @@ def unilateral_load(sys: Parameters, state: State, mass: Array, moment: Array, l
     Springs that would pull are released.
     `mass` (nv, nv) includes the locks of the equalities.
     """
-    s, model = sys.structure, pinned_model(sys)
+    s = model.structure
     kinds = (
-        [floating_base.support_contacts(sys, configuration_of(state))]
+        [floating_base.support_contacts(model, configuration_of(state))]
         if floating_base.may_need_support(s)
         else []
     )
@@ -115,7 +116,7 @@ def unilateral_load(sys: Parameters, state: State, mass: Array, moment: Array, l
         springs = jnp.zeros_like(mass)
         for kind in zip(carry[0], jacobians, strict=True):
             springs = jax.lax.scan(add, springs, kind)[0]
-        deflection = spd_solve(locked + stiffness * springs, load)
+        deflection = compact_spd_solve(locked + stiffness * springs, load)
         active = tuple(n & (j[:, 0] @ deflection > 0) for n, j in zip(near, jacobians, strict=True))
         return (active, stiffness * springs @ deflection), None
 

@@ -17,13 +17,14 @@ from kinegrad.dynamics.model.parameters import Model, Parameters, pinned_model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import force_limits, reactions
+from kinegrad.dynamics.queries.elimination import compact_spd_solve
 from kinegrad.dynamics.smooth import actuators, passive
 from kinegrad.dynamics.smooth.bodies import Bodies, place_bodies
 from kinegrad.dynamics.smooth.mass_matrix import crba
 from kinegrad.dynamics.smooth.rnea import rnea
 from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.numerics.arrays import clamp, rows
-from kinegrad.numerics.linalg import dot, spd_solve
+from kinegrad.numerics.linalg import dot
 
 _EQUALITY_STIFFNESS = 2.5e4  # [1/s^2]: per unit of inertia, under the default solref and solimp
 _ACTIVE_SET_ITERATIONS = 4  # each hands the load of saturated actuators to the others
@@ -52,7 +53,9 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
     equalities, limits and the ground bearing what they cannot. The second is about how far [m, rad]
     one more unit of each control moves the joints in `duration` seconds.
     """
-    s, model, configuration = sys.structure, pinned_model(sys), configuration_of(state)
+    s, configuration = sys.structure, configuration_of(state)
+    # Every step checks the pins, and the check would be a quarter of this kernel's code.
+    model = dataclasses.replace(pinned_model(sys), pins_intact=jnp.array(True))
     bodies = place_bodies(model, configuration)
     mass = crba(model, bodies)
     length, moment = transmissions(model, configuration, bodies.kin)
@@ -63,7 +66,7 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
         jnp.where(actuators.is_enabled(s)[:, None], moment, 0.0),
         actuators.linearize_force(model, length, jnp.zeros(s.nu)),
     )
-    return _holding_control(sys, model, state, pose), _response(model, pose, duration)
+    return _holding_control(model, state, pose), _response(model, pose, duration)
 
 
 def _static_load(model: Model, state: State, bodies: Bodies) -> Array:
@@ -75,21 +78,21 @@ def _static_load(model: Model, state: State, bodies: Bodies) -> Array:
     return load - passive.gravity_compensation(model, bodies.kin)
 
 
-def _holding_control(sys: Parameters, model: Model, state: State, pose: _StaticPose) -> Array:
+def _holding_control(model: Model, state: State, pose: _StaticPose) -> Array:
     """Solve (J M^-1 J') force = J M^-1 load, where J is `pose.moment`, and invert the gain."""
     s, (bodies, mass, equality_stiffness, moment, (gain, bias, _, _)) = model.structure, pose
     if equality_stiffness is not None:  # a penalty locks the equalities
         mass += reactions.penalty_ratio(mass) * equality_stiffness
     load = _static_load(model, state, bodies)
-    load -= reactions.unilateral_load(sys, state, mass, moment, load)
+    load -= reactions.unilateral_load(model, state, mass, moment, load)
 
-    acceleration_per_force = spd_solve(mass, moment.T)
+    acceleration_per_force = compact_spd_solve(mass, moment.T)
     inverse_inertia = moment @ acceleration_per_force
     diagonal = jnp.diagonal(inverse_inertia)
     # Redundant actuators would make the matrix singular.
     regularization = jnp.where(diagonal > 0, 1e3 * np.finfo(diagonal.dtype).eps * diagonal, 1.0)
     inverse_inertia += jnp.diag(regularization)
-    force = spd_solve(inverse_inertia, load @ acceleration_per_force)
+    force = compact_spd_solve(inverse_inertia, load @ acceleration_per_force)
 
     is_direct = (s.actuator_dyntype != DynType.INTEGRATOR) & (gain != 0)
     if equality_stiffness is not None or _may_be_redundant(s):
@@ -126,11 +129,11 @@ def _response(model: Model, pose: _StaticPose, duration: Array) -> Array:
     if equality_stiffness is not None:
         diagonal = jnp.diagonal(impedance)
         of_equalities = (_EQUALITY_STIFFNESS + 10 / duration**2) * equality_stiffness
-        direction = spd_solve(jnp.diag(diagonal) + of_equalities, (diagonal * moment).T).T
+        direction = compact_spd_solve(jnp.diag(diagonal) + of_equalities, (diagonal * moment).T).T
         impedance += of_equalities
     # In a long chain, one motor moves its light neighbours far more than its own load. So take the
     # geometric mean of the displacement with all other joints free, and with them locked.
-    free = jnp.linalg.norm(spd_solve(impedance, moment.T), axis=0)
+    free = jnp.linalg.norm(compact_spd_solve(impedance, moment.T), axis=0)
     resistance = dot(direction @ impedance, direction)
     locked = jnp.sqrt(dot(direction, direction)) * jnp.abs(dot(moment, direction))
     locked /= jnp.where(resistance > 0, resistance, 1.0)
@@ -155,7 +158,7 @@ def _redistribute(inverse_inertia: Array, force: Array, low: Array, high: Array)
         free &= (low <= candidate) & (candidate <= high)
         change = jnp.where(free, 0.0, clamp(candidate, low, high) - force)
         matrix = jnp.where(free[:, None] & free, inverse_inertia, np.eye(len(free)))
-        change -= spd_solve(matrix, jnp.where(free, inverse_inertia @ change, 0.0))
+        change -= compact_spd_solve(matrix, jnp.where(free, inverse_inertia @ change, 0.0))
         return (jnp.where(free, force + change, clamp(candidate, low, high)), free), None
 
     def residual_sq(candidate: Array) -> Array:

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from kinegrad.compiler.api import library_kernel
 from kinegrad.control.solvers.ilqr.lq_model import ControlBounds, LinearDynamics, QuadraticCost
-from kinegrad.numerics.box_qp import box_qp, solve_free
+from kinegrad.numerics import loops
+from kinegrad.numerics.box_qp import box_qp
 from kinegrad.numerics.linalg import symmetric
 
-# States plus controls. Above this the matrix products dominate, and XLA compiles sooner.
-_LARGEST_KERNEL = 80
+# Above these sizes, XLA's threaded products and LAPACK's factors serve better than a kernel's.
+_MAX_STATES, _MAX_CONTROLS = 120, 48
+_MAX_UNROLLED = 16  # rows of a matrix. A larger one is handled in a loop, which compiles sooner.
 
 
 def backward_pass(
@@ -31,10 +33,18 @@ def backward_pass(
     """The feed-forward terms (T, m), the gains (T, m, n), the decrease in cost that is expected
     from them, and the increase that is expected from closing the gaps.
 
-    The decrease is NaN if a regularised q_uu is not positive definite.
+    The decrease is NaN if a regularised q_uu is not positive definite. If any gain is not finite,
+    nor is the increase.
     """
-    run = _riccati_kernel if dynamics.jacobian.shape[2] <= _LARGEST_KERNEL else _riccati
-    return run(dynamics, running, final, bounds, regularization)
+    args = dynamics, running, final, bounds, regularization
+    if len(final.gradient) > _MAX_STATES or bounds.low.shape[1] > _MAX_CONTROLS:
+        return _riccati(*args, in_loops=False)
+    return _riccati_kernel(*args)
+
+
+@library_kernel
+def _riccati_kernel(*args: Any) -> tuple[Array, Array, Array, Array]:
+    return _riccati(*args, in_loops=not loops.is_parallel())
 
 
 def _riccati(
@@ -43,38 +53,71 @@ def _riccati(
     final: QuadraticCost,
     bounds: ControlBounds,
     regularization: Array,
+    *,
+    in_loops: bool,
 ) -> tuple[Array, Array, Array, Array]:
     n = len(final.gradient)
 
     def knot(carry: Any, inputs: Any) -> Any:
         (v_x, v_xx, expected_decrease, gap_cost), ((f, gap), cost, box) = carry, inputs
-        v_xx = symmetric(v_xx)
-        v_xx_gap = v_xx @ gap
+        v_xx_gap = gap @ v_xx
         gap_cost += gap @ (v_x + v_xx_gap / 2)
         q_x, q_u = jnp.split(cost.gradient + (v_x + v_xx_gap) @ f, [n])
         v_xx_f = v_xx @ f
         q_xx = cost.hessian[:n, :n] + f[:, :n].T @ v_xx_f[:, :n]
-        q_ux, q_uu = jnp.split(cost.hessian[n:] + f[:, n:].T @ v_xx_f, [n], 1)
+        q_uz = cost.hessian[n:] + f[:, n:].T @ v_xx_f  # z stands for the state and the control
+        q_ux, q_uu = jnp.split(q_uz, [n], 1)
 
-        k, gain = _control_law(q_u, q_ux, _regularize(q_uu, q_u, regularization), box)
+        k, gain = _control_law(q_u, q_ux, _regularize(q_uu, q_u, regularization), box, in_loops)
 
-        q_uu_k = q_uu @ k
-        v_x = q_x + (q_uu_k + q_u) @ gain + k @ q_ux
+        q_xu_k, q_uu_k = jnp.split(k @ q_uz, [n])
+        v_x = q_x + (q_uu_k + q_u) @ gain + q_xu_k
         # v_xx = q_xx + K' q_uu K + K' q_ux + q_ux' K, as the sum of a half and its transpose.
         half = q_ux + (q_uu / 2) @ gain
         expected_decrease -= k @ (q_u + q_uu_k / 2)
-        v_xx = q_xx + gain.T @ half + half.T @ gain
+        # The open loop would amplify whatever asymmetry rounding leaves.
+        v_xx = _symmetric(q_xx + gain.T @ half + half.T @ gain, v_xx, in_loops)
         return (v_x, v_xx, expected_decrease, gap_cost), (k, gain)
 
     at_end = (*final, jnp.zeros_like(regularization), jnp.zeros_like(regularization))
-    (v_x, v_xx, expected_decrease, gap_cost), (feedforward, gains) = jax.lax.scan(
+    (v_x, v_xx, expected_decrease, gap_cost), (feedforward, gains) = lax.scan(
         knot, at_end, ((dynamics.jacobian, dynamics.gaps), running, bounds), reverse=True
     )
     gap = dynamics.initial_gap
-    return feedforward, gains, expected_decrease, gap_cost + gap @ (v_x + symmetric(v_xx) @ gap / 2)
+    return feedforward, gains, expected_decrease, gap_cost + gap @ (v_x + gap @ v_xx / 2)
 
 
-_riccati_kernel = library_kernel(_riccati)
+def _symmetric(matrix: Array, storage: Array, in_loops: bool) -> Array:
+    """`symmetric(matrix)`. A loop writes it over `storage`, which a kernel then keeps in memory."""
+    if not in_loops or len(matrix) <= _MAX_UNROLLED:
+        return symmetric(matrix)
+    numbers = np.arange(len(matrix), dtype=np.int32)
+
+    def write_row(result: Array, i: Any) -> Any:
+        row, column = (
+            lax.dynamic_index_in_dim(matrix, i, axis, False, allow_negative_indices=False)
+            for axis in (0, 1)
+        )
+        row = jnp.where(numbers <= i, row, column)
+        return result.at[i].set(row, wrap_negative_indices=False), None
+
+    result: Array = lax.scan(write_row, storage, numbers)[0]
+    return result
+
+
+def _free_inverse(factor: Array, free: Array, in_loops: bool) -> Array:
+    """The inverse of the free block of a matrix, from `box_qp`'s factor, with zeros elsewhere."""
+
+    def solve(b: Array) -> Array:
+        return lax.linalg.triangular_solve(factor, b, left_side=True, lower=True)
+
+    numbers = np.arange(len(free), dtype=np.int32)
+    if in_loops and len(free) > _MAX_UNROLLED:
+        root = lax.map(lambda i: solve((free & (numbers == i)).astype(factor.dtype)), numbers)
+    else:
+        root = solve(jnp.diag(free.astype(factor.dtype))).T
+    inverse: Array = root @ root.T
+    return inverse
 
 
 def _regularize(q_uu: Array, q_u: Array, mu: Array) -> Array:
@@ -86,11 +129,12 @@ def _regularize(q_uu: Array, q_u: Array, mu: Array) -> Array:
     return q_uu + jnp.diag(jnp.where(diagonal > 0, mu * diagonal, mu * jnp.abs(q_u) + (q_u == 0)))
 
 
-def _control_law(q_u: Array, q_ux: Array, q_uu: Array, box: ControlBounds) -> tuple[Array, Array]:
+def _control_law(
+    q_u: Array, q_ux: Array, q_uu: Array, box: ControlBounds, in_loops: bool
+) -> tuple[Array, Array]:
     """The feed-forward term (m,) and the gain (m, n) that minimise q within one knot's bounds."""
-    k, free = box_qp(q_uu, q_u, box.low, box.high)
-    # `symmetric` reads the lower triangle, and the solve gives the upper one in fewer operations.
-    minus_inverse = symmetric(solve_free(q_uu, free, -jnp.eye(len(free))).T)
+    k, free, factor = box_qp(q_uu, q_u, box.low, box.high)
+    minus_inverse = -_free_inverse(factor, free, in_loops)
     if box.jacobians is None:
         return k, minus_inverse @ q_ux
     # A control that is clamped to a bound moves with that bound.
@@ -109,5 +153,5 @@ def control_changes(dynamics: LinearDynamics, feedforward: Array, gains: Array) 
         return f @ jnp.concatenate([dx, du]) + gap, du
 
     inputs = (dynamics.jacobian, dynamics.gaps, feedforward, gains)
-    changes: Array = jax.lax.scan(knot, dynamics.initial_gap, inputs)[1]
+    changes: Array = lax.scan(knot, dynamics.initial_gap, inputs)[1]
     return changes
