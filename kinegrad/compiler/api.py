@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from kinegrad.compiler import cache, lowering, primitive
+from kinegrad.compiler import cache, lowering, primitive, progress
 from kinegrad.compiler.frontend.jaxprs import has_effects, lift_tracers, with_copied_constants
 from kinegrad.compiler.frontend.program import RESIDENT, UNREAD
 from kinegrad.compiler.frontend.row_function import RowFunction, flat_jvp
@@ -95,6 +95,12 @@ def _canonical(x: Any) -> Any:
     return x if dtype == jax.typeof(x).dtype else x.astype(dtype)
 
 
+def _strong(x: Any) -> Any:
+    aval = jax.typeof(x)
+    is_weak_float = aval.weak_type and aval.dtype.kind == "f"
+    return jax.lax.convert_element_type(x, aval.dtype) if is_weak_float else x
+
+
 def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
     name = getattr(fn, "__name__", type(fn).__name__)
 
@@ -122,7 +128,8 @@ def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
             types = [(s.shape, s.dtype.name, s.weak_type) for s in specs]
             row = RowFunction(trace, specs, cache.name(key, str(tree), types, x64), jvp and rule)
         else:
-            jaxpr, output_tree = trace()
+            with progress.stage("tracing", name):
+                jaxpr, output_tree = trace()
             jaxpr, captured = lift_tracers(jaxpr)
             jaxpr = with_copied_constants(jaxpr)
             if captured and jvp:
@@ -137,6 +144,8 @@ def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
             raise TypeError(f"Kernels take positional arguments only, but {name} got {[*kwargs]}.")
         flat, tree = _flatten(args)
         flat = [*map(_canonical, flat)]
+        if key:  # a weak type would cause a second trace, and a second copy of the same code
+            flat = [*map(_strong, flat)]
         specs = tuple(map(spec_of, flat))
         row, captured = prepare(tree, specs, jax.config.read("jax_enable_x64"))
         if captured:

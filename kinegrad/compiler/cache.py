@@ -47,7 +47,7 @@ _SOURCE = _source_digest(Path(__file__).parents[1])
 
 @functools.cache
 def _installation() -> str:
-    packages = ("jax", "jaxlib", "llvmlite", "mujoco", "numpy")
+    packages = ("jax", "jaxlib", "llvmlite", "mujoco", "numpy", "scipy")
     return f"{_SOURCE} {[metadata.version(package) for package in packages]}"
 
 

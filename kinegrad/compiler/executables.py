@@ -1,6 +1,8 @@
 """A `jit` whose XLA executables are kept on disk, beside the kernels that they call.
 
-JAX has such a cache too, but switching it on would change a global setting.
+A call that involves only this package's own functions finds its executable without tracing. Any
+other is traced and lowered first, and is known by the text of its module. JAX has a cache of that
+second kind too, but switching it on would change a global setting.
 """
 
 from __future__ import annotations
@@ -8,30 +10,38 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import pickle
+import re
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from kinegrad.compiler import cache
-from kinegrad.compiler.cpu import machine
+from kinegrad.compiler import cache, lowering, progress
+from kinegrad.compiler.cpu import machine, native
 from kinegrad.compiler.frontend.serialization import (
     dump_executable,
     hoisted_constants,
     load_executable,
+    load_lapack,
 )
 from kinegrad.compiler.frontend.tracing import is_eager
-
-F = TypeVar("F", bound=Callable[..., Any])
+from kinegrad.compiler.static_data import ForeignDataError, StaticData
 
 # XLA runs only the small operations between kernels. Its older emitters compile them twice as fast.
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+# This more than halves the time again, but a loop over elements then runs several times slower.
+_UNOPTIMIZED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 2}
+_CUSTOM_CALL = re.compile(r"custom_call @\"?([\w.$]+)")
+_KERNEL, _LAPACK = "kinegrad_", "lapack_"  # how the names of such calls' targets begin
 
 
-def stored_jit(fn: F) -> F:
-    """`jax.jit`, with every keyword argument static.
+def stored_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit`, with every keyword argument static. Only an eager call on a CPU uses the disk.
 
-    Only an eager call on the default CPU uses the disk, once it has traced and lowered `fn`.
+    The result also takes `optimize=False`, for a call that spends nearly all its time in kernels.
+    XLA then compiles the rest sooner, unless it has to stand in for a kernel.
     """
 
     def of_leaves(tree: Any, static: tuple[tuple[str, Any], ...], *leaves: Any) -> Any:
@@ -45,18 +55,17 @@ def stored_jit(fn: F) -> F:
     slot_for = jax.jit(lambda *_: _Slot(), static_argnums=(0, 1))
 
     @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, optimize: bool = True, **kwargs: Any) -> Any:
         (leaves, tree), static = jax.tree.flatten(args), tuple(kwargs.items())
         if not _is_plain_call(leaves):
             return jitted(tree, static, *leaves)
         slot = slot_for(tree, static, *leaves)
         if slot.executable is None:
-            slot.executable = _load_or_compile(
-                jitted_with_all_args.lower(tree, static, *leaves), leaves
-            )
+            lower = functools.partial(jitted_with_all_args.lower, tree, static, *leaves)
+            slot.executable = _load_or_compile((call, tree, static), leaves, lower, optimize)
         return slot.executable(*leaves)
 
-    return cast(F, call)
+    return call
 
 
 def _is_plain_call(leaves: list[Any]) -> bool:
@@ -76,38 +85,107 @@ class _Slot:
     executable: Any = None
 
 
-def _cache_entry(lowered: Any, leaves: list[Any], device: Any) -> str | None:
+class _CallEntry(NamedTuple):
+    """Where a call's executable is kept, if no trace is needed to tell it from all others."""
+
+    name: str
+    static_data: StaticData
+
+    def load(self, leaves: list[Any], device: Any) -> Any:
+        if (stored := cache.read(self.name)) is None:
+            return None
+        targets, out_tree, executable = pickle.loads(stored)
+        if not all(map(_restore_target, targets)):
+            return None
+        in_tree = jax.tree.structure((tuple(leaves), {}))
+        return load_executable(executable, in_tree, self.static_data.loads(out_tree), device)
+
+    def store(self, compiled: Any, targets: list[str]) -> None:
+        out_tree = self.static_data.dumps(compiled.out_tree)
+        cache.write(self.name, pickle.dumps((targets, out_tree, dump_executable(compiled))))
+
+
+def _load_or_compile(
+    static_data: Any, leaves: list[Any], lower: Callable[[], Any], optimize: bool
+) -> Any:
+    """Whatever JAX cannot store or load again costs only a recompile."""
+    device = next(iter(jax.device_put(np.zeros(())).devices()))
+    context = _context(leaves, device, optimize)
+    call_entry = _call_entry(static_data, context) if context else None
+    with contextlib.suppress(Exception):
+        if call_entry and (loaded := call_entry.load(leaves, device)):
+            return loaded
+
+    with progress.stage("tracing"):
+        fallbacks = lowering.fallback_count()
+        with native.deferred():
+            lowered = lower()
+            text = lowered.as_text()
+        # A kernel that runs on XLA has to warn in each process, and so to be lowered in each.
+        has_fallback = lowering.fallback_count() > fallbacks
+        targets = sorted(set(_CUSTOM_CALL.findall(text)))
+        optimize |= has_fallback or lowering.backend() != "native"
+        optimize |= not all(target.startswith(_KERNEL) for target in targets)
+        options = _OPTIONS if optimize else _OPTIONS | _UNOPTIMIZED
+
+        restorable = all(target.startswith((_KERNEL, _LAPACK)) for target in targets)
+        if call_entry and restorable and not has_fallback:
+            compiled = _compile(lowered, options)
+            with contextlib.suppress(Exception):
+                call_entry.store(compiled, targets)
+            return compiled
+        entry = context and _module_entry(lowered, text, context)
+        if entry and (stored := cache.read(entry)):
+            with contextlib.suppress(Exception):
+                return load_executable(stored, lowered.in_tree, lowered.out_tree, device)
+        compiled = _compile(lowered, options)
+        if entry:
+            with contextlib.suppress(Exception):
+                cache.write(entry, dump_executable(compiled))
+        return compiled
+
+
+def _context(leaves: list[Any], device: Any, optimize: bool) -> tuple[Any, ...] | None:
+    """What an executable depends on besides its function, or None if that cannot be known."""
+    try:
+        host = machine.host()
+    except Exception:  # LLVM does not work here, which the self-check reports
+        return None
+    return [*map(jax.typeof, leaves)], device.id, host, os.environ.get("XLA_FLAGS"), optimize
+
+
+def _call_entry(static_data: Any, context: tuple[Any, ...]) -> _CallEntry | None:
+    if not jax.sharding.get_abstract_mesh().empty:
+        return None
+    try:
+        data = StaticData(static_data)
+    except ForeignDataError:
+        return None
+    settings = sorted(jax.config.values.items())
+    return _CallEntry(cache.name(data, context, settings, lowering.backend()), data)
+
+
+def _module_entry(lowered: Any, text: str, context: tuple[Any, ...]) -> str | None:
     """The cache entry that only an equal executable shares, or None if that cannot be known."""
-    text = lowered.as_text()
     if "callback" in text:  # the text does not say which Python function that is
         return None
     try:
         constants = hoisted_constants(lowered)
     except (AttributeError, TypeError):  # a later JAX may keep them elsewhere
         return None
-    try:
-        host = machine.host()
-    except Exception:  # LLVM does not work here, which the self-check reports
-        return None
-    types = [*map(jax.typeof, leaves), *jax.tree.leaves(lowered.out_info)]
-    return cache.name(text, constants, types, device.id, host, os.environ.get("XLA_FLAGS"))
+    return cache.name(text, constants, jax.tree.leaves(lowered.out_info), context)
 
 
-def _load_or_compile(lowered: Any, leaves: list[Any]) -> Any:
-    device = next(iter(jax.numpy.zeros(()).devices()))
-    if (entry := _cache_entry(lowered, leaves, device)) is None:
-        return _compile(lowered)
-    # Whatever JAX cannot store or load again costs only a recompile.
-    if stored := cache.read(entry):
-        with contextlib.suppress(Exception):
-            return load_executable(stored, lowered, device)
-    compiled = _compile(lowered)
-    with contextlib.suppress(Exception):
-        cache.write(entry, dump_executable(compiled))
-    return compiled
+def _restore_target(target: str) -> bool:
+    """Make a custom call's target ready, as lowering would have. False if its code is gone."""
+    if target.startswith(_KERNEL):
+        return native.restore(target)
+    load_lapack()
+    return True
 
 
-def _compile(lowered: Any) -> Any:
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # this XLA may lack the option
-        return lowered.compile(_OPTIONS)
-    return lowered.compile()
+def _compile(lowered: Any, options: dict[str, Any]) -> Any:
+    with progress.stage("joining the kernels with XLA"):
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # this XLA may lack an option
+            return lowered.compile(options)
+        return lowered.compile()

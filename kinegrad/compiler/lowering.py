@@ -19,6 +19,7 @@ from kinegrad.compiler.ir.grid import Axes, Grid
 from kinegrad.errors import ArgumentError, KinegradWarning
 
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+_fallbacks = 0
 
 
 def backend() -> str:
@@ -56,8 +57,15 @@ def on_cpu(args: Sequence[Any], *, row: RowFunction, grid: Grid, axes: Axes) -> 
     return on_xla(args, row=row, grid=grid, axes=axes)
 
 
+def fallback_count() -> int:
+    """How often this process has put a kernel on XLA because it could not compile it."""
+    return _fallbacks
+
+
 def warn_once(row: RowFunction, reason: str) -> None:
     """Warn of a fallback to XLA, once for a function and all its derivatives."""
+    global _fallbacks
+    _fallbacks += 1
     reported = _warned.setdefault(row.origin, set())
     if reason not in reported:
         reported.add(reason)

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kinegrad.compiler.executables import stored_jit
 from kinegrad.numerics.jax_shims import is_tracer
 
 T = TypeVar("T")
@@ -30,6 +31,10 @@ class _BundleLayout:
     tree: Any
     specs: tuple[_Spec, ...]
     groups: tuple[tuple[int, ...], ...]  # the leaves in each buffer
+    max_size: int | None
+
+    def __reduce__(self) -> Any:
+        return _layout, (self.tree, self.specs, self.max_size)
 
 
 @functools.lru_cache(1024)
@@ -39,7 +44,7 @@ def _layout(tree: Any, specs: tuple[_Spec, ...], max_size: int | None) -> _Bundl
         is_small = max_size is None or math.prod(shape) <= max_size
         is_joined = is_small and isinstance(dtype, np.dtype)  # a random key has no NumPy dtype
         groups.setdefault(dtype.name if is_joined else k, []).append(k)
-    return _BundleLayout(tree, specs, tuple(map(tuple, groups.values())))
+    return _BundleLayout(tree, specs, tuple(map(tuple, groups.values())), max_size)
 
 
 @jax.tree_util.register_dataclass
@@ -70,11 +75,13 @@ class Bundle(Generic[T]):
     @functools.cached_property
     def contents(self) -> T:
         """The pytree, outside any trace."""
-        pytree: T = _open(self)
+        pytree: T = _open(self, optimize=False)
         return pytree
 
 
-_open = jax.jit(Bundle.open)
+@stored_jit
+def _open(packed: Bundle[Any]) -> Any:
+    return packed.open()
 
 
 def bundle(pytree: T, max_size: int | None = _MAX_JOINED_SIZE) -> Bundle[T]:

@@ -29,6 +29,11 @@ def when(condition: Array, change: Callable[[T], T], value: T) -> T:
     return result
 
 
+def replace_if(condition: Array, new: T, value: T) -> T:
+    """`pick(condition, new, value)` for large trees, without a pass over each leaf's elements."""
+    return when(condition, lambda _: new, value)
+
+
 def bytes_of(tree: Any) -> int:
     """What the arrays of a pytree take, or would take if it holds only their shapes."""
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))

@@ -13,7 +13,7 @@ X = np.array([0.2, -0.4, 0.9])
 def compiles(tmp_path, monkeypatch):
     monkeypatch.setenv("KINEGRAD_CACHE_DIR", str(tmp_path))
     seen, real = [], executables._compile
-    monkeypatch.setattr(executables, "_compile", lambda x: seen.append(x) or real(x))
+    monkeypatch.setattr(executables, "_compile", lambda *args: seen.append(args) or real(*args))
     return seen
 
 

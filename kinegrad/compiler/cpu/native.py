@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kinegrad.compiler import cache
+from kinegrad.compiler import cache, progress
 from kinegrad.compiler.cpu import machine, runtime
 from kinegrad.compiler.cpu.codegen import generate_module
 from kinegrad.compiler.errors import NotCompilableError
@@ -91,7 +91,8 @@ def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
     if name not in _registered:
         if len(_registered) >= MAX_LOADED:
             raise NotCompilableError(f"this process has loaded {MAX_LOADED:,} kernels already")
-        _register(name, _machine_code(entry, lambda: source(row, layout, lanes, target)))
+        with progress.stage("generating code for", row.name):
+            _register(name, _machine_code(entry, lambda: source(row, layout, lanes, target)))
     return name
 
 

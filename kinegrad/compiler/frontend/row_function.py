@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from kinegrad.compiler import cache
+from kinegrad.compiler import cache, progress
 from kinegrad.compiler.frontend.jaxprs import (
     Jaxpr,
     as_function,
@@ -92,6 +92,7 @@ class RowFunction:
 
     def _trace_with(self, parallel: bool) -> tuple[Jaxpr, Any]:
         with contextlib.ExitStack() as settings:
+            settings.enter_context(progress.stage("tracing", self.name))
             settings.enter_context(parallel_loops(parallel))
             settings.enter_context(jax.enable_x64(self._x64))
             settings.enter_context(jax.disable_jit(False))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -24,7 +25,14 @@ def dump_executable(compiled: Any) -> bytes:
     return bytes(serialize_executable.serialize(compiled)[0])
 
 
-def load_executable(stored: bytes, lowered: Any, device: Any) -> Any:
-    """The equivalent of `lowered.compile()`, from the bytes that `dump_executable` gave."""
-    trees = lowered.in_tree, lowered.out_tree
-    return serialize_executable.deserialize_and_load(stored, *trees, execution_devices=[device])
+def load_executable(stored: bytes, in_tree: Any, out_tree: Any, device: Any) -> Any:
+    """The compiled function again, from the bytes that `dump_executable` gave."""
+    return serialize_executable.deserialize_and_load(
+        stored, in_tree, out_tree, execution_devices=[device]
+    )
+
+
+@functools.cache
+def load_lapack() -> None:
+    """JAX looks up LAPACK's routines when it first lowers a call to one, and crashes without."""
+    jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2, dtype=np.float32))

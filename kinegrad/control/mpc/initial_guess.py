@@ -136,4 +136,4 @@ def _shifted(
     memory = SolverMemory(
         duals, jnp.where(plan.status == Status.MAX_ITERATIONS, regularization, 0.0), batches_drawn
     )
-    return states, mean_controls(plan, positions), gains[:-1], memory
+    return states, mean_controls(plan, positions, dt / plan.dt), gains[:-1], memory

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -157,16 +158,20 @@ def sample(plan: Plan, position: Array) -> tuple[State, Array, Array]:
     return dataclasses.replace(between, ctrl=ctrl), plan.controls[k], plan.gains[k]
 
 
-def mean_controls(plan: Plan, positions: Array) -> Array:
+def mean_controls(plan: Plan, positions: Array, spacing: float) -> Array:
     """The mean control from each of these positions, in knots after the start, to the next.
 
     Sampling the control at each position would never move a plan that is shifted by half a knot.
+    spacing: the distance between the positions.
     """
     nearest = jnp.round(positions)
     positions = jnp.where(jnp.abs(positions - nearest) < _CLOCK_SLACK, nearest, positions)
-    edges = jnp.arange(len(plan.controls) + 1.0).at[0].set(-jnp.inf).at[-1].set(jnp.inf)
-    overlaps = jnp.diff(jnp.clip(edges, positions[:-1, None], positions[1:, None]))
-    return overlaps / overlaps.sum(1, keepdims=True) @ plan.controls
+    starts, ends = positions[:-1, None], positions[1:, None]
+    # The knots that each interval may overlap. The first and the last of a plan hold for ever.
+    knots = jnp.floor(starts) + np.arange(math.ceil(spacing + 2 * _CLOCK_SLACK) + 1)
+    overlaps = jnp.clip(knots + 1, starts, ends) - jnp.clip(knots, starts, ends)
+    controls = plan.controls[jnp.clip(knots, 0, len(plan.controls) - 1).astype(jnp.int32)]
+    return jnp.sum((overlaps / overlaps.sum(1, keepdims=True))[..., None] * controls, 1)
 
 
 @jax.jit

@@ -112,14 +112,19 @@ def plan(
     constraint_terms = functions[2]
     guess: Any
     if is_eager():
-        guess = _guess(
-            packed(sys), state, constraint_terms, start, horizon=horizon, substeps=substeps
-        )
+        sizes = {"horizon": horizon, "substeps": substeps}
+        guess = _guess(packed(sys), state, constraint_terms, start, **sizes, optimize=False)
     else:
         guess = _guess_and_turns(sys, state, constraint_terms, start, horizon, substeps)
-    result = _solve(packed(sys), state, goal, *functions, solver, guess, substeps=substeps)
+    options = {"substeps": substeps, "optimize": works_on_xla(solver, constraint_terms, dynamics)}
+    result: Plan = _solve(packed(sys), state, goal, *functions, solver, guess, **options)
     check_overflow(sys.structure, result.states)
     return result
+
+
+def works_on_xla(solver: Solver, constraints: Any, dynamics: Any) -> bool:
+    """Whether a solve does enough work between its kernels to be worth XLA's optimiser."""
+    return type(solver) is not ILQR or bool(constraints) or dynamics is not None
 
 
 def check_goal(goal: Any, cost: Any) -> None:

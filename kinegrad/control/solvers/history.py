@@ -12,6 +12,7 @@ from jax import Array
 
 from kinegrad.errors import ArgumentError
 from kinegrad.numerics.jax_shims import is_tracer
+from kinegrad.numerics.trees import when
 
 _CAPACITY = 256  # iterations. A size that followed `max_iterations` would cause recompiles.
 _COLUMNS = ("cost", "violation", "step", "gap")
@@ -44,8 +45,12 @@ def rms_change(old_controls: Array, new_controls: Array) -> Array:
 
 def joined(first: Array, first_count: Array, second: Array, second_count: Array) -> Array:
     """The log of two runs, one after the other."""
-    rows = (jnp.arange(_CAPACITY) - first_count) % _CAPACITY
-    return jnp.where((rows < second_count)[:, None], second[rows], first)
+
+    def after_first(log: Array) -> Array:
+        rows = (jnp.arange(_CAPACITY) - first_count) % _CAPACITY
+        return jnp.where((rows < second_count)[:, None], log[rows], first)
+
+    return when(first_count > 0, after_first, second)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

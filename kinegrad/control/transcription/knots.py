@@ -156,7 +156,12 @@ class Physics:
         names = ("dof_frictionloss", "tendon_frictionloss")
         frictions: dict[str, Any] = {n: jnp.where(simplified, 0.0, getattr(sys, n)) for n in names}
         state = dataclasses.replace(state, ctrl=ctrl)
-        return _linearize(dataclasses.replace(sys, **frictions), state, knots, nominal_next)
+        sys = dataclasses.replace(sys, **frictions)
+        # Whether the control is remembered depends on the cost, so the kernel is not told.
+        jacobian, gap = _linearize(sys, state, Knots(knots.substeps, False), nominal_next)
+        if not knots.remembers_control:
+            return jacobian, gap
+        return _with_last_control(jacobian), cat(gap, ctrl - nominal_next["ctrl"])
 
 
 def _advance(sys: System, state: State, knots: Knots, ctrl: Array) -> Motion:
@@ -214,11 +219,15 @@ def _linearize(
         first = (stepping.motion_of(state), jnp.eye(n + sys.nu, n))
         reached, columns = jax.lax.scan(substep, first, length=knots.substeps)[0]
     gap = knots.deviation(sys.structure, state_at(state, reached), state_at(state, nominal_next))
-    if not knots.remembers_control:
-        return columns.T, gap
-    # The control before this one has no effect, and this one is carried to the next knot.
-    of_state = jnp.pad(columns[:n], ((0, sys.nu), (0, sys.nu)))
-    return jnp.concatenate([of_state, cat(columns[n:], jnp.eye(sys.nu))]).T, gap
+    return columns.T, gap
+
+
+@library_kernel
+def _with_last_control(jacobian: Array) -> Array:
+    """The control before this one has no effect, and this one is carried to the next knot."""
+    of_state, of_control = jnp.split(jacobian, [len(jacobian)], 1)
+    nu = of_control.shape[1]
+    return cat(jnp.pad(of_state, ((0, nu), (0, nu))), jnp.concatenate([of_control, jnp.eye(nu)]))
 
 
 @library_kernel

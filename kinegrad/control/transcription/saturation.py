@@ -24,6 +24,7 @@ from kinegrad.control.transcription.robot_problem import RobotProblem
 from kinegrad.dynamics.queries.force_limits import can_saturate
 from kinegrad.numerics.arrays import pick
 from kinegrad.numerics.jax_shims import while_loop
+from kinegrad.numerics.trees import replace_if
 
 _NEAR_BOUND = 1e-3  # of a control's range, within which its bound counts as active
 
@@ -110,5 +111,5 @@ def _merge(
     # If the jumps have kept it from meeting the constraints again, the earlier plan stands.
     rejected = (earlier.iterations > 0) & (old_violation <= tolerance) & (new_violation > tolerance)
     log = history.joined(earlier.log, earlier.iterations, later.log, later.iterations)
-    solution = pick(rejected, earlier, later._replace(status=status))
+    solution = replace_if(rejected, earlier, later._replace(status=status))
     return solution._replace(iterations=earlier.iterations + later.iterations, log=log), rejected

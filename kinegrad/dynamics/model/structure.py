@@ -90,7 +90,7 @@ class Structure:
         raise AttributeError(name)
 
     @cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
         options = (self.timestep, self.integrator, self.disableflags, self.disableactuator)
         mixing = (self.fricmix, self.solmix)
         capacity = (self.max_contacts, self.drops_contacts)
@@ -102,13 +102,13 @@ class Structure:
         return digest.hexdigest()[:32]
 
     def __repr__(self) -> str:
-        return f"Structure({self._digest})"
+        return f"Structure({self.digest})"
 
     def __hash__(self) -> int:
-        return hash(self._digest)
+        return hash(self.digest)
 
     def __eq__(self, unsupported: object) -> bool:
-        return isinstance(unsupported, Structure) and self._digest == unsupported._digest
+        return isinstance(unsupported, Structure) and self.digest == unsupported.digest
 
     @cached_property
     def topology(self) -> Topology:

@@ -117,7 +117,7 @@ def begin(
     packed_task: PackedTask, state: State, clock: ClockReading
 ) -> tuple[TimedPlan, Bundle[PlantRecord]]:
     """The placeholder plan and the empty record that an episode starts from."""
-    plan, record = _begin(packed_task.sys, packed_task.rest, state)
+    plan, record = _begin(packed_task.sys, packed_task.rest, state, optimize=False)
     _ = plan.contents  # so that reading a later plan compiles nothing
     return TimedPlan(plan, clock.now, clock.now), record
 
@@ -128,8 +128,10 @@ def _moment(current: TimedPlan, clock: ClockReading) -> list[float]:
 
 def follow(job: ReplanJob) -> tuple[Array, Bundle[PlantRecord], bool]:
     """The current plan's feedback law, the new record, and whether the measurement is valid."""
-    (_, sys, rest), times = job.packed_task, np.array(_moment(job.current, job.clock))
-    ctrl, record, valid = _follow(sys, rest, job.current.plan, job.record, job.state, times)
+    (task, sys, rest), times = job.packed_task, np.array(_moment(job.current, job.clock))
+    ctrl, record, valid = _follow(
+        sys, rest, job.current.plan, job.record, job.state, times, optimize=task.works_on_xla
+    )
     return ctrl, record, bool(valid)
 
 
@@ -144,7 +146,7 @@ def solve(job: ReplanJob, timer: IterationTimer) -> ReplanResult:
         current = results[-1].current if results else job.current
         numbers = np.array([*_moment(current, job.clock), iterations, done, *lead])
         ctrl, record, plan, report = _replan(
-            sys, rest, current.plan, job.record, job.state, numbers
+            sys, rest, current.plan, job.record, job.state, numbers, optimize=task.works_on_xla
         )
         status, used, flags = np.asarray(report).tolist()
         if status != Status.NON_FINITE:

@@ -51,6 +51,11 @@ class PlanningTask:
         """The time between knots [s]."""
         return (self.substeps or defaults.default_substeps(self.sys)) * self.sys.structure.timestep
 
+    @property
+    def works_on_xla(self) -> bool:
+        options = self.options
+        return planning.works_on_xla(self.solver, *map(options.get, ("constraints", "dynamics")))
+
     def cost_of(self, state: State) -> Array:
         """A stand-in for the cost of staying at this state, to choose a first reading's turn."""
         costs = [self.options.get(name) for name in ("cost", "final_cost")]

@@ -29,7 +29,7 @@ from kinegrad.control.solvers.problem import ControlProblem, Guess, GuessKind, S
 from kinegrad.control.solvers.solver import Footprint, Solver, option
 from kinegrad.numerics.arrays import pick
 from kinegrad.numerics.jax_shims import while_loop
-from kinegrad.numerics.trees import when
+from kinegrad.numerics.trees import replace_if, when
 
 _MAX_INNER_ITERATIONS = 20  # between updates of the multipliers
 _MAX_MU_WITH_GAPS = 1.0  # above it, the model is too poor to close gaps gradually
@@ -178,13 +178,13 @@ def _backward_pass(
         jnp.where(start_has_moved, jnp.minimum(mu, regularization.MILD), mu),
         clamp=bool(len(problem.equalities)),
     )
-    finite = jnp.isfinite(result.expected_decrease + result.gap_cost)
-    finite &= jnp.isfinite(result.gains).all()
-    return result._replace(
-        feedforward=jnp.where(finite, result.feedforward, 0.0),
-        gains=jnp.where(finite, result.gains, solution.gains),
-        expected_decrease=jnp.where(finite, result.expected_decrease, jnp.nan),
+    without_step = result._replace(
+        feedforward=jnp.zeros_like(result.feedforward),
+        gains=solution.gains,
+        expected_decrease=jnp.full_like(result.expected_decrease, jnp.nan),
     )
+    failed = ~jnp.isfinite(result.expected_decrease + result.gap_cost)
+    return replace_if(failed, without_step, result)
 
 
 def _forward_pass(

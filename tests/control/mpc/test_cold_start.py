@@ -1,0 +1,131 @@
+"""What a start compiles and traces: in a new process, for a new cost, and for a user's own code."""
+
+import contextlib
+import dataclasses
+import os
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import kinegrad as kg
+from kinegrad import costs, mpc
+from kinegrad.compiler.cpu import native
+from kinegrad.compiler.static_data import ForeignDataError, StaticData
+from kinegrad.control.costs.terms import least_squares
+from kinegrad.control.mpc import planning
+from kinegrad.control.transcription.closures import convert_closures
+from kinegrad.dynamics.packing import packed
+
+
+@pytest.fixture(scope="module")
+def sys(tmp_path_factory):
+    """With an empty cache, and as if no kernel were loaded."""
+    known, register = set(native._registered), jax.ffi.register_ffi_target
+
+    def register_once(name, *args, **kwargs):  # XLA refuses a second address for a name
+        if name not in known:
+            register(name, *args, **kwargs)
+            known.add(name)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.ffi, "register_ffi_target", register_once)
+        patch.setattr(native, "_registered", set())
+        patch.setenv("KINEGRAD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield kg.load("pendulum")
+    native._registered.update(known)
+
+
+@contextlib.contextmanager
+def calls_of(module, name):
+    calls, real = [], getattr(module, name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, name, lambda *args: calls.append(args) or real(*args))
+        yield calls
+
+
+def drive(sys):
+    controller, state = mpc.Controller(sys, 6), sys.state(qpos=[0.3])
+    ctrls = [controller(state), controller(state, 0.02), controller.feedback(state, 0.03)]
+    return np.concatenate(ctrls), controller.plan
+
+
+def test_a_second_start_traces_nothing_and_gives_the_same_plan(sys):
+    expected, expected_plan = drive(sys)
+    jax.clear_caches()
+    native._registered.clear()
+    with calls_of(native, "deferred") as lowerings:
+        found, plan = drive(sys)
+    assert not lowerings
+    assert len(native._registered) > 3
+    assert_array_equal(found, expected)
+    assert jax.tree.structure(plan) == jax.tree.structure(expected_plan)
+    assert plan.structure is sys.structure
+
+
+def test_an_executable_is_not_used_without_its_kernels_or_under_other_settings(sys):
+    args = packed(sys), sys.state(qpos=[0.3]), (), None
+    expected = planning._guess(*args, horizon=3, substeps=1).contents[0].controls
+
+    def lowerings(change):
+        jax.clear_caches()
+        with change, calls_of(native, "deferred") as calls:
+            guess = planning._guess(*args, horizon=3, substeps=1)
+        assert_allclose(guess.contents[0].controls, expected)
+        return len(calls)
+
+    assert lowerings(contextlib.nullcontext()) == 0
+    assert lowerings(mock.patch.object(native, "restore", return_value=False)) == 1
+    assert lowerings(mock.patch.dict(os.environ, KINEGRAD_BACKEND="xla")) == 1
+    assert lowerings(jax.threefry_partitionable(False)) == 1
+
+
+def test_a_new_cost_or_horizon_compiles_no_physics(sys):
+    state, cost = sys.state(qpos=[0.3]), costs.posture([1.0]) + costs.control_rate(0.1)
+    drive(sys)
+    with calls_of(native, "source") as sources:
+        plan = mpc.plan(sys, state, 9, cost=cost)
+    names = [row.name for row, *_ in sources]
+    assert "expand" in names
+    assert not [name for name in names if "linearize" in name or "step" in name or "hold" in name]
+    assert plan.status == mpc.Status.CONVERGED
+
+
+def test_whatever_a_library_function_can_read_is_in_its_key(sys):
+    arguments = [
+        sys,
+        sys.replace(timestep=0.003),
+        sys.replace(softening=kg.Softening()),
+        costs.effort(),
+        costs.control_rate(),
+        costs.posture([0.0]),
+        costs.posture([0.0], joints=[0]),
+        costs.posture([0.0], joints=["0"]),
+        costs.effort() + costs.posture([0.0]),
+        costs.posture([0.0]) + costs.effort(),
+        mpc.ILQR(),
+        mpc.MPPI(samples=8),
+        mpc.MPPI(samples=16),
+        mpc.CEM(samples=16),
+    ]
+    digests = [StaticData(jax.tree.structure(x)).digest for x in arguments]
+    assert len(set(digests)) == len(arguments)
+    assert StaticData(jax.tree.structure(costs.effort(2.0))).digest == digests[3]
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnILQR(mpc.ILQR):
+    pass
+
+
+def own_error(sys, state, ctrl, params):
+    return state.qpos - 1.0
+
+
+def test_a_call_with_a_users_code_has_no_key(sys):
+    snapshot = convert_closures(costs.residual(own_error, None), sys)
+    for x in (snapshot, least_squares("effort", 1.0, own_error, None), OwnILQR()):
+        with pytest.raises(ForeignDataError):
+            StaticData(jax.tree.structure(x))
