@@ -47,6 +47,14 @@ def library_kernel(fn: F, *, jvp: Jvp | None = None) -> F:
     return _wrap(fn, jvp, key=f"{fn.__module__}.{fn.__qualname__}")
 
 
+def shared_kernel(fn: F) -> F:
+    """A `library_kernel` that is compiled once, and that other kernels call instead of inlining.
+
+    The work that depends only on its first argument is done outside the caller's loops.
+    """
+    return _wrap(fn, None, key=f"{fn.__module__}.{fn.__qualname__}", shared=True)
+
+
 def partial_jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """The tangent of `fn(*args)`, where None in `tangents` holds that part of `args` fixed."""
     flat, tree = _flatten(tuple(args))
@@ -101,7 +109,7 @@ def _strong(x: Any) -> Any:
     return jax.lax.convert_element_type(x, aval.dtype) if is_weak_float else x
 
 
-def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
+def _wrap(fn: F, jvp: Jvp | None, key: str | None, shared: bool = False) -> F:
     name = getattr(fn, "__name__", type(fn).__name__)
 
     @functools.lru_cache(256)
@@ -137,6 +145,7 @@ def _wrap(fn: F, jvp: Jvp | None, key: str | None) -> F:
             inputs = [*map(spec_of, captured), *specs]
             row = RowFunction(lambda: (jaxpr, output_tree), inputs, None, jvp and rule)
         row.name = name
+        row.invariant_inputs = tree.children()[0].num_leaves if shared else None
         return row, captured
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kinegrad.compiler.api import library_kernel, partial_jvp
+from kinegrad.compiler.api import library_kernel, partial_jvp, shared_kernel
 from kinegrad.dynamics import integrators
 from kinegrad.dynamics.constants import resolve
 from kinegrad.dynamics.integrators import IntegratorStep, Solution
@@ -46,7 +46,7 @@ def _motions(step: IntegratorStep) -> tuple[Motion, Motion]:
     return motion_of(step.state), motion_of(step.evaluated, INTEGRATED_FIELDS)
 
 
-@library_kernel
+@shared_kernel
 def _solve(model: Model, state: State) -> tuple[tuple[Motion, Motion], Solution]:
     step = integrators.solve_step(model, state)
     return _motions(step), step.solution

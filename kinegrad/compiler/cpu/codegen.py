@@ -6,14 +6,16 @@ row and the number of rows of the present block.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from kinegrad.compiler.cpu import runtime
+from kinegrad.compiler import cache
+from kinegrad.compiler.cpu import builds, machine, runtime
+from kinegrad.compiler.cpu.builds import Build
 from kinegrad.compiler.cpu.cholesky import cholesky_function, substitution_function
-from kinegrad.compiler.cpu.llvm_ir import FunctionWriter, literal, type_of
-from kinegrad.compiler.cpu.machine import Target
+from kinegrad.compiler.cpu.llvm_ir import FunctionWriter, binary_prefix, literal, type_of
 from kinegrad.compiler.cpu.matmul import MatmulOperand, matmul_function
 from kinegrad.compiler.ir.graph import BOOL, INDEX, Graph
 from kinegrad.compiler.ir.products import views_of
@@ -24,25 +26,42 @@ from kinegrad.compiler.ir.statements import (
     Opcode,
     Segment,
     Statement,
+    all_instructions,
 )
-from kinegrad.compiler.passes.allocation import allocate, stored_dtype
+from kinegrad.compiler.passes.allocation import ALIGNMENT, allocate, stored_dtype
 from kinegrad.compiler.passes.scheduling import estimate_cost, schedule
+from kinegrad.compiler.rules.shared_calls import SharedCall
 
 _PARAMETERS = "ptr noalias align 64 %scratch, ptr noalias %io, i64 %first, i64 %rows"
 _ARGUMENTS = "ptr %scratch, ptr %io, i64 %first, i64 %rows"
 _MAX_INLINE_LENGTH = 60  # a longer segment becomes a function of its own
+_MAX_INLINE_BODY = 600  # and so does a loop or a branch with more instructions
+_PART_LINES = 12_000  # of a module that is assembled while the next is generated
+_MAX_REPEATED_TABLE = 512  # elements of a table that each module may have its own copy of
 
 
 def generate_module(
-    g: Graph, arguments: int, results: Sequence[int], lanes: int, target: Target
+    g: Graph, arguments: int, results: Sequence[int], lanes: int, build: Build
 ) -> str:
-    """A module whose function `handler` is an XLA FFI handler. `results` are buffers."""
-    module = _ModuleGenerator(g, arguments, results, lanes, target)
-    module.define("prepare", module.schedule.prologue)
-    module.define("block", module.schedule.per_block)
-    block_cost = estimate_cost(g, module.schedule.per_block)
-    handler = runtime.handler(module.scratch.size, lanes, block_cost)
-    return "\n".join([*module.declarations, *module.tables.values(), *module.functions, handler])
+    """A module whose function `handler` is an XLA FFI handler. `results` are buffers.
+
+    Most of a long kernel goes into other modules, which are added to `build` on the way.
+    """
+    module = _ModuleGenerator(g, arguments, results, lanes, build, is_callee=False)
+    return module.finish(
+        "prepare", "block", runtime.handler(build.scratch_bytes, lanes, build.cost)
+    )
+
+
+def _generate_callee(call: SharedCall, varying: Sequence[bool], lanes: int, build: Build) -> None:
+    g, results = call.callee(varying)
+    module = _ModuleGenerator(g, len(varying), results, lanes, build, is_callee=True)
+    symbols = [build.symbol("prepare"), build.symbol("block")]
+    build.add(module.finish(*symbols, runtime.FOOTER), symbols)
+
+
+def _declaration(name: str) -> str:
+    return f"declare void @{name}(ptr, ptr, i64, i64)"
 
 
 def _contents(g: Graph, constant: int) -> bytes:
@@ -51,20 +70,81 @@ def _contents(g: Graph, constant: int) -> bytes:
     return np.full(g.size[constant], g.value[g.attr[constant][0]], g.dtype[constant]).tobytes()
 
 
+def _table_bytes(g: Graph, frame: int) -> int:
+    """A frame begins with the callee's table of pointers, and goes on with its scratch memory."""
+    call = g.attr[frame][0]
+    return -(-8 * (len(call.buffers) + len(call.row.outputs)) // ALIGNMENT) * ALIGNMENT
+
+
+class _Module:
+    """The text of the functions that are assembled together."""
+
+    def __init__(self) -> None:
+        self.declarations: dict[str, None] = {}
+        self.functions: dict[str, str] = {}
+        self.lines = 0
+
+    def add(self, name: str, w: FunctionWriter) -> None:
+        self.functions[name] = w.function(f"dso_local void @{name}({_PARAMETERS})")
+        self.declarations |= w.declarations
+        self.lines += len(w.lines)
+
+    def text(self, last_lines: str) -> str:
+        defined = set(map(_declaration, self.functions))
+        declarations = [text for text in self.declarations if text not in defined]
+        return "\n".join([*declarations, *self.functions.values(), last_lines])
+
+
 class _ModuleGenerator:
     """Generates functions and their control flow."""
 
     def __init__(
-        self, g: Graph, arguments: int, results: Sequence[int], lanes: int, target: Target
+        self,
+        g: Graph,
+        arguments: int,
+        results: Sequence[int],
+        lanes: int,
+        build: Build,
+        is_callee: bool,
     ) -> None:
-        self.g, self.arguments, self.lanes, self.target = g, arguments, lanes, target
-        self.schedule = schedule(g, results, batched=lanes > 1)
+        self.g, self.arguments, self.lanes, self.build = g, arguments, lanes, build
+        self.is_callee = is_callee
+        self.schedule = schedule(g, results, batched=lanes > 1 or is_callee)
+        self.callees: dict[int, Build] = {}  # by `frame` node
+        costs = {i: self._obtain_callee(i).cost for i in self.schedule.calls}
         self.scratch = allocate(g, self.schedule, lanes)
-        self.declarations: dict[str, None] = {}
+        build.scratch_bytes = self.scratch.size
+        build.cost = estimate_cost(g, self.schedule.per_block, costs)
         self.tables: dict[int, str] = {}
-        self.functions: list[str] = []
         self.loop_conditions: list[int] = []  # of the enclosing while loops
-        self._segment_count = 0
+        self._main, self._part = _Module(), _Module()
+        self._function_count = 0
+
+    def _obtain_callee(self, invoke: int) -> Build:
+        g, target = self.g, self.build.target
+        (frame, *buffers), call = g.args[invoke], g.attr[invoke][0]
+        varying, lanes = [i in self.schedule.varying for i in buffers], self.lanes_of(invoke)
+        generate = functools.partial(_generate_callee, call, varying, lanes)
+        callee = builds.obtain(cache.name(call, varying, lanes, target), target, generate)
+        frame_bytes = _table_bytes(g, frame) + callee.scratch_bytes
+        g.size[frame] = frame_bytes // (4 * self.lanes_of(frame))
+        self.callees[frame] = callee
+        self.build.callees.append(callee)
+        return callee
+
+    def finish(self, prepare: str, block: str, last_lines: str) -> str:
+        """Generate all the code, and give the last module, which has these two functions."""
+        for name, statements in zip((prepare, block), self.schedule[:2], strict=True):
+            w = FunctionWriter({})
+            self._statements(w, statements)
+            self._main.add(name, w)
+        self._hand_over_part()
+        return self._main.text(last_lines)
+
+    def _hand_over_part(self) -> None:
+        if self._part.functions:
+            self.build.add(self._part.text(runtime.FOOTER), [*self._part.functions])
+            self._part = _Module()
 
     def lanes_of(self, i: int) -> int:
         return self.lanes if i in self.schedule.varying else 1
@@ -74,29 +154,40 @@ class _ModuleGenerator:
         buffer = self.g.args[buffer][1] if self.g.op[buffer] == "final" else buffer
         return self.schedule.shared.get(buffer, buffer)
 
-    def define(self, name: str, statements: Sequence[Statement]) -> None:
-        w = FunctionWriter(self.declarations)
-        if len(statements) == 1 and isinstance(statements[0], Segment):
-            _SegmentGenerator(self, w).generate(statements[0].instructions)
+    def _outline(self, caller: FunctionWriter, s: Statement) -> None:
+        """Make a statement a function of its own. Values reach it through scratch memory."""
+        w = FunctionWriter({})
+        self._statement(w, s)
+        self._function_count += 1
+        name = self.build.symbol(f"segment{self._function_count}")
+        # A large table is written once, so all that reads it stays in the last module.
+        if w.is_pinned or self._main.lines + len(w.lines) < _PART_LINES // 4:
+            self._main.add(name, w)
+            caller.is_pinned = True
         else:
-            self._statements(w, statements)
-        self.functions.append(w.function(f"internal void @{name}({_PARAMETERS})"))
+            self._part.add(name, w)
+            caller.declarations[_declaration(name)] = None
+            if self._part.lines > _PART_LINES:
+                self._hand_over_part()
+        caller.emit(f"call void @{name}({_ARGUMENTS})")
 
     def _statements(self, w: FunctionWriter, statements: Sequence[Statement]) -> None:
         for s in statements:
-            if isinstance(s, LoopStatement):
-                self._loop(w, s)
-            elif isinstance(s, IfStatement):
-                done = self._enter_if(w, s.control, s.polarity)
-                self._statements(w, s.body)
-                w.end_if(done)
-            elif len(s.instructions) <= _MAX_INLINE_LENGTH:
-                _SegmentGenerator(self, w).generate(s.instructions)
+            if isinstance(s, Segment):
+                is_long = len(s.instructions) > _MAX_INLINE_LENGTH
             else:
-                self._segment_count += 1
-                name = f"segment{self._segment_count}"
-                self.define(name, [s])
-                w.emit(f"call void @{name}({_ARGUMENTS})")
+                is_long = len(all_instructions(s.body)) > _MAX_INLINE_BODY
+            (self._outline if is_long else self._statement)(w, s)
+
+    def _statement(self, w: FunctionWriter, s: Statement) -> None:
+        if isinstance(s, LoopStatement):
+            self._loop(w, s)
+        elif isinstance(s, IfStatement):
+            done = self._enter_if(w, s.control, s.polarity)
+            self._statements(w, s.body)
+            w.end_if(done)
+        else:
+            _SegmentGenerator(self, w).generate(s.instructions)
 
     def _enter_if(self, w: FunctionWriter, condition: int, polarity: bool) -> str:
         """Begin code that runs if `condition == polarity` in some lane. Returns the exit label."""
@@ -144,12 +235,24 @@ class _SegmentGenerator:
         self.lane_addresses: dict[tuple[int, int], list[str]] = {}
 
     def generate(self, instructions: Sequence[Instruction]) -> None:
+        g, varying, width = self.g, self.module.schedule.varying, self.module.lanes
         for opcode, target, sources, immediate in instructions:
             if target is None:
                 self._export(sources[0], immediate)
                 continue
-            lanes = self.module.lanes_of(target)
-            if opcode is Opcode.STORE:
+            lanes = width if target in varying else 1
+            if (
+                opcode is Opcode.COMPUTE
+                and len(sources) == 2
+                and (prefix := binary_prefix(g.op[target], g.dtype[sources[0]], lanes))
+            ):  # most instructions are of this kind
+                a = self.registers.get((sources[0], lanes)) or self.value(sources[0], lanes)
+                b = self.registers.get((sources[1], lanes)) or self.value(sources[1], lanes)
+                self.registers[target, lanes] = name = f"%n{target}"
+                self.w.lines.append(f"{name} = {prefix} {a}, {b}")
+                if target in self.module.scratch.offsets:
+                    self.assign(target, name)
+            elif opcode is Opcode.STORE:
                 self._store(target, sources, *immediate)
             elif opcode in (Opcode.MOVE, Opcode.BLEND) and target in self.g.size:
                 self._copy(target, sources[0], sources[1] if opcode is Opcode.BLEND else None)
@@ -169,7 +272,7 @@ class _SegmentGenerator:
     def value(self, i: int, lanes: int) -> str:
         g = self.g
         if i in g.value:
-            return literal(g.value[i], g.dtype[i], lanes)
+            return self.registers.setdefault((i, lanes), literal(g.value[i], g.dtype[i], lanes))
         i = g.args[i][1] if g.op[i] == "final" else i
         if (i, lanes) not in self.registers:
             if lanes != self.module.lanes_of(i):
@@ -201,9 +304,18 @@ class _SegmentGenerator:
         if g.op[i] in ("table", "fill"):
             if i not in self.module.tables:
                 self.module.tables[i] = runtime.table(f"table{i}", _contents(g, i), g.dtype[i])
+            self.w.declarations[self.module.tables[i]] = None
+            self.w.is_pinned |= g.size[i] > _MAX_REPEATED_TABLE
             return f"@table{i}"
+        if g.op[i] == "argument":
+            return self._pointer(g.attr[i][0])
+        if g.op[i] == "field":
+            return self._word_address(g.args[i][0], g.attr[i])
         i = g.args[i][1] if g.op[i] == "final" else i
         return self.w.offset("%scratch", self.module.scratch.offsets[i])
+
+    def _word_address(self, record: int, word: int) -> str:
+        return self.w.offset(self._address(record), 4 * word * self.module.lanes_of(record))
 
     def _element_type(self, buffer: int) -> str:
         return type_of(stored_dtype(self.g.dtype[buffer]), self.module.lanes_of(buffer))
@@ -242,6 +354,7 @@ class _SegmentGenerator:
             source_type, target_type = type_of(dtype, lanes), type_of(g.dtype[i], lanes)
             return w.let(f"bitcast {source_type} {args[0]} to {target_type}")
         if op == "call":
+            machine.address_of(g.attr[i] + "f" * (dtype == "f4"))  # while XLA can still take over
             return w.library_call(g.attr[i], args, dtype, lanes)
         if op == "wrap":
             return w.wrap(args[0], g.attr[i], dtype, lanes)
@@ -364,6 +477,9 @@ class _SegmentGenerator:
         if g.op[buffer] == "update":
             self._write_window(buffer)
             return
+        if g.op[buffer] in ("frame", "invoke"):
+            self._call(buffer)
+            return
         if g.op[buffer] == "copy":
             self._copy(buffer, g.args[buffer][0])
             return
@@ -379,9 +495,30 @@ class _SegmentGenerator:
             text = substitution_function(
                 name, dtype, sizes[0], sizes[1], sizes[2], (lanes[0], lanes[1])
             )
-        module.declarations[text] = None
+        self.w.declarations[text] = None
         addresses = ", ".join(f"ptr {self._address(i)}" for i in (buffer, *g.args[buffer]))
         self.w.emit(f"call void @{name}({addresses})")
+
+    def _call(self, node: int) -> None:
+        """Fill in the frame's table of pointers, and call one of the callee's two functions."""
+        g, w, (call, offsets, *_) = self.g, self.w, self.g.attr[node]
+        is_frame = g.op[node] == "frame"
+        frame, *buffers = (node, *g.args[node]) if is_frame else g.args[node]
+        pointers = {
+            k: w.offset(self._address(buffer), offsets[k], self._element_type(buffer))
+            for k, buffer in enumerate(buffers)
+            if is_frame or k >= call.invariant
+        }
+        if not is_frame:
+            results = (self._word_address(node, word) for word in g.attr[node][2])
+            pointers |= dict(enumerate(results, len(buffers)))
+        table = self._address(frame)
+        for k, pointer in pointers.items():
+            w.emit(f"store volatile ptr {pointer}, ptr {w.offset(table, k, 'ptr')}")
+        name = self.module.callees[frame].symbol("prepare" if is_frame else "block")
+        w.declarations[_declaration(name)] = None
+        scratch = w.offset(table, _table_bytes(g, frame))
+        w.emit(f"call void @{name}(ptr {scratch}, ptr {table}, i64 0, i64 0)")
 
     def _matmul(self, product: int) -> None:
         g, module = self.g, self.module
@@ -391,19 +528,24 @@ class _SegmentGenerator:
             for view in views
         ]
         name = ".".join(map(str, ["matmul", dtype, *sizes, *(n for x in operands for n in x)]))
-        text = matmul_function(name, dtype, sizes, operands, module.target)
-        module.declarations[text] = None
+        text = matmul_function(name, dtype, sizes, operands, module.build.target)
+        self.w.declarations[text] = None
         addresses = [self._address(product), *(self._element_address(*view[:3]) for view in views)]
         self.w.emit(f"call void @{name}({', '.join(f'ptr {address}' for address in addresses)})")
 
     def _export(self, buffer: int, position: int) -> None:
+        if self.module.is_callee:
+            self._copy_to(
+                self._pointer(self.module.arguments + position), self.module.lanes, buffer
+            )
+            return
         direction = "scatter" if self.module.lanes_of(buffer) > 1 else "repeat"
         self._move_rows(direction, buffer, self.module.arguments + position)
 
     def _move_rows(self, direction: str, buffer: int, position: int) -> None:
         width = int(stored_dtype(self.g.dtype[buffer])[1])
         name = runtime.mover_name(direction, width, self.module.lanes_of(buffer))
-        self.module.declarations[f"declare void @{name}(ptr, ptr, i64, i64, i64)"] = None
+        self.w.declarations[f"declare void @{name}(ptr, ptr, i64, i64, i64)"] = None
         addresses = f"ptr {self._address(buffer)}, ptr {self._pointer(position)}"
         self.w.emit(
             f"call void @{name}({addresses}, i64 {self.g.size[buffer]}, i64 %first, i64 %rows)"

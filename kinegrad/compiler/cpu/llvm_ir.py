@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Iterable, Sequence
@@ -19,9 +20,17 @@ _BINARY = {
 }
 
 
+@functools.cache
 def type_of(dtype: str, lanes: int = 1) -> str:
     scalar = {"b1": "i1", "f4": "float", "f8": "double"}.get(dtype) or f"i{8 * int(dtype[1])}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+@functools.cache
+def binary_prefix(op: str, dtype: str, lanes: int) -> str | None:
+    """What comes before the two operands, if `op` is a plain instruction of this type."""
+    instruction = _BINARY[dtype[0]].get(op)
+    return instruction and f"{instruction} {type_of(dtype, lanes)}"
 
 
 def mangled(dtype: str, lanes: int) -> str:
@@ -48,6 +57,7 @@ class FunctionWriter:
         self.lines = ["entry:"]
         self.block = "entry"
         self.declarations = declarations
+        self.is_pinned = False  # whether it uses something that only a kernel's last module has
         self._numbers = itertools.count()
 
     def name(self) -> str:
@@ -137,8 +147,8 @@ class FunctionWriter:
     def operate(self, op: str, args: Sequence[str], dtype: str, lanes: int) -> str:
         """An operation whose arguments all have the type `dtype`."""
         kind = type_of(dtype, lanes)
-        if op in _BINARY[dtype[0]]:
-            return self.let(f"{_BINARY[dtype[0]][op]} {kind} {args[0]}, {args[1]}")
+        if prefix := binary_prefix(op, dtype, lanes):
+            return self.let(f"{prefix} {args[0]}, {args[1]}")
         if op == "neg":
             negation = "fneg {} {}" if dtype[0] == "f" else "sub {} zeroinitializer, {}"
             return self.let(negation.format(kind, args[0]))

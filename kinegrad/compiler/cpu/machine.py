@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import threading
 from types import ModuleType
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from kinegrad.compiler.cpu.object_files import undefined_symbols
 from kinegrad.compiler.errors import NotCompilableError
 
-LOCK = threading.RLock()  # LLVM's context is not safe across threads
+LOCK = threading.RLock()  # for loading, which uses LLVM's global context
 _exported: dict[str, int] = {}
 _ADVICE = "declare i32 @madvise(ptr, i64, i32)"
 
@@ -85,10 +86,31 @@ def assemble(text: str, target: Target) -> bytes:
         text = text.replace("@sched_yield(", "@SwitchToThread(")
     if not target.is_linux:  # only Linux takes advice on huge pages
         text = text.replace(_ADVICE, _ADVICE.replace("declare", "define internal") + "{ret i32 0}")
-    with LOCK, _llvm().parse_assembly(text) as module, _target_machine(target) as machine:
+    llvm = _llvm()
+    with (
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+        _target_machine(target) as machine,
+    ):
         module.verify()
         module.triple = machine.triple
-        return bytes(machine.emit_object(module))
+        return _emit_object(machine, module)
+
+
+def _emit_object(machine: Any, module: Any) -> bytes:
+    """`machine.emit_object`, without the lock that llvmlite holds around every call into LLVM.
+
+    LLVM lets threads work at once if each has a context and a target machine of its own.
+    """
+    ffi = _llvm().ffi
+    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    with ffi.OutputString() as error:
+        if not (buffer := getattr(locked, "_cfn", locked)(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+    code = ctypes.string_at(start, size)
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 def load(code: bytes, symbols: list[str], export: bool = False) -> list[int]:
@@ -104,10 +126,7 @@ def load(code: bytes, symbols: list[str], export: bool = False) -> list[int]:
         # apart in a large process, which 32-bit offsets cannot span, and then it aborts.
         engine = llvm.create_mcjit_compiler(imports, _target_machine(host()), use_lmm=True)
         for name in undefined:
-            if not (address := _exported.get(name) or _library_address(name)):
-                engine.close()
-                raise NotCompilableError(f"this platform's C library has no function '{name}'")
-            engine.add_global_mapping(imports.get_function(name), address)
+            engine.add_global_mapping(imports.get_function(name), address_of(name))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         addresses = [engine.get_function_address(name) for name in symbols]
@@ -115,6 +134,13 @@ def load(code: bytes, symbols: list[str], export: bool = False) -> list[int]:
         if export:
             _exported.update(zip(symbols, addresses, strict=True))
         return addresses
+
+
+def address_of(name: str) -> int:
+    """The address of an exported function, or of the C library's. Raises `NotCompilableError`."""
+    if address := _exported.get(name) or _library_address(name):
+        return address
+    raise NotCompilableError(f"this platform's C library has no function '{name}'")
 
 
 def _library_address(name: str) -> int | None:

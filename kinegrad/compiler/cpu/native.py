@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from kinegrad.compiler import cache, progress
-from kinegrad.compiler.cpu import machine, runtime
+from kinegrad.compiler.cpu import builds, machine, runtime
+from kinegrad.compiler.cpu.builds import Build
 from kinegrad.compiler.cpu.codegen import generate_module
 from kinegrad.compiler.errors import NotCompilableError
 from kinegrad.compiler.frontend.row_function import RowFunction
@@ -27,7 +28,9 @@ from kinegrad.compiler.rules.control_flow import run_on_grid
 # Loaded code is never freed. Each piece takes three memory maps, of the 65,530 that Linux allows a
 # process by default, and LLVM aborts when it gets none.
 MAX_LOADED = 10_000
+_PREFIX = "kinegrad_"  # of the names of FFI targets
 _registered: set[str] = set()
+_postponed: ContextVar[list[Build] | None] = ContextVar("postponed", default=None)
 
 
 def call(args: Sequence[Any], row: RowFunction, grid: Grid, axes: Axes) -> list[Any]:
@@ -55,8 +58,11 @@ def call(args: Sequence[Any], row: RowFunction, grid: Grid, axes: Axes) -> list[
     ]
 
 
-def source(row: RowFunction, layout: GridLayout, lanes: int, target: machine.Target) -> str:
-    """The LLVM module for one block of rows. Empty arrays are neither passed nor returned."""
+def source(row: RowFunction, layout: GridLayout, lanes: int, build: Build) -> str:
+    """The last LLVM module for one block of rows.
+
+    Any others are added to `build`. Empty arrays are neither passed nor returned.
+    """
     g, inner_grid = GraphBuilder(), layout.grid[1:]
     args: list[arrays.Array] = []
     operand_count = 0
@@ -76,7 +82,7 @@ def source(row: RowFunction, layout: GridLayout, lanes: int, target: machine.Tar
         for y, spec in zip(results, row.outputs, strict=True)
         if spec.size
     ]
-    return generate_module(g, operand_count, buffers, lanes, target)
+    return generate_module(g, operand_count, buffers, lanes, build)
 
 
 def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
@@ -87,49 +93,72 @@ def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
     target = machine.host()
     types = [(s.shape, s.dtype.name) for s in (*row.inputs, *row.outputs)]
     entry = cache.name(row.digest, types, layout.grid[1:], layout.axes, lanes, target)
-    name = f"kinegrad_{entry}"
-    if name not in _registered:
-        if len(_registered) >= MAX_LOADED:
-            raise NotCompilableError(f"this process has loaded {MAX_LOADED:,} kernels already")
-        with progress.stage("generating code for", row.name):
-            _register(name, _machine_code(entry, lambda: source(row, layout, lanes, target)))
+    name = _PREFIX + entry
+    if name in _registered:
+        return name
+    if len(_registered) >= MAX_LOADED:
+        raise NotCompilableError(f"this process has loaded {MAX_LOADED:,} kernels already")
+
+    def generate(build: Build) -> None:
+        with _postponing(None):  # tracing may run other kernels
+            build.add(source(row, layout, lanes, build), ["handler"])
+
+    with progress.stage("generating code for", row.name):
+        _load_runtime()
+        build = builds.obtain(entry, target, generate)
+        if (postponed := _postponed.get()) is None:
+            _register(build)
+        else:
+            postponed.append(build)
     return name
 
 
 def restore(name: str) -> bool:
     """Register the FFI target with this name from the cache. False if it is not there."""
-    if name not in _registered and (code := cache.read(name.removeprefix("kinegrad_"))):
+    if name not in _registered and (
+        build := builds.find(name.removeprefix(_PREFIX), machine.host())
+    ):
         with contextlib.suppress(NotCompilableError):
-            _register(name, code)
+            _register(build)
     return name in _registered
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[None]:
-    """Lowering inside this context need not wait for machine code. Leaving it does."""
-    yield
+def deferred(wait: bool = True) -> Iterator[None]:
+    """Lowering inside this context only starts LLVM, so nothing lowered there may run there.
+
+    Leaving it waits for those kernels. Unless it does, XLA can use one only after `restore`.
+    """
+    started: list[Build] = []
+    with _postponing(started):
+        yield
+    for build in reversed(started) if wait else ():  # other threads work from the other end
+        _register(build)
 
 
-def _register(name: str, code: bytes) -> None:
+@contextlib.contextmanager
+def _postponing(started: list[Build] | None) -> Iterator[None]:
+    token = _postponed.set(started)
+    try:
+        yield
+    finally:
+        _postponed.reset(token)
+
+
+def _register(build: Build) -> None:
+    _load_runtime()
+    name, address = _PREFIX + build.entry, build.load()
     with machine.LOCK:
         if name not in _registered:
-            for lanes in (1, machine.host().lanes(8), machine.host().lanes(4)):
-                _load_runtime(lanes)
-            (address,) = machine.load(code, ["handler"])
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
             _registered.add(name)
 
 
-def _machine_code(entry: str, text: Callable[[], str]) -> bytes:
-    code = cache.read(entry)
-    if code is None:
-        code = machine.assemble(text(), machine.host())
-        cache.write(entry, code)
-    return code
+def _load_runtime() -> None:
+    target = machine.host()
 
+    def generate(build: Build) -> None:
+        for lanes in (1, target.lanes(8), target.lanes(4)):
+            build.add(*runtime.module(lanes))
 
-@functools.cache
-def _load_runtime(lanes: int) -> None:
-    text, symbols = runtime.module(lanes)
-    code = _machine_code(cache.name(text, machine.host()), lambda: text)
-    machine.load(code, symbols, export=True)
+    builds.obtain(cache.name("runtime", target), target, generate).load()

@@ -18,7 +18,7 @@ _CLAIM_COST = 20_000  # instructions' worth of blocks that a thread claims at a 
 _THREAD_COST = 100_000  # instructions' worth of blocks that justify waking a thread
 _MOVER_PARAMETERS = "(ptr noalias %lanes, ptr noalias %data, i64 %size, i64 %first, i64 %rows)"
 # Without "stackrealign", most spilled vectors would straddle two cache lines.
-_FOOTER = """
+FOOTER = """
 attributes #0 = { noinline nounwind "stackrealign"
                   "min-legal-vector-width"="512" "prefer-vector-width"="512" }
 !0 = !{!"branch_weights", i32 1, i32 100000}
@@ -39,7 +39,7 @@ define ptr @handler(ptr %frame) #0 {{
   %error = call ptr @kinegrad_run(ptr %frame, ptr @prepare, ptr @block, {sizes})
   ret ptr %error
 }}
-{_FOOTER}"""
+{FOOTER}"""
 
 
 def table(name: str, data: bytes, dtype: str) -> str:
@@ -66,7 +66,7 @@ def module(lanes: int) -> tuple[str, list[str]]:
             (direction, width, lanes) for direction in ("gather", "scatter") for width in (4, 8)
         ]
         parts = {mover_name(*mover): _transposer(*mover) for mover in movers}
-    return "\n".join([*parts.values(), _FOOTER]), list(parts)
+    return "\n".join([*parts.values(), FOOTER]), list(parts)
 
 
 def _repeat(width: int) -> str:

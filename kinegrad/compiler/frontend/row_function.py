@@ -45,6 +45,10 @@ def coalesce(items: Iterable[Any], others: Iterable[Any]) -> list[Any]:
     return [other if x is None else x for x, other in zip(items, others, strict=True)]
 
 
+def _narrowed(flags: Flags, of_flagged: Flags) -> Flags:
+    return tuple(map(bool, expand(of_flagged, flags)))
+
+
 def flat_jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """The tangent of `fn(*args)`. Arguments whose tangent is None are held fixed."""
     has_tangent = [t is not None for t in tangents]
@@ -85,6 +89,10 @@ class RowFunction:
         self._derived: dict[tuple[Any, ...], RowFunction] = {}
         # If this was pruned from a function with a JVP rule: that function, and the used results.
         self.unpruned: tuple[RowFunction, Flags] | None = None
+        # If this was pruned at all: the whole function, its used results and its needed arguments.
+        self.pruned_from: tuple[RowFunction, Flags, Flags] | None = None
+        # If other kernels call this one instead of inlining it: how many inputs seldom change.
+        self.invariant_inputs: int | None = None
         self.name, self.origin = "kernel", self
 
     def __repr__(self) -> str:
@@ -173,6 +181,10 @@ class RowFunction:
         )
         if self.jvp_rule or self.unpruned:
             row.unpruned = (self, used)
+        row.pruned_from = (self, used, needed)
+        if self.pruned_from:
+            whole, had_used, had_needed = self.pruned_from
+            row.pruned_from = (whole, _narrowed(had_used, used), _narrowed(had_needed, needed))
         return row, needed
 
     def tangent(self, has_tangent: Flags) -> RowFunction:

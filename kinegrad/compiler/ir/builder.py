@@ -55,6 +55,7 @@ class GraphBuilder(Graph):
         super().__init__()
         self.false, self.true = self.const(False, BOOL), self.const(True, BOOL)
         self.active_mask = self.true  # the lanes that reach the code being built
+        self._folded: dict[tuple[str, tuple[int, ...]], int] = {}
         self.calls: dict[Any, Any] = {}  # results of nested kernels, by arguments
         self.factors: dict[Any, Any] = {}  # each Cholesky factor's L D L^T form, by entries
 
@@ -66,11 +67,13 @@ class GraphBuilder(Graph):
         """Make an operation with constant folding, but with no other simplification."""
         dtype = self.dtype[args[0]]
         result = BOOL if op in COMPARISONS else dtype
-        if args[0] in self.value and args[-1] in self.value:
+        if args[0] not in self.value or args[-1] not in self.value:
+            return self.node(op, result, args)
+        if (op, args) not in self._folded:
             with np.errstate(all="ignore"):
                 folded = _CONSTANT_FOLDERS[op](*(np.array(self.value[i], dtype) for i in args))
-            return self.const(folded.item(), result)
-        return self.node(op, result, args)
+            self._folded[op, args] = self.const(folded.item(), result)
+        return self._folded[op, args]
 
     def neg(self, a: int) -> int:
         return self.args[a][0] if self.op[a] == "neg" else self.apply("neg", a)
@@ -84,7 +87,9 @@ class GraphBuilder(Graph):
             return self.apply("sub", a, self.args[b][0])
         if self.op[a] == "neg":
             return self.apply("sub", b, self.args[a][0])
-        return self.apply("add", a, b) if a < b else self.apply("add", b, a)
+        if a in self.value:
+            return self.apply("add", min(a, b), max(a, b))
+        return self.node("add", self.dtype[a], (a, b) if a < b else (b, a))
 
     def sub(self, a: int, b: int) -> int:
         if self.value.get(b) == 0:
@@ -111,7 +116,9 @@ class GraphBuilder(Graph):
             return self.neg(self.mul(self.args[a][0], b))
         if self.op[b] == "neg":
             return self.neg(self.mul(a, self.args[b][0]))
-        return self.apply("mul", a, b) if a < b else self.apply("mul", b, a)
+        if a in self.value:
+            return self.apply("mul", min(a, b), max(a, b))
+        return self.node("mul", self.dtype[a], (a, b) if a < b else (b, a))
 
     def div(self, a: int, b: int) -> int:
         """Divide. For integers, `b` must be neither 0 nor -1."""

@@ -8,6 +8,10 @@ Types are NumPy's short codes: "f8", "i4", "b1". Besides arithmetic, the operati
 
     const                       a literal
     operand, rows               an argument's buffer: shared by the batch, or this block's rows
+    argument                    the same in a shared callee, which reads it where its caller has it
+    frame(buffer...)            a shared callee's memory, after its work on these arguments alone
+    invoke(frame, buffer...)    the results of a call, in one record
+    field(record)               the buffer of one of those results
     table, pack(x...)           a buffer of literals, or of nodes
     fill                        a buffer of one repeated literal
     update(buffer, index,       a buffer that equals another, except at `index` plus fixed offsets
@@ -42,6 +46,9 @@ BOOL, INDEX = "b1", "i4"
 BATCH_LOOP_BIT = 1  # in a loop mask, the outermost loop, which is over blocks of rows
 # A `cholesky` buffer pads its rows to a multiple of this, so that even one lane can use SIMD.
 CHOLESKY_ROW_MULTIPLE = 8
+_FIELD_ALIGNMENT = 16  # words
+# Buffers that no instruction makes, since they lie in the code or belong to another node.
+GIVEN_BUFFERS = frozenset({"operand", "argument", "table", "fill", "field"})
 _DTYPES = {"b1", "f4", "f8", *(f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8))}
 
 
@@ -89,9 +96,9 @@ class Graph:
         key = (op, dtype, args, attr)
         i = self._value_numbers.get(key)
         if i is None:
-            loop_mask = 0
+            loop_mask, loop_masks = 0, self.loop_mask
             for arg in args:
-                loop_mask |= self.loop_mask[arg]
+                loop_mask |= loop_masks[arg]
             i = self._value_numbers[key] = self.new_node(op, dtype, args, attr, loop_mask)
         return i
 
@@ -136,6 +143,34 @@ class Graph:
         i = self.buffer("rows" if batched else "operand", dtype, (), position, size)
         self.loop_mask[i] = BATCH_LOOP_BIT if batched else 0
         return i
+
+    def argument(self, position: int, dtype: str, size: int, varying: bool, per_call: bool) -> int:
+        i = self.buffer("argument", dtype, (), (position, varying), size)
+        self.loop_mask[i] = BATCH_LOOP_BIT if per_call else 0
+        return i
+
+    def invoke(
+        self,
+        call: Any,
+        views: Sequence[tuple[int, int]],
+        invariant: int,
+        results: Sequence[tuple[str, int]],
+    ) -> list[int]:
+        """Call a shared kernel on `views`, which are buffers with offsets, and give its results.
+
+        A frame's size is set once its callee is compiled. A record is counted in 4-byte words.
+        """
+        (buffers, offsets), starts = zip(*views, strict=True), [0]
+        for dtype, size in results:
+            words = size * (2 if dtype[1] == "8" else 1)
+            starts.append(starts[-1] + words + -words % _FIELD_ALIGNMENT)
+        frame = self.buffer("frame", INDEX, buffers[:invariant], (call, offsets), 0)
+        attr = (call, offsets, (*starts[:-1],))
+        record = self.buffer("invoke", INDEX, (frame, *buffers), attr, starts[-1])
+        return [
+            self.buffer("field", dtype, (record,), start, size)
+            for (dtype, size), start in zip(results, starts, strict=False)
+        ]
 
     def table(self, values: np.ndarray, dtype: str) -> int:
         return self.buffer("table", dtype, (), values.astype(dtype).tobytes(), values.size)

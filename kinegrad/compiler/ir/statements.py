@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,9 +62,11 @@ class IfStatement:
 Statement = Segment | LoopStatement | IfStatement
 
 
-def all_instructions(statements: Sequence[Statement]) -> Iterator[Instruction]:
+def all_instructions(statements: Sequence[Statement]) -> list[Instruction]:
+    instructions = []
     for s in statements:
-        yield from s.instructions if isinstance(s, Segment) else all_instructions(s.body)
+        instructions += s.instructions if isinstance(s, Segment) else all_instructions(s.body)
+    return instructions
 
 
 def edit_instructions(

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kinegrad.compiler.ir.graph import Graph
-from kinegrad.compiler.ir.statements import LoopStatement, Segment, Statement
+from kinegrad.compiler.ir.graph import GIVEN_BUFFERS, Graph
+from kinegrad.compiler.ir.statements import LoopStatement, Opcode, Segment, Statement
 from kinegrad.compiler.passes.scheduling import Schedule
 
 ALIGNMENT = 64  # bytes, which is a cache line
@@ -33,9 +33,9 @@ def _storage_node(g: Graph, i: int) -> int | None:
     """The node whose scratch memory is read for `i`, if there is one."""
     if g.is_fixed_load(i):
         i = g.args[i][0]
-    if g.op[i] == "final":
-        return g.args[i][1]
-    return None if g.op[i] in ("const", "operand", "table", "fill") else i
+    if g.op[i] in ("final", "field"):
+        return g.args[i][-1]
+    return None if g.op[i] == "const" or g.op[i] in GIVEN_BUFFERS else i
 
 
 class _LiveIntervals:
@@ -70,11 +70,17 @@ class _LiveIntervals:
         for s in statements:
             self.position += 1
             if isinstance(s, Segment):
-                for instruction in s.instructions:
-                    for source in instruction.sources:
-                        self.read(source)
-                    if instruction.target is not None:
-                        self.write(instruction.target)
+                local: set[int] = set()  # values that this segment computes, and may alone use
+                for opcode, target, sources, _ in s.instructions:
+                    for source in sources:
+                        if source not in local:
+                            self.read(source)
+                    if opcode is Opcode.COMPUTE and target not in self.g.size:
+                        assert target is not None
+                        self.first[target] = self.last[target] = self.position
+                        local.add(target)
+                    elif target is not None:
+                        self.write(target)
             elif isinstance(s, LoopStatement):
                 if s.count is not None:
                     self.write(s.control)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from kinegrad.compiler.ir.graph import Graph
@@ -19,9 +18,9 @@ def data_inputs(g: Graph, i: int) -> Sequence[int]:
 
 def live_nodes(g: Graph, roots: Sequence[int]) -> list[int]:
     """The nodes that `roots` depend on, in order. All others are dead code."""
-    live, worklist = set(roots), list(roots)
-    while worklist:
-        for i in data_inputs(g, worklist.pop()):
+    live, worklist, args = set(roots), list(roots), g.args
+    for node in worklist:
+        for i in args[node] or data_inputs(g, node):
             if i not in live:
                 live.add(i)
                 worklist.append(i)
@@ -30,15 +29,15 @@ def live_nodes(g: Graph, roots: Sequence[int]) -> list[int]:
 
 def varying_nodes(g: Graph, live: Sequence[int]) -> set[int]:
     """The nodes that may differ between lanes. The rest are uniform, and computed as scalars."""
-    users = defaultdict(list)
-    for i in live:
-        for source in data_inputs(g, i) if g.op[i] != "loop" else ():
-            users[source].append(i)
-    worklist = [i for i in live if g.op[i] == "rows"]
-    varying = set(worklist)
-    while worklist:
-        for i in users[worklist.pop()]:
-            if i not in varying:
+    op, args = g.op, g.args
+    varying = {i for i in live if op[i] == "rows" or (op[i] == "argument" and g.attr[i][1])}
+    undecided = [i for i in live if args[i] or op[i] == "carry"] if varying else []
+    while undecided:  # one more sweep for each back edge along which variation spreads
+        uniform = []
+        for i in undecided:
+            if varying.isdisjoint(args[i] or data_inputs(g, i)):
+                uniform.append(i)
+            else:
                 varying.add(i)
-                worklist.append(i)
+        undecided = uniform if len(uniform) < len(undecided) else []
     return varying

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kinegrad.compiler.ir.graph import Graph
+from kinegrad.compiler.ir.graph import GIVEN_BUFFERS, Graph
 from kinegrad.compiler.ir.statements import (
     Instruction,
     LoopStatement,
@@ -17,8 +17,6 @@ from kinegrad.compiler.ir.statements import (
     Statement,
     edit_instructions,
 )
-
-_READ_ONLY = ("operand", "table", "fill")
 
 
 class _LastReads:
@@ -93,7 +91,7 @@ def share_buffers(
             inherits = unchanged not in (None, sources[0]) and home(unchanged) == home(sources[0])
         else:
             inherits = g.op[target] == "update"
-        if not inherits or g.op[source := sources[0]] in _READ_ONLY:
+        if not inherits or g.op[source := sources[0]] in GIVEN_BUFFERS:
             continue
         if reads.last[source] <= position and (source in varying) == (target in varying):
             shared[target] = home(source)

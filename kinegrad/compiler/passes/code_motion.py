@@ -6,9 +6,10 @@ This does loop-invariant code motion, and sinks work into the only branch that n
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from functools import reduce
+from itertools import chain
 
 from kinegrad.compiler.ir.graph import BATCH_LOOP_BIT, Graph
 from kinegrad.compiler.passes.analysis import data_inputs, live_nodes, varying_nodes
@@ -28,13 +29,9 @@ class Region:
 
     def __post_init__(self) -> None:
         self.depth: int = self.parent.depth + 1 if self.parent else 0
-
-    def ancestors_and_self(self) -> Iterator[Region]:
-        """This region, and then each one that encloses it."""
-        region: Region | None = self
-        while region:
-            yield region
-            region = region.parent
+        # The regions that lead to this one, and the loops' bodies among them, innermost first.
+        self.path: list[Region] = [*(self.parent.path if self.parent else ()), self]
+        self.loops = [region for region in reversed(self.path) if region.bit]
 
 
 def _lowest_common_ancestor(a: Region, b: Region) -> Region:
@@ -47,10 +44,7 @@ def _lowest_common_ancestor(a: Region, b: Region) -> Region:
 
 def _owner_within(outer: Region, region: Region, i: int) -> int:
     """The node of `outer` that is `i`, or holds it. `i` lies in `region`."""
-    while region is not outer:
-        assert region.parent is not None
-        i, region = region.owner, region.parent
-    return i
+    return i if region is outer else region.path[outer.depth + 1].owner
 
 
 class Placement:
@@ -70,7 +64,7 @@ class Placement:
         self.bodies: dict[int, list[Region]] = {}
         self.projections: dict[int, list[int]] = defaultdict(list)
         self.live = set(live)
-        self.use_counts = Counter(source for i in live for source in data_inputs(g, i))
+        self.use_counts = Counter(chain.from_iterable(g.args[i] or data_inputs(g, i) for i in live))
         self._uses: dict[int, dict[Region, None]] = defaultdict(dict)
         # For a node that may overwrite a buffer, or holds one that does: its earlier readers.
         self.runs_after: dict[int, list[int]] = defaultdict(list)
@@ -92,23 +86,21 @@ class Placement:
             self._uses[i][region] = None
 
     def _place(self, i: int) -> None:
-        g, uses = self.g, list(self._uses[i])
-        best = uses[0]
-        for region in uses[1:]:
-            best = _lowest_common_ancestor(best, region)
-        for region in best.ancestors_and_self():
-            if region.bit & g.loop_mask[i]:
+        g, uses = self.g, self._uses[i]
+        best = reduce(_lowest_common_ancestor, uses)
+        for body in best.loops:
+            if body.bit & g.loop_mask[i]:
                 break
-            if region.bit and region.parent:
-                best = region.parent
+            best = body.parent or body
         if g.overwritten and (g.op[i] == "loop" or not g.overwritten.isdisjoint(g.args[i])):
             best = self._order_before_writes(i, best)
         self.region_of[i] = best
         for region in uses:
             if region is not best:
-                next(r for r in region.ancestors_and_self() if r.parent is best).live_in.append(i)
+                region.path[best.depth + 1].live_in.append(i)
 
-        self._record_uses(g.args[i], best)
+        for source in g.args[i]:
+            self._uses[source][best] = None
         if g.op[i] == "loop":
             loop = g.attr[i]
             body = Region(best, i, loop.bit)
@@ -138,7 +130,7 @@ class Placement:
             common = _lowest_common_ancestor(region, self.region_of[writer])
             reader = _owner_within(common, region, i)
             writer = _owner_within(common, self.region_of[writer], writer)
-            inner = takewhile(lambda r: r is not common, region.ancestors_and_self())  # noqa: B023
+            inner = region.path[common.depth + 1 :]
             if reader > writer and not any(r.bit & g.loop_mask[i] for r in inner):
                 region, reader = common, i
             if reader < writer:

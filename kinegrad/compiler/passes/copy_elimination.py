@@ -71,10 +71,11 @@ def write_in_place(
     g: Graph, placement: Placement, loop_node: int, body: list[Statement]
 ) -> list[Statement]:
     """The same loop body, with fewer copies."""
-    instructions = list(all_instructions(body))
+    instructions = all_instructions(body)
     writes: _Writes = {}
     for k, instruction in enumerate(instructions):
-        writes.setdefault(instruction.target, []).append(k)
+        if instruction.opcode is not Opcode.COMPUTE or g.op[instruction.target or 0] == "select":
+            writes.setdefault(instruction.target, []).append(k)
     edits = _coalesce_carries(g, placement, loop_node, instructions, writes)
     edits |= _sink_stores(g, placement, loop_node, instructions, writes)
     by_id = {id(instructions[k]): edit for k, edit in edits.items()}
@@ -102,12 +103,14 @@ def _coalesce_carries(
         and carry not in g.size
         and (match := _choice_chain(g, placement, loop_node, next_values[carry], carry))[0]
     }
+    if not chains:
+        return {}
     carry_of = {node: carry for carry, (chain, _) in chains.items() for node in chain}
     last_read = {
         source: k
         for k, instruction in enumerate(instructions)
         for source in instruction.sources
-        if carry_of.get(instruction.target or 0) != source
+        if source in chains and carry_of.get(instruction.target or 0) != source
     }
     edits: _Edits = {}
     for carry, (chain, predicates) in chains.items():

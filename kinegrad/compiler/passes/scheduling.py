@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kinegrad.compiler.ir.graph import Graph
+from kinegrad.compiler.ir.graph import GIVEN_BUFFERS, Graph
 from kinegrad.compiler.ir.statements import (
     IfStatement,
     Instruction,
@@ -21,6 +22,7 @@ from kinegrad.compiler.passes.copy_elimination import dynamic_trip_count, write_
 # Each segment becomes a function, and short functions keep LLVM's time linear in the size of the
 # graph. Neither longer nor shorter ones make kernels faster.
 MAX_SEGMENT_LENGTH = 400
+_SPECIAL = GIVEN_BUFFERS | {"loop", "branch", "load"}  # not always one instruction
 _WHILE_TRIP_COUNT = 2  # assumed, in estimates of cost
 
 
@@ -29,6 +31,7 @@ class Schedule(NamedTuple):
     per_block: list[Statement]
     varying: set[int]  # the nodes that may differ between lanes
     shared: dict[int, int]  # for a buffer in the memory of an earlier one, the first that was there
+    calls: list[int]  # the `invoke` nodes
 
 
 def schedule(g: Graph, results: Sequence[int], batched: bool) -> Schedule:
@@ -39,18 +42,21 @@ def schedule(g: Graph, results: Sequence[int], batched: bool) -> Schedule:
     hoisted = placement.per_block.live_in[::-1]
     prologue = scheduler.region(placement.prologue, [], hoisted) if batched else []
     shared = share_buffers(g, prologue, per_block, placement.varying) if g.overwritten else {}
-    return Schedule(prologue, per_block, placement.varying, shared)
+    calls = [i for i in g.size if g.op[i] == "invoke" and i in placement.live]
+    return Schedule(prologue, per_block, placement.varying, shared, calls)
 
 
-def estimate_cost(g: Graph, statements: Sequence[Statement]) -> int:
-    """A rough count of the instructions that these statements execute."""
+def estimate_cost(g: Graph, statements: Sequence[Statement], of_calls: Mapping[int, int]) -> int:
+    """A rough count of the instructions that these statements execute, callees included."""
     total = 0
     for s in statements:
         if isinstance(s, Segment):
-            total += sum(1 + (_looped_cost(g, x.target) if x.target else 0) for x in s.instructions)
+            buffers = [x.target for x in s.instructions if x.target in g.size]
+            total += len(s.instructions)
+            total += sum(of_calls.get(i) or _looped_cost(g, i) for i in buffers if i)
         else:
             trip_count = (s.count or _WHILE_TRIP_COUNT) if isinstance(s, LoopStatement) else 1
-            total += trip_count * estimate_cost(g, s.body)
+            total += trip_count * estimate_cost(g, s.body, of_calls)
     return total
 
 
@@ -86,40 +92,46 @@ class _Scheduler:
         """
         items: list[Instruction | Statement] = []
         for root in roots:
-            items += self._visit(region, root)
+            self._visit(region, root, items)
         for k, instruction in enumerate(instructions):
             for source in instruction.sources:
-                items += self._visit(region, source)
+                self._visit(region, source, items)
             items += [instruction] if k < len(instructions) - deferred else []
         return _cut_into_segments([*items, *instructions[len(instructions) - deferred :]])
 
-    def _visit(self, region: Region, root: int) -> Iterator[Instruction | Statement]:
-        g, region_of = self.g, self.placement.region_of
-        # The stack holds nodes to visit, `~node` once its inputs are done, and lists to yield.
-        stack: list[int | list[Any]] = [root]
+    def _visit(self, region: Region, root: int, items: list[Instruction | Statement]) -> None:
+        """Append to `items` the nodes of this region that `root` needs, and then `root`."""
+        g, placement, visited = self.g, self.placement, self.visited
+        op, args, region_of, runs_after = g.op, g.args, placement.region_of, placement.runs_after
+        # The stack holds nodes to visit, `~node` once its inputs are done, and ready instructions.
+        stack: list[Any] = [root]
         while stack:
             i = stack.pop()
-            if isinstance(i, list):
-                yield from i
+            if type(i) is not int:
+                items.append(i)
                 continue
             if i < 0:
-                yield from self._emit_node(~i)
+                items += self._emit_node(~i)
                 continue
-            i = g.args[i][0] if g.op[i] in PROJECTIONS else i
-            if i in self.visited or region_of.get(i) is not region:
+            i = args[i][0] if op[i] in PROJECTIONS else i
+            if i in visited or region_of.get(i) is not region:
                 continue
-            self.visited.add(i)
-            if g.op[i] == "pack":
-                for k, item in reversed(list(enumerate(g.args[i]))):
-                    stack += [[Instruction(Opcode.STORE, i, (item,), (k, 0))], item]
-                yield Instruction(Opcode.RESERVE, i)
+            visited.add(i)
+            if op[i] == "pack":
+                undefined = g.undefined(g.dtype[i])
+                for k, item in reversed(list(enumerate(args[i]))):
+                    if item != undefined:
+                        stack += (Instruction(Opcode.STORE, i, (item,), (k, 0)), item)
+                items.append(Instruction(Opcode.RESERVE, i))
+            elif op[i] in _SPECIAL or i in runs_after:
+                stack.append(~i)
+                stack += sorted(self._inputs(i), reverse=True)
             else:
-                stack += [~i, *sorted(self._inputs(i), reverse=True)]
+                stack.append(Instruction(Opcode.COMPUTE, i, args[i]))
+                stack += sorted(args[i], reverse=True)
 
     def _inputs(self, i: int) -> Sequence[int]:
         g, placement = self.g, self.placement
-        if i not in placement.bodies and i not in placement.runs_after:
-            return g.args[i]
         inputs = [*g.args[i], *placement.runs_after.get(i, ())]
         inputs += [n for body in placement.bodies.get(i, ()) for n in body.live_in]
         if g.op[i] == "loop":
@@ -132,7 +144,7 @@ class _Scheduler:
             yield from self._loop(i)
         elif op == "branch":
             yield from self._branch(i)
-        elif op not in ("operand", "table", "fill") and not self.g.is_fixed_load(i):
+        elif op not in GIVEN_BUFFERS and not self.g.is_fixed_load(i):
             yield Instruction(Opcode.COMPUTE, i, self.g.args[i])
 
     def _loop(self, loop_node: int) -> Iterator[Instruction | Statement]:
@@ -184,12 +196,10 @@ class _Scheduler:
 
 def _cut_into_segments(items: Sequence[Instruction | Statement]) -> list[Statement]:
     statements: list[Statement] = []
-    for item in items:
-        last = statements[-1] if statements else None
-        if not isinstance(item, Instruction):
-            statements.append(item)
-        elif isinstance(last, Segment) and len(last.instructions) < MAX_SEGMENT_LENGTH:
-            last.instructions.append(item)
-        else:
-            statements.append(Segment([item]))
+    for kind, group in itertools.groupby(items, type):
+        run: list[Any] = [*group]
+        if kind is Instruction:
+            starts = range(0, len(run), MAX_SEGMENT_LENGTH)
+            run = [Segment(run[k : k + MAX_SEGMENT_LENGTH]) for k in starts]
+        statements += run
     return statements

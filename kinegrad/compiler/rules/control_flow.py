@@ -1,8 +1,8 @@
 """Rules for calls, loops and branches.
 
-Calls are inlined. Loops and branches stay control flow, so the size of the code does not depend on
-the horizon or the batch. Where lanes diverge, they are masked, as in whole-function vectorisation
-(Karrenberg and Hack 2011).
+Calls are inlined, unless the callee is shared. Loops and branches stay control flow, so the size of
+the code does not depend on the horizon or the batch. Where lanes diverge, they are masked, as in
+whole-function vectorisation (Karrenberg and Hack 2011).
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from kinegrad.compiler.ir.grid import Axes, Grid
 from kinegrad.compiler.rules.branch_fusion import sink_accumulations
 from kinegrad.compiler.rules.scalarize import lowers, scalarize
 from kinegrad.compiler.rules.shapes import reshape
+from kinegrad.compiler.rules.shared_calls import run_row
 from kinegrad.compiler.rules.written_inputs import written_inputs
 
 MAX_CARRIED = 20_000
@@ -127,7 +128,7 @@ def run_on_grid(
 ) -> list[Array]:
     """Lower a row function in one loop per grid axis. Code motion later hoists the invariants."""
     if not grid:
-        return scalarize(g, row.program, args)
+        return run_row(g, row, args)
     if math.prod(grid) == 0:
         return [arrays.empty(grid + s.shape) for s in row.outputs]
 
@@ -140,7 +141,7 @@ def run_on_grid(
 
 @lowers("kernel")
 def _kernel(g: GraphBuilder, eqn: Equation, *args: Array) -> list[Array]:
-    """Inline a nested kernel. Value numbering skips loops, so equal calls are memoised here."""
+    """Lower a nested kernel. Value numbering skips loops, so equal calls are memoised here."""
     row, grid, axes = eqn.params["row"], eqn.params["grid"], eqn.params["axes"]
     arg_keys = (x.buffer or x if isinstance(x, arrays.LazyArray) else x.tobytes() for x in args)
     key = (row.key or row, grid, axes, g.active_mask, *arg_keys)

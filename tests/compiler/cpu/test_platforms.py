@@ -13,6 +13,7 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ from compiler.random_programs import random_program, random_rows
 
 import kinegrad as kg
 from kinegrad.compiler import kernel
-from kinegrad.compiler.cpu import machine, native, runtime
+from kinegrad.compiler.cpu import builds, machine, native, runtime
 from kinegrad.compiler.cpu.machine import Target
 from kinegrad.compiler.frontend.row_function import RowFunction
 from kinegrad.compiler.frontend.tracing import spec_of
@@ -73,11 +74,19 @@ class Call:
     def lanes(self, target):
         return target.lanes(self.float_bytes) if self.count > 1 else 1
 
-    def source(self, target):
+    def modules(self, target):
+        """The text and the symbols of each, in the order of loading. The last has the handler."""
         lanes = self.lanes(target)
         if (key := (lanes, target.vector_bytes, target.panel_vectors)) not in self.sources:
             layout = lay_out((self.count,), self.axes, [s.size for s in self.row.inputs], lanes)
-            self.sources[key] = native.source(self.row, layout, lanes, target)
+            build = builds.Build(f"{id(self):020x}", target)
+            with (
+                mock.patch.object(machine, "assemble", lambda text, _: text),
+                mock.patch.object(builds, "find", lambda *_: None),
+                mock.patch.object(builds, "_builds", {}),
+            ):
+                build.add(native.source(self.row, layout, lanes, build), ["handler"])
+            self.sources[key] = [(file.wait(), file.symbols) for file in build.object_files()]
         return self.sources[key]
 
     def request(self):
@@ -120,7 +129,7 @@ def output_of(command, given):
 
 def linked(target, calls):
     runtimes = [runtime.module(n) for n in {1, *(call.lanes(target) for call in calls)}]
-    work = pickle.dumps((target, runtimes, [call.source(target) for call in calls]))
+    work = pickle.dumps((target, runtimes, [call.modules(target) for call in calls]))
     # With no limit on its stack, a process maps memory far from where the runner will have its own.
     unlimited = ["sh", "-c", 'ulimit -s "$(ulimit -Hs)"; exec "$@"', "sh"]
     return output_of([*unlimited, sys.executable, FOREIGN / "link.py", *kg.__path__], work).stdout

@@ -60,7 +60,7 @@ def test_narrower_code_gives_the_same_answers(name, fresh):
     assert any(d.ncon for d in data)
     np.testing.assert_allclose(step_all(m, data).qvel, [stepped(m, d).qvel for d in data], 0, 1e-8)
 
-    text, target = seen[-1]
+    text, target = max(seen, key=lambda module: module[0].count("fmul"))
     listing = machine._target_machine(target).emit_assembly(llvm.parse_assembly(text))
     assert ("%zmm" in listing, "%ymm" in listing) == (False, name != "sse2")
     assert ("vfmadd" in listing) == ("+fma" in OLDER[name])

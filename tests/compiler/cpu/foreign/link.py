@@ -50,16 +50,16 @@ def main():
     machine.host = lambda: target
     machine._library_address = lambda name: library + SLOT * slots.setdefault(name, len(slots))
 
-    def load(text, symbols, export):
+    def load(text, symbols):
         code = machine.assemble(text, target)
-        first, *_, spare = machine.load(code, [*symbols, "spare_page"], export)
+        first, *_, spare = machine.load(code, [*symbols, "spare_page"], export=True)
         start, end = start_of_mapping(first), (spare | (mmap.PAGESIZE - 1)) + 1
         images.append(words(start) + sized(ctypes.string_at(start, end - start)))
         return first
 
     for text, symbols in runtimes:
-        load(text, symbols, True)
-    handlers = [load(text, ["handler"], False) for text in kernels]
+        load(text, symbols)
+    handlers = [[load(*module) for module in modules][-1] for modules in kernels]
     names = [sized(name.encode()) for name in slots]
     parts = [words(library, len(names)), *names, words(len(images)), *images]
     sys.stdout.buffer.write(b"".join([*parts, words(len(handlers), *handlers)]))

@@ -1,0 +1,108 @@
+"""A kernel's machine code: several object files, assembled on other cores while it is generated."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from kinegrad.compiler import cache
+from kinegrad.compiler.cpu import machine
+
+_MAX_THREADS = 7  # more would wait for the generator, which is Python
+_builds: dict[str, Build] = {}
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    """One thread for each core but that of the caller, who joins in once it has to wait."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return ThreadPoolExecutor(min(max((cores or 1) - 1, 1), _MAX_THREADS), "kinegrad-llvm")
+
+
+@dataclass(eq=False)
+class _ObjectFile:
+    symbols: list[str]  # those that later files and callers use
+    code: Future[bytes] | bytes
+    assemble: Callable[[], bytes] | None = None
+
+    def take_over(self) -> None:
+        """Assemble it in this thread, unless another has begun to."""
+        code, assemble = self.code, self.assemble
+        if isinstance(code, Future) and assemble and code.cancel():
+            self.code = assemble()
+
+    def wait(self) -> bytes:
+        self.take_over()
+        code = self.code
+        self.code = done = code.result() if isinstance(code, Future) else code
+        self.assemble = None
+        return done
+
+
+@dataclass(eq=False)
+class Build:
+    """The code of a kernel or of a shared callee. Each file may call those before it."""
+
+    entry: str  # its name in the cache, which also makes its symbols unique
+    target: machine.Target
+    callees: list[Build] = field(default_factory=list)
+    files: list[_ObjectFile] = field(default_factory=list)
+    scratch_bytes: int = 0
+    cost: int = 0  # a rough count of the instructions in one call
+    is_stored: bool = False
+    address: int | None = None  # of the last symbol, once it is loaded
+
+    def symbol(self, name: str) -> str:
+        return f"{name}_{self.entry[:20]}"
+
+    def add(self, text: str, symbols: list[str]) -> None:
+        """Start to assemble a module."""
+        assemble = functools.partial(machine.assemble, text, self.target)
+        self.files.append(_ObjectFile(symbols, _pool().submit(assemble), assemble))
+
+    def object_files(self) -> Iterator[_ObjectFile]:
+        """Those that are still to be loaded, with the callees' first."""
+        for callee in self.callees:
+            yield from callee.object_files()
+        yield from self.files
+
+    def load(self) -> int:
+        """Wait for the code, store it, link it into this process, and give its entry point."""
+        for file in reversed([*self.object_files()]):  # the pool works from the other end
+            file.take_over()
+        for callee in self.callees:
+            callee.load()
+        files = [(file.symbols, file.wait()) for file in self.files]
+        with machine.LOCK:
+            if self.address is None:
+                if not self.is_stored:
+                    callees = [callee.entry for callee in self.callees]
+                    stored = callees, files, self.scratch_bytes, self.cost
+                    cache.write(self.entry, pickle.dumps(stored))
+                addresses = [machine.load(code, symbols, export=True) for symbols, code in files]
+                self.address, self.files = addresses[-1][-1], []
+            return self.address
+
+
+def find(entry: str, target: machine.Target) -> Build | None:
+    """The build with this name, from this process or from the cache."""
+    if entry not in _builds and (stored := cache.read(entry)):
+        entries, files, scratch_bytes, cost = pickle.loads(stored)
+        callees = [callee for name in entries if (callee := find(name, target))]
+        if len(callees) == len(entries):
+            objects = [_ObjectFile(*file) for file in files]
+            build = Build(entry, target, callees, objects, scratch_bytes, cost, is_stored=True)
+            _builds.setdefault(entry, build)
+    return _builds.get(entry)
+
+
+def obtain(entry: str, target: machine.Target, generate: Callable[[Build], None]) -> Build:
+    """`find`, or else a new build, to which `generate` adds its modules."""
+    if build := find(entry, target):
+        return build
+    generate(build := Build(entry, target))
+    return _builds.setdefault(entry, build)
