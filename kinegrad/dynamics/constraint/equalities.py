@@ -9,22 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.enums import EqType, ObjType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth import tendons
 from kinegrad.dynamics.smooth.kinematics import (
     Configuration,
+    at_point,
     at_position,
     ball_axis_drift,
     body_quaternions,
+    body_twists,
     kinematics,
     point_jacobians,
+    spatial_accelerations,
 )
 from kinegrad.numerics import rotations
 from kinegrad.numerics.arrays import cat, columns, rows
-from kinegrad.numerics.linalg import dot, length, matvec
+from kinegrad.numerics.linalg import length, matvec
 
 
 class Violations(NamedTuple):
@@ -98,51 +100,59 @@ def _anchors(model: Model, ids: np.ndarray, kind: EqType) -> tuple[Array, Array]
     )
 
 
+def _pure(vectors: Array) -> Array:
+    """Quaternions with these vector parts, and no scalar part."""
+    return cat(jnp.zeros((*vectors.shape[:-1], 1)), vectors)
+
+
+def _rotation_rows(
+    quats: Array, omega: Array, alpha: Array, jacobian: Array
+) -> tuple[Array, Array, Array]:
+    """The error, the Jacobian and the bias of the rotational rows of welds.
+
+    quats, omega, alpha: (2, n, ...), the orientations that should meet, their angular velocities,
+        and their angular accelerations at constant `qvel`.
+    jacobian: (2, n, nv, 3), of those angular velocities.
+    """
+
+    def error_rate(quats: Array, omega: Array) -> Array:
+        turned = rotations.multiply(rotations.conjugate(quats[1]), _pure(omega[0] - omega[1]))
+        return rotations.multiply(turned, quats[0])[..., 1:] / 2
+
+    quat_rates = rotations.multiply(_pure(omega), quats) / 2
+    bias = jax.jvp(error_rate, (quats, omega), (quat_rates, alpha))[1]
+    error = rotations.multiply(rotations.conjugate(quats[1]), quats[0])[:, 1:]
+    return error, error_rate(quats[:, :, None], jacobian), bias
+
+
 def _attachments(
     model: Model, configuration: Configuration, qvel: Array, ids: np.ndarray, kind: EqType
 ) -> Violations:
     """Connect and weld constraints, which have three and six rows each."""
     s, bodies = model.structure, _bodies(model.structure, ids)
-    local_points, local_quats = _anchors(model, ids, kind)
-    torque_scale = rows(model.eq_data, ids)[:, 10:11]
-
-    def error_and_jacobian(displacement: Array) -> tuple[Array, Array]:
-        """The errors (n, k) and their Jacobians (n, k, nv), after a small displacement."""
-        displaced = configuration._replace(
-            qpos=manifold.move_position(s, configuration.qpos, displacement)
-        )
-        kin = kinematics(model, displaced)
-        points = rows(kin.pos, bodies) + matvec(rows(kin.rot, bodies), local_points)
-        angular, linear = (x[0] - x[1] for x in point_jacobians(s, kin, bodies, points))
-        position_error = jnp.subtract(*(points + rows(kin.origin, bodies)))
-        if kind == EqType.CONNECT:
-            return position_error, linear.mT
-        first, second = rotations.multiply(
-            rows(body_quaternions(model, displaced), bodies), local_quats
-        )
-        inverse, angular_quats = (
-            rotations.conjugate(second),
-            jnp.pad(angular, ((0, 0), (0, 0), (1, 0))),
-        )
-        rates = (
-            rotations.multiply(rotations.multiply(inverse[:, None], angular_quats), first[:, None])
-            / 2
-        )
-        rotation_error = torque_scale * rotations.multiply(inverse, first)[:, 1:]
-        return cat(position_error, rotation_error), cat(
-            linear, torque_scale[..., None] * rates[..., 1:]
-        ).mT
-
-    (error, jacobian), (_, jacobian_rate) = jax.jvp(error_and_jacobian, (jnp.zeros(s.nv),), (qvel,))
+    kin, (local_points, local_quats) = kinematics(model, configuration), _anchors(model, ids, kind)
+    points = rows(kin.pos, bodies) + matvec(rows(kin.rot, bodies), local_points)
+    angular, linear = point_jacobians(s, kin, bodies, points)
+    omega, velocity = at_point(rows(body_twists(s, kin, qvel), bodies), points)
+    rates = rows(spatial_accelerations(s, kin, qvel, jnp.zeros_like(qvel)), bodies)
+    alpha, acceleration = at_point(rates, points)
+    acceleration += rotations.cross(omega, velocity) + ball_axis_drift(s, kin, qvel, bodies)
+    error, jacobian, bias = (
+        x[0] - x[1] for x in (points + rows(kin.origin, bodies), linear, acceleration)
+    )
+    if kind == EqType.WELD:
+        quats = rows(body_quaternions(model, configuration), bodies)
+        rotation = _rotation_rows(rotations.multiply(quats, local_quats), omega, alpha, angular)
+        torque_scale = rows(model.eq_data, ids)[:, 10:11]
+        error, bias = cat(error, torque_scale * rotation[0]), cat(bias, torque_scale * rotation[2])
+        jacobian = cat(jacobian, torque_scale[..., None] * rotation[1])
     count = error.shape[1]
-    ball_bias = jnp.subtract(*ball_axis_drift(s, kinematics(model, configuration), qvel, bodies))
-    bias = dot(jacobian_rate, qvel) + jnp.pad(ball_bias, ((0, 0), (0, count - 3)))
     invweight = rows(model.body_invweight0, bodies).sum(0).repeat(3, 1)[:, :count]
     return Violations(
         ids.repeat(count),
         error.ravel(),
         length(error).repeat(count),
-        jacobian.reshape(-1, s.nv),
+        jacobian.mT.reshape(-1, s.nv),
         bias.ravel(),
         invweight.ravel(),
     )

@@ -23,27 +23,26 @@ from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Kinematics, at_point, body_twists
 from kinegrad.numerics import loops
-from kinegrad.numerics.arrays import cat, halves, take
+from kinegrad.numerics.arrays import cat, halves, jit, take
 from kinegrad.numerics.linalg import matmul, matvec
 from kinegrad.numerics.rotations import cross, skew
+
+# The inputs of a contact's wrench: a displacement of its main body, which carries the body's motion
+# along, a change in that body's velocity or in its J qacc, and a displacement of the other body.
+_POSE, _VELOCITY, _ACCELERATION, _OTHER_POSE = range(4)
 
 
 class ContactJacobian(NamedTuple):
     """The wrench of one contact on its *main* body, about that body's origin, and its derivatives.
 
-    The main body is one that can move. If the other cannot, the contact is *anchored*.
-
-    derivatives: (inputs, 6, 6), the wrench's rate for each unit twist of each of these inputs:
-        0. a displacement of the main body, which carries its velocity and acceleration along;
-        1. a change in its velocity;
-        2. a change in its acceleration J qacc;
-        3. a displacement of the other body, unless the contact is anchored.
+    The main body is one that can move. If the other cannot, the contact is *anchored*, and has no
+    derivative in the other's pose.
     """
 
     main: Array
     other: Array  # 0 if the contact is anchored
     wrench: Array
-    derivatives: Array
+    derivatives: Array  # (inputs, 6, 6): the wrench's rate for each unit twist of each input
 
 
 class ContactJacobians(NamedTuple):
@@ -116,25 +115,31 @@ def _contact_jacobian(
         force, torque = matvec(frame.T, jnp.stack(halves(jnp.pad(local, (0, 6 - len(local))))))
         return cat(torque + cross(arm, force), force)
 
-    def along(inputs: Array, axis: Array) -> Any:
-        moves_main, moves_other = inputs[0], inputs[3] if can_couple(s) else 0.0
-        moves_first = jnp.where(first > second, moves_main, moves_other)
-        moves_second = jnp.where(first > second, moves_other, moves_main)
-        twist = take(jnp.eye(6), axis)
-        d_point = jax.tree.map(
-            lambda rigid, rate: (
-                moves_first * rigid + (moves_second - moves_first) * take(rate, axis)
-            ),
-            _rigid_rate(point, twist, origin),
-            rates,
-        )
-        carried = cross_motion(twist, moves_main * of_main - moves_other * of_other)
-        d_relative = carried + inputs[1:3, None] * twist
+    @jit
+    def push(d_point: ContactPoints, d_relative: Array) -> Any:
         return jax.jvp(wrench, (point, of_main - of_other), (d_point, d_relative))
 
+    def displace(kind: Array, axis: Array) -> Any:
+        moves_main, twist = kind == _POSE if can_couple(s) else True, take(jnp.eye(6), axis)
+
+        def rate(rigid: Array, of_second: Array) -> Array:
+            """Moving the first geom is moving both, and then moving the second one back."""
+            own = take(of_second, axis)
+            return jnp.where(moves_main == (first > second), rigid - own, own)
+
+        d_point = jax.tree.map(rate, _rigid_rate(point, twist, origin), rates)
+        return push(d_point, cross_motion(twist, jnp.where(moves_main, of_main, -of_other)))
+
+    def speed_up(kind: Array, axis: Array) -> Any:
+        changes = np.array([[_VELOCITY], [_ACCELERATION]]) == kind
+        return push(loops.zeros(point), jnp.where(changes, take(jnp.eye(6), axis), 0.0))
+
+    def along(kind: Array, axis: Array) -> Any:
+        return jax.lax.cond((kind == _POSE) | (kind == _OTHER_POSE), displace, speed_up, kind, axis)
+
     count = 4 if can_couple(s) else 3
-    directions = np.eye(count).repeat(6, 0), np.tile(np.arange(6, dtype=np.int32), count)
-    used = jnp.where(other > 0, 6 * count, 18).astype(jnp.int32)
+    directions = np.divmod(np.arange(6 * count, dtype=np.int32), 6)
+    used = jnp.where(other > 0, 6 * count, 6 * _OTHER_POSE).astype(jnp.int32)
     values, derivatives = loops.each(used, along, *map(jnp.asarray, directions))
     return ContactJacobian(main, other, values[0], derivatives.reshape(count, 6, 6))
 
