@@ -11,7 +11,7 @@ MAX_SPEED = 2.0  # [m/s, rad/s] after a landing, since a crash is no typical mot
 # Where all contact points are MuJoCo's, so are the positions, to this tolerance [m, rad].
 SAME_POSITIONS = 1e-6
 # Elsewhere they may differ by this share of the distance moved, and by this much more [m, rad].
-LOOSE_SHARE, LOOSE_POSITIONS = 0.1, 1e-4
+LOOSE_SHARE, LOOSE_POSITIONS = 0.02, 1e-4
 
 _GEOM = mujoco.mjtGeom
 _PRIMITIVES = ("SPHERE", "CAPSULE", "ELLIPSOID", "CYLINDER", "BOX")
