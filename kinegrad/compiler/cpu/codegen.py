@@ -425,6 +425,9 @@ class _SegmentGenerator:
         if constant is None and unless is None and source_lanes == lanes:
             w.memcpy(address, self._address(source), g.size[source] * int(stored[1]) * lanes)
             return
+        if constant is not None and unless is None and stored == g.dtype[source]:
+            w.fill(address, g.value[constant], stored, g.size[source] * lanes)
+            return
         kind, start = type_of(stored, lanes), "" if constant is not None else self._address(source)
         keep = None if unless is None else self.value(unless, lanes)
         label, k = w.begin_loop()

@@ -18,6 +18,7 @@ _BINARY = {
     "i": _INTEGER | {"div": "sdiv", "shr": "ashr", "lt": "icmp slt", "le": "icmp sle"},
     "u": _INTEGER | {"div": "udiv", "shr": "lshr", "lt": "icmp ult", "le": "icmp ule"},
 }
+_FILL_WIDTH = 32  # elements
 
 
 @functools.cache
@@ -86,6 +87,21 @@ class FunctionWriter:
     def memcpy(self, destination: str, source: str, size: int | str) -> None:
         operands = f"ptr {destination}, ptr {source}, i64 {size}, i1 0"
         self.emit(f"call void @llvm.memcpy.p0.p0.i64({operands})")
+
+    def fill(self, address: str, value: Any, dtype: str, count: int) -> None:
+        """Write `value` to `count` elements, with wide stores."""
+
+        def store(start: str, width: int) -> None:
+            constant = f"{type_of(dtype, width)} {literal(value, dtype, width)}"
+            self.emit(f"store {constant}, ptr {start}, align {dtype[1]}")
+
+        blocks, rest = divmod(count, _FILL_WIDTH)
+        if blocks:
+            label, k = self.begin_loop()
+            store(self.offset(address, k, f"[{_FILL_WIDTH} x {type_of(dtype)}]"), _FILL_WIDTH)
+            self.end_loop(label, k, blocks)
+        if rest:
+            store(self.offset(address, count - rest, type_of(dtype)), rest)
 
     def shuffle(self, x: str, dtype: str, lanes: int, indices: Iterable[int]) -> str:
         kind = f"<{lanes} x {type_of(dtype)}>"

@@ -15,14 +15,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from kinegrad.dynamics.collision import broad_phase, capacity, keys, narrow_phase
-from kinegrad.dynamics.collision.broad_phase import WorkLists
+from kinegrad.dynamics.collision.broad_phase import Bounds, WorkLists
 from kinegrad.dynamics.collision.colliders.interface import ClosedForm
 from kinegrad.dynamics.collision.contact_parameters import contact_margin
+from kinegrad.dynamics.collision.shapes.geometry import PlacedGeom
 from kinegrad.dynamics.model.enums import GeomType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.smooth.kinematics import Kinematics
@@ -52,35 +54,40 @@ def detect(model: Model, kin: Kinematics) -> tuple[Array, Array]:
     for pairs in map(np.flatnonzero, (on_plane, ~on_plane)):
         if len(pairs):
             work = broad_phase.near_pairs(model, kin, volumes, pairs, lists[collider_of_pair])
-            slots = _collide_all(_pair_collider(model, kin, pairs, key_width), work, slots)
+            collide = _pair_collider(model, kin, volumes, pairs, key_width)
+            slots = _collide_all(collide, work, slots)
     return slots[0].keys, slots[1] > size
 
 
 def _pair_collider(
-    model: Model, kin: Kinematics, pairs: np.ndarray, key_width: int
+    model: Model, kin: Kinematics, volumes: Bounds, pairs: np.ndarray, key_width: int
 ) -> Callable[[Array], _KeyedPoints]:
     """A function from the number of one of `pairs` to its candidate points."""
-    s = model.structure
+    s, groups = model.structure, volumes.groups
     all_colliders, collider_of_pair = narrow_phase.colliders_of(s)
     used, indices = np.unique(collider_of_pair[pairs], return_inverse=True)
     colliders = [all_colliders[k] for k in used]
-    # Other pairs get the entries of the first, so that one that never changes becomes a constant.
-    rows = np.zeros(len(s.contact_pairs), int)
-    rows[pairs] = np.arange(len(pairs))
-    tables = np.column_stack([s.contact_pairs[pairs][:, [0, 1, 3]], indices])[rows].astype(np.int32)
+    first, second, _, explicit = s.contact_pairs[pairs].T
+
+    def entry(values: np.ndarray, pair: Array) -> Array:
+        """A pair's entry in a table of `pairs`. It is a constant if they all have the same."""
+        table = np.full(pairs.max() + 1, values[0], np.int32)
+        table[pairs] = values
+        return take(table, pair) if np.ptp(values) else jnp.int32(values[0])
+
+    def place(geoms: np.ndarray, pair: Array) -> PlacedGeom:
+        placed = narrow_phase.place_geom(model, kin, entry(geoms, pair))
+        if geoms[0] in groups.planes:
+            return placed
+        return placed._replace(rot=take(volumes.rot, entry(groups.row[geoms], pair)))
 
     def collide(pair: Array) -> _KeyedPoints:
-        first, second, explicit, index = (_look_up(column, pair) for column in tables.T)
-        a, b = (narrow_phase.place_geom(model, kin, geom) for geom in (first, second))
-        margin = contact_margin(model, first, second, explicit)
+        a, b, index = place(first, pair), place(second, pair), entry(indices, pair)
+        margin = contact_margin(model, a.geom, b.geom, entry(explicit, pair))
         distances, features = narrow_phase.candidates(s, colliders, index, a, b, margin)
         return _KeyedPoints(keys.join(pair, features, key_width), distances - margin)
 
     return collide
-
-
-def _look_up(table: np.ndarray, index: Array) -> Array:
-    return jnp.asarray(table[0]) if np.all(table == table[0]) else take(table, index)
 
 
 def _collide_all(
@@ -93,9 +100,7 @@ def _collide_all(
         def collide_batch(k: Array, slots: _Slots) -> _Slots:
             remaining = work.ends[0] - k * width
             points = loops.each(remaining, collide, take(batches, k), otherwise=loops.zeros)
-            return _store(
-                slots, _KeyedPoints(*(lax.collapse(x, 0, 2) for x in points if x is not None))
-            )
+            return _store(slots, jax.tree.map(lambda x: lax.collapse(x, 0, 2), points))
 
         slots = lax.fori_loop(
             np.int32(0), (work.ends[0] + width - 1) // width, collide_batch, slots

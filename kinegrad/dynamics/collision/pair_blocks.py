@@ -19,18 +19,20 @@ _MIN_GROUP = 6  # geoms from which a group may end, where the next one is in ano
 
 
 class GeomGroups(NamedTuple):
-    """The geoms that may collide, other than planes: from the tree's leaves to the fixed geoms."""
+    """The geoms that may collide, in rows: from the leaves to the fixed geoms, then planes."""
 
-    geoms: np.ndarray
-    starts_group: np.ndarray  # for each of them
-    row: np.ndarray  # (ngeom,): each geom's place among them. Those of planes lie beyond the end
+    geoms: np.ndarray  # all but the planes
+    starts_group: np.ndarray  # for each of those
+    still: int  # how many of those, at their end, follow neither a joint nor a mocap body
+    planes: np.ndarray
+    row: np.ndarray  # (ngeom,)
 
 
 class PairBlocks(NamedTuple):
     # For each pair, in the order of the visit:
     pairs: np.ndarray  # its number in `contact_pairs`
-    owners: np.ndarray  # its geom of the higher row, which all pairs of its block share
-    partners: np.ndarray  # its other geom. A block's first has the highest row
+    owners: np.ndarray  # the higher row of its geoms, which all pairs of its block share
+    partners: np.ndarray  # the lower row. These fall within a block
     # For each block:
     starts: np.ndarray
     lengths: np.ndarray
@@ -40,11 +42,12 @@ def geom_groups(s: Structure) -> GeomGroups:
     used = np.unique(s.contact_pairs[:, :2])[::-1]
     is_plane = s.geom_type[used] == GeomType.PLANE
     is_fixed = s.topology.carrier[s.geom_bodyid[used]] == 0
-    used = used[np.lexsort((is_fixed, is_plane))]
+    is_still = is_fixed & (s.body_mocapid[s.body_rootid[s.geom_bodyid[used]]] < 0)
+    used = used[np.lexsort((is_still, is_fixed, is_plane))]
     row = np.zeros(s.ngeom, np.int32)
     row[used] = np.arange(len(used))
 
-    geoms = used[: np.count_nonzero(~is_plane)].astype(np.int32)
+    geoms, planes = np.split(used.astype(np.int32), [np.count_nonzero(~is_plane)])
     bodies, moves = s.geom_bodyid[geoms], s.topology.moves > 0
     least = max(_MIN_GROUP, math.isqrt(len(geoms)))
     starts_group, size = np.ones(len(geoms), bool), 1
@@ -53,18 +56,15 @@ def geom_groups(s: Structure) -> GeomGroups:
         is_ancestor = above.any() and not (above & ~below).any()
         starts_group[k] = (above != below).any() and size >= (2 * least if is_ancestor else least)
         size = 1 if starts_group[k] else size + 1
-    return GeomGroups(geoms, starts_group, row)
+    return GeomGroups(geoms, starts_group, int((is_still & ~is_plane).sum()), planes, row)
 
 
 def pair_blocks(s: Structure, groups: GeomGroups, pairs: np.ndarray) -> PairBlocks:
     """These pairs (n,), cut into blocks."""
-    first, second = s.contact_pairs[pairs, :2].T
-    owners, partners = np.where(
-        groups.row[first] > groups.row[second], (first, second), (second, first)
-    )
-    order = np.lexsort((-groups.row[partners], -groups.row[owners]))
+    partners, owners = np.sort(groups.row[s.contact_pairs[pairs, :2]]).T
+    order = np.lexsort((-partners, -owners))
     pairs, owners, partners = pairs[order], owners[order], partners[order]
-    group = np.cumsum(groups.starts_group)[groups.row[partners]]
+    group = np.cumsum(groups.starts_group)[partners]
     starts = np.flatnonzero(np.diff(owners, prepend=-1) | np.diff(group, prepend=-1))
     tables = pairs, owners, partners, starts, np.diff(starts, append=len(pairs))
     return PairBlocks(*(x.astype(np.int32) for x in tables))
