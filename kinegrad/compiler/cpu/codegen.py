@@ -1,4 +1,4 @@
-"""Code generation: write a scheduled graph as an LLVM module, with one SIMD lane per row.
+"""Code generation: write a scheduled graph as LLVM modules, with one SIMD lane per row.
 
 Every function takes the scratch memory, the table of argument and result pointers, and the first
 row and the number of rows of the present block.
@@ -9,26 +9,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-import numpy as np
-
 from kinegrad.compiler import cache
-from kinegrad.compiler.cpu import builds, machine, runtime
+from kinegrad.compiler.cpu import builds, runtime
 from kinegrad.compiler.cpu.builds import Build
-from kinegrad.compiler.cpu.cholesky import cholesky_function, substitution_function
-from kinegrad.compiler.cpu.llvm_ir import FunctionWriter, binary_prefix, literal, type_of
-from kinegrad.compiler.cpu.matmul import MatmulOperand, matmul_function
-from kinegrad.compiler.ir.graph import BOOL, INDEX, Graph
-from kinegrad.compiler.ir.products import views_of
+from kinegrad.compiler.cpu.llvm_ir import FunctionWriter, literal
+from kinegrad.compiler.cpu.segments import KernelContext, SegmentGenerator, declaration, table_bytes
+from kinegrad.compiler.ir.graph import INDEX, Graph
 from kinegrad.compiler.ir.statements import (
     IfStatement,
-    Instruction,
     LoopStatement,
-    Opcode,
     Segment,
     Statement,
     all_instructions,
 )
-from kinegrad.compiler.passes.allocation import ALIGNMENT, allocate, stored_dtype
+from kinegrad.compiler.passes.allocation import allocate
 from kinegrad.compiler.passes.scheduling import estimate_cost, schedule
 from kinegrad.compiler.rules.shared_calls import SharedCall
 
@@ -37,7 +31,6 @@ _ARGUMENTS = "ptr %scratch, ptr %io, i64 %first, i64 %rows"
 _MAX_INLINE_LENGTH = 60  # a longer segment becomes a function of its own
 _MAX_INLINE_BODY = 600  # and so does a loop or a branch with more instructions
 _PART_LINES = 12_000  # of a module that is assembled while the next is generated
-_MAX_REPEATED_TABLE = 512  # elements of a table that each module may have its own copy of
 
 
 def generate_module(
@@ -56,24 +49,20 @@ def generate_module(
 def _generate_callee(call: SharedCall, varying: Sequence[bool], lanes: int, build: Build) -> None:
     g, results = call.callee(varying)
     module = _ModuleGenerator(g, len(varying), results, lanes, build, is_callee=True)
-    symbols = [build.symbol("prepare"), build.symbol("block")]
-    build.add(module.finish(*symbols, runtime.FOOTER), symbols)
+    prepare, block = build.symbol("prepare"), build.symbol("block")
+    build.add(module.finish(prepare, block, runtime.FOOTER), [prepare, block])
 
 
-def _declaration(name: str) -> str:
-    return f"declare void @{name}(ptr, ptr, i64, i64)"
-
-
-def _contents(g: Graph, constant: int) -> bytes:
-    if g.op[constant] == "table":
-        return bytes(g.attr[constant])
-    return np.full(g.size[constant], g.value[g.attr[constant][0]], g.dtype[constant]).tobytes()
-
-
-def _table_bytes(g: Graph, frame: int) -> int:
-    """A frame begins with the callee's table of pointers, and goes on with its scratch memory."""
-    call = g.attr[frame][0]
-    return -(-8 * (len(call.buffers) + len(call.row.outputs)) // ALIGNMENT) * ALIGNMENT
+def _obtain_callee(g: Graph, invoke: int, varying: set[int], lanes: int, caller: Build) -> Build:
+    """Find or generate the code that this node calls, and give its frame the size that needs."""
+    (frame, *buffers), call = g.args[invoke], g.attr[invoke][0]
+    flags, width = [i in varying for i in buffers], lanes if invoke in varying else 1
+    generate = functools.partial(_generate_callee, call, flags, width)
+    callee = builds.obtain(cache.name(call, flags, width, caller.target), caller.target, generate)
+    word_bytes = 4 * (lanes if frame in varying else 1)
+    g.size[frame] = (table_bytes(g, frame) + callee.scratch_bytes) // word_bytes
+    caller.callees.append(callee)
+    return callee
 
 
 class _Module:
@@ -90,7 +79,7 @@ class _Module:
         self.lines += len(w.lines)
 
     def text(self, last_lines: str) -> str:
-        defined = set(map(_declaration, self.functions))
+        defined = set(map(declaration, self.functions))
         declarations = [text for text in self.declarations if text not in defined]
         return "\n".join([*declarations, *self.functions.values(), last_lines])
 
@@ -107,34 +96,23 @@ class _ModuleGenerator:
         build: Build,
         is_callee: bool,
     ) -> None:
-        self.g, self.arguments, self.lanes, self.build = g, arguments, lanes, build
-        self.is_callee = is_callee
-        self.schedule = schedule(g, results, batched=lanes > 1 or is_callee)
-        self.callees: dict[int, Build] = {}  # by `frame` node
-        costs = {i: self._obtain_callee(i).cost for i in self.schedule.calls}
-        self.scratch = allocate(g, self.schedule, lanes)
-        build.scratch_bytes = self.scratch.size
-        build.cost = estimate_cost(g, self.schedule.per_block, costs)
-        self.tables: dict[int, str] = {}
-        self.loop_conditions: list[int] = []  # of the enclosing while loops
+        self.build, scheduled = build, schedule(g, results, batched=lanes > 1 or is_callee)
+        callees = {
+            i: _obtain_callee(g, i, scheduled.varying, lanes, build) for i in scheduled.calls
+        }
+        scratch = allocate(g, scheduled, lanes)
+        build.scratch_bytes = scratch.size
+        build.cost = estimate_cost(g, scheduled.per_block, {i: x.cost for i, x in callees.items()})
+        by_frame = {g.args[i][0]: callee for i, callee in callees.items()}
+        self.kernel = KernelContext(
+            g, scheduled, scratch, lanes, arguments, build.target, is_callee, by_frame
+        )
         self._main, self._part = _Module(), _Module()
         self._function_count = 0
 
-    def _obtain_callee(self, invoke: int) -> Build:
-        g, target = self.g, self.build.target
-        (frame, *buffers), call = g.args[invoke], g.attr[invoke][0]
-        varying, lanes = [i in self.schedule.varying for i in buffers], self.lanes_of(invoke)
-        generate = functools.partial(_generate_callee, call, varying, lanes)
-        callee = builds.obtain(cache.name(call, varying, lanes, target), target, generate)
-        frame_bytes = _table_bytes(g, frame) + callee.scratch_bytes
-        g.size[frame] = frame_bytes // (4 * self.lanes_of(frame))
-        self.callees[frame] = callee
-        self.build.callees.append(callee)
-        return callee
-
     def finish(self, prepare: str, block: str, last_lines: str) -> str:
         """Generate all the code, and give the last module, which has these two functions."""
-        for name, statements in zip((prepare, block), self.schedule[:2], strict=True):
+        for name, statements in zip((prepare, block), self.kernel.schedule[:2], strict=True):
             w = FunctionWriter({})
             self._statements(w, statements)
             self._main.add(name, w)
@@ -145,14 +123,6 @@ class _ModuleGenerator:
         if self._part.functions:
             self.build.add(self._part.text(runtime.FOOTER), [*self._part.functions])
             self._part = _Module()
-
-    def lanes_of(self, i: int) -> int:
-        return self.lanes if i in self.schedule.varying else 1
-
-    def home(self, buffer: int) -> int:
-        """The first buffer that lay in this one's memory."""
-        buffer = self.g.args[buffer][1] if self.g.op[buffer] == "final" else buffer
-        return self.schedule.shared.get(buffer, buffer)
 
     def _outline(self, caller: FunctionWriter, s: Statement) -> None:
         """Make a statement a function of its own. Values reach it through scratch memory."""
@@ -166,7 +136,7 @@ class _ModuleGenerator:
             caller.is_pinned = True
         else:
             self._part.add(name, w)
-            caller.declarations[_declaration(name)] = None
+            caller.declarations[declaration(name)] = None
             if self._part.lines > _PART_LINES:
                 self._hand_over_part()
         caller.emit(f"call void @{name}({_ARGUMENTS})")
@@ -187,18 +157,18 @@ class _ModuleGenerator:
             self._statements(w, s.body)
             w.end_if(done)
         else:
-            _SegmentGenerator(self, w).generate(s.instructions)
+            SegmentGenerator(self.kernel, w).generate(s.instructions)
 
     def _enter_if(self, w: FunctionWriter, condition: int, polarity: bool) -> str:
         """Begin code that runs if `condition == polarity` in some lane. Returns the exit label."""
-        lanes = self.lanes_of(condition)
-        mask = _SegmentGenerator(self, w).value(condition, lanes)
+        lanes = self.kernel.lanes_of(condition)
+        mask = SegmentGenerator(self.kernel, w).value(condition, lanes)
         return w.begin_if(w.any_lane(mask, lanes, polarity))
 
     def _loop(self, w: FunctionWriter, s: LoopStatement) -> None:
         if s.count is not None:
             label, counter = w.begin_loop()
-            _SegmentGenerator(self, w).assign(s.control, counter)
+            SegmentGenerator(self.kernel, w).assign(s.control, counter)
             self._statements(w, s.body)
             w.end_loop(label, counter, s.count, self._below_limit(w, s))
             return
@@ -206,9 +176,9 @@ class _ModuleGenerator:
         w.emit(f"br label %{test}")
         w.start(test)
         done = self._enter_if(w, s.control, True)
-        self.loop_conditions.append(s.control)
+        self.kernel.loop_conditions.append(s.control)
         self._statements(w, s.body)
-        self.loop_conditions.pop()
+        self.kernel.loop_conditions.pop()
         w.emit(f"br label %{test}")
         w.start(done)
 
@@ -216,340 +186,10 @@ class _ModuleGenerator:
         """Whether some lane has work in the next iteration."""
         if s.limit is None:
             return "true"
-        lanes, generator = self.lanes_of(s.limit), _SegmentGenerator(self, w)
+        lanes, generator = self.kernel.lanes_of(s.limit), SegmentGenerator(self.kernel, w)
         next_index = w.operate(
             "add", [generator.value(s.control, lanes), literal(1, INDEX, lanes)], INDEX, lanes
         )
         return w.any_lane(
             w.operate("lt", [next_index, generator.value(s.limit, lanes)], INDEX, lanes), lanes
-        )
-
-
-class _SegmentGenerator:
-    """Generates straight-line code, and remembers which values it already has in registers."""
-
-    def __init__(self, module: _ModuleGenerator, w: FunctionWriter) -> None:
-        self.module, self.g, self.w = module, module.g, w
-        # Keyed by (node, lanes). Pointers are under (~position, 0).
-        self.registers: dict[tuple[int, int], str] = {}
-        self.lane_addresses: dict[tuple[int, int], list[str]] = {}
-
-    def generate(self, instructions: Sequence[Instruction]) -> None:
-        g, varying, width = self.g, self.module.schedule.varying, self.module.lanes
-        for opcode, target, sources, immediate in instructions:
-            if target is None:
-                self._export(sources[0], immediate)
-                continue
-            lanes = width if target in varying else 1
-            if (
-                opcode is Opcode.COMPUTE
-                and len(sources) == 2
-                and (prefix := binary_prefix(g.op[target], g.dtype[sources[0]], lanes))
-            ):  # most instructions are of this kind
-                a = self.registers.get((sources[0], lanes)) or self.value(sources[0], lanes)
-                b = self.registers.get((sources[1], lanes)) or self.value(sources[1], lanes)
-                self.registers[target, lanes] = name = f"%n{target}"
-                self.w.lines.append(f"{name} = {prefix} {a}, {b}")
-                if target in self.module.scratch.offsets:
-                    self.assign(target, name)
-            elif opcode is Opcode.STORE:
-                self._store(target, sources, *immediate)
-            elif opcode in (Opcode.MOVE, Opcode.BLEND) and target in self.g.size:
-                self._copy(target, sources[0], sources[1] if opcode is Opcode.BLEND else None)
-            elif opcode is Opcode.MOVE:
-                self.assign(target, self.value(sources[0], lanes))
-            elif opcode is Opcode.BLEND:
-                self.assign(target, self._select(sources[1], target, sources[0], lanes))
-            elif opcode is Opcode.UPDATE:
-                self._update(target, sources[0], sources[1:], immediate)
-            elif opcode is Opcode.COMPUTE and self.g.op[target] == "matmul":
-                self._matmul(target)
-            elif opcode is Opcode.COMPUTE and target in self.g.size:
-                self._compute_buffer(target)
-            elif opcode is Opcode.COMPUTE:
-                self.assign(target, self._compute(target, lanes))
-
-    def value(self, i: int, lanes: int) -> str:
-        g = self.g
-        if i in g.value:
-            return self.registers.setdefault((i, lanes), literal(g.value[i], g.dtype[i], lanes))
-        i = g.args[i][1] if g.op[i] == "final" else i
-        if (i, lanes) not in self.registers:
-            if lanes != self.module.lanes_of(i):
-                register = self.w.shuffle(self.value(i, 1), g.dtype[i], 1, [0] * lanes)
-            elif g.is_fixed_load(i):
-                register = self._load(i, lanes)
-            else:
-                register = self.w.let(f"load {type_of(g.dtype[i], lanes)}, ptr {self._address(i)}")
-            self.registers[i, lanes] = register
-        return self.registers[i, lanes]
-
-    def assign(self, i: int, value: str) -> None:
-        lanes = self.module.lanes_of(i)
-        self.registers[i, lanes] = value
-        if i in self.module.scratch.offsets:
-            self.w.emit(f"store {type_of(self.g.dtype[i], lanes)} {value}, ptr {self._address(i)}")
-
-    def _pointer(self, position: int) -> str:
-        """The data of the argument or result at this position in the table of pointers."""
-        if (~position, 0) not in self.registers:
-            entry = self.w.offset("%io", position, "ptr")
-            self.registers[~position, 0] = self.w.let(f"load ptr, ptr {entry}")
-        return self.registers[~position, 0]
-
-    def _address(self, i: int) -> str:
-        g = self.g
-        if g.op[i] == "operand":
-            return self._pointer(g.attr[i])
-        if g.op[i] in ("table", "fill"):
-            if i not in self.module.tables:
-                self.module.tables[i] = runtime.table(f"table{i}", _contents(g, i), g.dtype[i])
-            self.w.declarations[self.module.tables[i]] = None
-            self.w.is_pinned |= g.size[i] > _MAX_REPEATED_TABLE
-            return f"@table{i}"
-        if g.op[i] == "argument":
-            return self._pointer(g.attr[i][0])
-        if g.op[i] == "field":
-            return self._word_address(g.args[i][0], g.attr[i])
-        i = g.args[i][1] if g.op[i] == "final" else i
-        return self.w.offset("%scratch", self.module.scratch.offsets[i])
-
-    def _word_address(self, record: int, word: int) -> str:
-        return self.w.offset(self._address(record), 4 * word * self.module.lanes_of(record))
-
-    def _element_type(self, buffer: int) -> str:
-        return type_of(stored_dtype(self.g.dtype[buffer]), self.module.lanes_of(buffer))
-
-    def _select(self, condition: int, yes: int, no: int, lanes: int) -> str:
-        kind, width = type_of(self.g.dtype[yes], lanes), self.module.lanes_of(condition)
-        if width == 1 and condition in self.module.loop_conditions:
-            return self.value(yes, lanes)  # a uniform loop condition is true inside its loop
-        test = f"{type_of(BOOL, width)} {self.value(condition, width)}"
-        a, b = self.value(yes, lanes), self.value(no, lanes)
-        return self.w.let(f"select {test}, {kind} {a}, {kind} {b}")
-
-    def _update(
-        self, i: int, new: int, conditions: Sequence[int], polarities: Sequence[bool]
-    ) -> None:
-        lanes = self.module.lanes_of(i)
-        kind, value = type_of(self.g.dtype[i], lanes), self.value(new, lanes)
-        for condition, polarity in zip(conditions, polarities, strict=True):
-            yes, no = (value, self.value(i, lanes))[:: 1 if polarity else -1]
-            test = f"{type_of(BOOL, lanes)} {self.value(condition, lanes)}"
-            value = self.w.let(f"select {test}, {kind} {yes}, {kind} {no}")
-        self.assign(i, value)
-
-    def _compute(self, i: int, lanes: int) -> str:
-        g, w, op = self.g, self.w, self.g.op[i]
-        if op == "load":
-            return self._load(i, lanes)
-        if op == "select":
-            return self._select(g.args[i][0], g.args[i][1], g.args[i][2], lanes)
-        args, dtype = [self.value(a, lanes) for a in g.args[i]], g.dtype[g.args[i][0]]
-        if op == "copy":
-            return args[0]
-        if op == "convert":
-            return w.convert(args[0], dtype, g.dtype[i], lanes)
-        if op == "bitcast":
-            source_type, target_type = type_of(dtype, lanes), type_of(g.dtype[i], lanes)
-            return w.let(f"bitcast {source_type} {args[0]} to {target_type}")
-        if op == "call":
-            machine.address_of(g.attr[i] + "f" * (dtype == "f4"))  # while XLA can still take over
-            return w.library_call(g.attr[i], args, dtype, lanes)
-        if op == "wrap":
-            return w.wrap(args[0], g.attr[i], dtype, lanes)
-        return w.operate(op, args, dtype, lanes)
-
-    def _load(self, i: int, lanes: int) -> str:
-        g, w = self.g, self.w
-        (buffer, index), stored = g.args[i], stored_dtype(g.dtype[i])
-        element, kind = self._element_type(buffer), type_of(stored, lanes)
-        if self.module.lanes_of(index) == 1:
-            value = w.let(f"load {kind}, ptr {self._element_address(buffer, index, g.attr[i])}")
-            return w.convert(value, stored, g.dtype[i], lanes)
-        # One load for each lane. The gather instructions of x86 take about three times as long.
-        value, scalar = "poison", type_of(stored)
-        for lane, address in enumerate(self._lane_addresses(buffer, index, lanes)):
-            item = w.let(f"load {scalar}, ptr {w.offset(address, g.attr[i], element)}")
-            value = w.let(f"insertelement {kind} {value}, {scalar} {item}, i32 {lane}")
-        return w.convert(value, stored, g.dtype[i], lanes)
-
-    def _element_address(self, buffer: int, index: int, offset: int) -> str:
-        """The address of the element at `index + offset`, for a uniform index."""
-        start, element = self._address(buffer), self._element_type(buffer)
-        start = start if index in self.g.value else self._unchecked_offset(start, index, element)
-        return self.w.offset(start, offset, element)
-
-    def _lane_addresses(self, buffer: int, index: int, lanes: int) -> list[str]:
-        """The address of each lane's element at a varying `index`."""
-        if (buffer, index) not in self.lane_addresses:
-            w, indices, addresses = self.w, self.value(index, lanes), []
-            is_varying = self.module.lanes_of(buffer) > 1
-            element = self._element_type(buffer)
-            scalar = type_of(stored_dtype(self.g.dtype[buffer]))
-            for lane in range(lanes):
-                start = w.offset(self._address(buffer), lane * is_varying, scalar)
-                lane_index = w.let(f"extractelement {type_of(INDEX, lanes)} {indices}, i32 {lane}")
-                addresses.append(w.let(f"getelementptr {element}, ptr {start}, i32 {lane_index}"))
-            self.lane_addresses[buffer, index] = addresses
-        return self.lane_addresses[buffer, index]
-
-    def _unchecked_offset(self, start: str, index: int, element: str) -> str:
-        """An offset without `inbounds`: it may leave the buffer until a later one returns it."""
-        return self.w.let(f"getelementptr {element}, ptr {start}, i32 {self.value(index, 1)}")
-
-    def _store(self, buffer: int, sources: Sequence[int], offset: int, stride: int) -> None:
-        g, w, element, item = self.g, self.w, self._element_type(buffer), sources[0]
-        address = self._address(buffer)
-        if len(sources) > 1:
-            address = self._unchecked_offset(address, sources[1], f"[{stride} x {element}]")
-        address, lanes = w.offset(address, offset, element), self.module.lanes_of(buffer)
-        stored = stored_dtype(g.dtype[buffer])
-        if item in g.size:
-            self._copy_to(address, lanes, item)
-        else:
-            value = w.convert(self.value(item, lanes), g.dtype[item], stored, lanes)
-            # Volatile, or LLVM spends quadratic time on merging and reordering a run of stores.
-            w.emit(f"store volatile {element} {value}, ptr {address}")
-
-    def _copy(self, target: int, source: int, unless: int | None = None) -> None:
-        self._copy_to(self._address(target), self.module.lanes_of(target), source, unless)
-
-    def _copy_to(self, address: str, lanes: int, source: int, unless: int | None = None) -> None:
-        """Copy a buffer, except in the lanes where the node `unless` is true."""
-        g, w = self.g, self.w
-        stored, source_lanes = stored_dtype(g.dtype[source]), self.module.lanes_of(source)
-        constant = g.attr[source][0] if g.op[source] == "fill" else None
-        if constant == g.undefined(g.dtype[source]):
-            return
-        if constant is None and unless is None and source_lanes == lanes:
-            w.memcpy(address, self._address(source), g.size[source] * int(stored[1]) * lanes)
-            return
-        if constant is not None and unless is None and stored == g.dtype[source]:
-            w.fill(address, g.value[constant], stored, g.size[source] * lanes)
-            return
-        kind, start = type_of(stored, lanes), "" if constant is not None else self._address(source)
-        keep = None if unless is None else self.value(unless, lanes)
-        label, k = w.begin_loop()
-        if constant is None:
-            element = type_of(stored, source_lanes)
-            value = w.let(f"load {element}, ptr {w.offset(start, k, element)}")
-            value = value if source_lanes == lanes else w.shuffle(value, stored, 1, [0] * lanes)
-        else:
-            value = w.convert(self.value(constant, lanes), g.dtype[constant], stored, lanes)
-        destination = w.offset(address, k, kind)
-        if keep:
-            old = w.let(f"load {kind}, ptr {destination}")
-            value = w.let(f"select {type_of(BOOL, lanes)} {keep}, {kind} {old}, {kind} {value}")
-        w.emit(f"store {kind} {value}, ptr {destination}")
-        w.end_loop(label, k, g.size[source])
-
-    def _write_window(self, update: int) -> None:
-        g, w, module = self.g, self.w, self.module
-        (source, index, condition, *items), lanes = g.args[update], module.lanes_of(update)
-        if module.home(source) != module.home(update):
-            self._copy(update, source)
-        stored, kind = stored_dtype(g.dtype[update]), self._element_type(update)
-        values = [w.convert(self.value(i, lanes), g.dtype[i], stored, lanes) for i in items]
-        window = list(zip(g.attr[update], values, strict=True))
-        if module.lanes_of(index) > 1:
-            starts, mask = self._lane_addresses(update, index, lanes), self.value(condition, lanes)
-            for lane, start in enumerate(starts):
-                done = w.begin_if(
-                    w.let(f"extractelement {type_of(BOOL, lanes)} {mask}, i32 {lane}")
-                )
-                for offset, value in window:
-                    item = w.let(f"extractelement {kind} {value}, i32 {lane}")
-                    w.emit(f"store {type_of(stored)} {item}, ptr {w.offset(start, offset, kind)}")
-                w.end_if(done)
-            return
-        start, width = self._element_address(update, index, 0), module.lanes_of(condition)
-        mask = self.value(condition, width)
-        done = w.begin_if(mask if width == 1 else "true")
-        for offset, value in window:
-            address = w.offset(start, offset, kind)
-            if width > 1:
-                old = w.let(f"load {kind}, ptr {address}")
-                value = w.let(f"select {type_of(BOOL, lanes)} {mask}, {kind} {value}, {kind} {old}")
-            w.emit(f"store volatile {kind} {value}, ptr {address}")
-        w.end_if(done)
-
-    def _compute_buffer(self, buffer: int) -> None:
-        """Compute a buffer node: gather this block's rows, factor a matrix, or solve with one."""
-        g, module = self.g, self.module
-        if g.op[buffer] == "update":
-            self._write_window(buffer)
-            return
-        if g.op[buffer] in ("frame", "invoke"):
-            self._call(buffer)
-            return
-        if g.op[buffer] == "copy":
-            self._copy(buffer, g.args[buffer][0])
-            return
-        if g.op[buffer] == "rows":
-            self._move_rows("gather", buffer, g.attr[buffer])
-            return
-        dtype, sizes = g.dtype[buffer], g.attr[buffer]
-        lanes = [*map(module.lanes_of, g.args[buffer])]
-        name = ".".join(map(str, [g.op[buffer], dtype, *sizes, *lanes]))
-        if g.op[buffer] == "cholesky":
-            text = cholesky_function(name, dtype, sizes[0], sizes[1], lanes[0])
-        else:
-            text = substitution_function(
-                name, dtype, sizes[0], sizes[1], sizes[2], (lanes[0], lanes[1])
-            )
-        self.w.declarations[text] = None
-        addresses = ", ".join(f"ptr {self._address(i)}" for i in (buffer, *g.args[buffer]))
-        self.w.emit(f"call void @{name}({addresses})")
-
-    def _call(self, node: int) -> None:
-        """Fill in the frame's table of pointers, and call one of the callee's two functions."""
-        g, w, (call, offsets, *_) = self.g, self.w, self.g.attr[node]
-        is_frame = g.op[node] == "frame"
-        frame, *buffers = (node, *g.args[node]) if is_frame else g.args[node]
-        pointers = {
-            k: w.offset(self._address(buffer), offsets[k], self._element_type(buffer))
-            for k, buffer in enumerate(buffers)
-            if is_frame or k >= call.invariant
-        }
-        if not is_frame:
-            results = (self._word_address(node, word) for word in g.attr[node][2])
-            pointers |= dict(enumerate(results, len(buffers)))
-        table = self._address(frame)
-        for k, pointer in pointers.items():
-            w.emit(f"store volatile ptr {pointer}, ptr {w.offset(table, k, 'ptr')}")
-        name = self.module.callees[frame].symbol("prepare" if is_frame else "block")
-        w.declarations[_declaration(name)] = None
-        scratch = w.offset(table, _table_bytes(g, frame))
-        w.emit(f"call void @{name}(ptr {scratch}, ptr {table}, i64 0, i64 0)")
-
-    def _matmul(self, product: int) -> None:
-        g, module = self.g, self.module
-        dtype, sizes, views = g.dtype[product], g.attr[product][0], views_of(g, product)
-        operands = [
-            MatmulOperand(module.lanes_of(view.buffer), view.row_stride, view.column_stride)
-            for view in views
-        ]
-        name = ".".join(map(str, ["matmul", dtype, *sizes, *(n for x in operands for n in x)]))
-        text = matmul_function(name, dtype, sizes, operands, module.build.target)
-        self.w.declarations[text] = None
-        addresses = [self._address(product), *(self._element_address(*view[:3]) for view in views)]
-        self.w.emit(f"call void @{name}({', '.join(f'ptr {address}' for address in addresses)})")
-
-    def _export(self, buffer: int, position: int) -> None:
-        if self.module.is_callee:
-            self._copy_to(
-                self._pointer(self.module.arguments + position), self.module.lanes, buffer
-            )
-            return
-        direction = "scatter" if self.module.lanes_of(buffer) > 1 else "repeat"
-        self._move_rows(direction, buffer, self.module.arguments + position)
-
-    def _move_rows(self, direction: str, buffer: int, position: int) -> None:
-        width = int(stored_dtype(self.g.dtype[buffer])[1])
-        name = runtime.mover_name(direction, width, self.module.lanes_of(buffer))
-        self.w.declarations[f"declare void @{name}(ptr, ptr, i64, i64, i64)"] = None
-        addresses = f"ptr {self._address(buffer)}, ptr {self._pointer(position)}"
-        self.w.emit(
-            f"call void @{name}({addresses}, i64 {self.g.size[buffer]}, i64 %first, i64 %rows)"
         )

@@ -226,7 +226,7 @@ class Graph:
                 loop_node, carry = self.args[buffer]
                 return int(self.attr[loop_node].initial[carry])
             case "choice" if self.attr[buffer] is not None:
-                return self.args[buffer][self.attr[buffer]]
+                return self.args[buffer][int(self.attr[buffer])]
         return None
 
     def is_update_of(self, buffer: int, source: int, since: int) -> bool:

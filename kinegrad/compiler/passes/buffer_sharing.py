@@ -74,7 +74,8 @@ def share_buffers(
 
     Removes from the statements the copies that this makes needless.
     """
-    reads, shared = _LastReads(g), {}
+    reads = _LastReads(g)
+    shared: dict[int, int] = {}
     reads.walk(prologue)
     reads.loop(per_block)
 

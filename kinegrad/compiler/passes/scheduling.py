@@ -176,7 +176,8 @@ class _Scheduler:
         g, projections = self.g, self.placement.projections[branch][::-1]
         (condition,), (yes, no) = g.args[branch], self.placement.bodies[branch]
         blend = Opcode.BLEND if condition in self.placement.varying else Opcode.MOVE
-        yes_moves, no_moves = [], []
+        yes_moves: list[Instruction] = []
+        no_moves: list[Instruction] = []
         for i in projections:
             if (unchanged := g.attr[i]) is not None:
                 # An updated buffer is right in all lanes, so it simply replaces the unchanged one.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kinegrad.compiler import kernel
-from kinegrad.compiler.cpu import codegen
+from kinegrad.compiler.cpu.segments import SegmentGenerator
 
 SHAPE = (20, 3)
 
@@ -101,11 +101,9 @@ def test_a_work_list_is_filled_in_place(monkeypatch, tmp_path):
 
         return jax.lax.scan(visit_row, (jnp.zeros((600, 2)), 0), x)[0][0]
 
-    copies, copy = [], codegen._SegmentGenerator._copy
+    copies, copy = [], SegmentGenerator._copy
     monkeypatch.setenv("KINEGRAD_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(
-        codegen._SegmentGenerator, "_copy", lambda *args: copies.append(args) or copy(*args)
-    )
+    monkeypatch.setattr(SegmentGenerator, "_copy", lambda *args: copies.append(args) or copy(*args))
     x = np.random.default_rng(0).normal(size=(7, 100, 6))
     np.testing.assert_array_equal(jax.vmap(kernel(compact))(x), jax.vmap(compact)(x))
     assert len(copies) == 1  # of the zeros
