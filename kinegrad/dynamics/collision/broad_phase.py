@@ -116,8 +116,9 @@ def bounds(model: Model, kin: Kinematics) -> Bounds:
     def place_rows(placed: Any, numbers: np.ndarray, poses: Any, pose_rows: np.ndarray) -> Any:
         def place(carry: Any, x: Any) -> Any:
             (placed, before), (row, geom, pose_row, starts_group) = carry, x
-            pose, box = (take(x, pose_row) for x in poses), (take(x, row) for x in boxes)
-            rot, aabb = _in_world(model, *pose, geom, _BodyBox(*box))
+            body_pos, body_rot = (take(x, pose_row) for x in poses)
+            box = _BodyBox(*(take(x, row) for x in boxes))
+            rot, aabb = _in_world(model, body_pos, body_rot, geom, box)
             is_outside = jnp.stack([aabb[0] < before[0], aabb[1] > before[1]])
             merged = jnp.where(starts_group | is_outside, aabb, before)
             return ((_put(placed[0], row, rot), _put(placed[1], row, aabb)), merged), merged
@@ -220,24 +221,25 @@ def _traverse(
 
     starts = np.cumsum([0, *np.bincount(lists)[:-1]], dtype=np.int32)
     tables = blocks.owners[blocks.starts], blocks.partners[blocks.starts], *blocks[3:]
-    (listed, ends), _ = lax.scan(visit_block, (unread(blocks.pairs), starts), tables)
+    (listed, ends), _ = lax.scan(visit_block, (unread(blocks.pairs), jnp.asarray(starts)), tables)
     return WorkLists(listed, starts, ends)
 
 
 def _put(x: Array, index: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(x, value, index, 0, allow_negative_indices=False)
+    new: Array = lax.dynamic_update_index_in_dim(x, value, index, 0, allow_negative_indices=False)
+    return new
 
 
 def _test_all(
     volumes: Bounds, tests: _PairTests, blocks: PairBlocks, lists: np.ndarray
 ) -> WorkLists:
     order = np.argsort(lists, kind="stable")
-    pairs, owners, partners = (x[order] for x in blocks[:3])
+    pairs, owners, partners = (jnp.asarray(x[order]) for x in blocks[:3])
 
     def may_touch(owner: Array, partner: Array) -> Array:
         near = tests.meets_aabb(owner, take(volumes.aabbs, partner))
         return near & tests.confirm(owner, partner) if tests.confirm else near
 
     keep = jax.vmap(may_touch)(owners, partners)
-    listed, count = loops.append(jnp.zeros_like(pairs), jnp.int32(0), jnp.asarray(pairs), keep)
+    listed, count = loops.append(jnp.zeros_like(pairs), jnp.int32(0), pairs, keep)
     return WorkLists(listed, np.zeros(1, np.int32), count[None])
