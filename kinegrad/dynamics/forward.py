@@ -42,12 +42,6 @@ Accelerations = tuple[Array, Array, Array]
 _MAX_DOFS_OF_A_SECOND_FACTOR = 12
 
 
-class AppliedForces(NamedTuple):
-    joint_force: Array  # (nv,)
-    drag: Array  # (nbody, 6), laid out as `xfrc_applied`
-    damping: Array  # (nv, nv): h D
-
-
 class SmoothDynamics(NamedTuple):
     """The terms of the equations of motion that involve no constraint, at an acceleration `a`."""
 
@@ -70,26 +64,28 @@ def actuator_forces(model: Model, state: State, kin: Kinematics) -> tuple[Actuat
 
 
 @jit
-def applied_forces(model: Model, state: State, bodies: Bodies) -> AppliedForces:
-    """All smooth forces but gravity, inertial forces and `xfrc_applied`."""
+def applied_forces(
+    model: Model, state: State, bodies: Bodies, fluid_damping: Array
+) -> tuple[Array, Array]:
+    """The smooth force (nv,) without gravity, inertia, drag and `xfrc_applied`, and all of h D."""
     configuration, qvel = configuration_of(state), state.qvel
     actuated, compensation = actuator_forces(model, state, bodies.kin)
     force = actuated.joint_force + compensation + state.qfrc_applied
     damper_force, joint_damping = passive.joint_dampers(model, qvel)
     tendon_force, tendon_damping = passive.tendon_forces(model, configuration, qvel)
-    drag, fluid_damping = fluid.drag(model, bodies.kin, qvel)
     force += passive.spring_force(model, state.qpos) + damper_force + tendon_force
 
     other_damping = actuated.damping + tendon_damping + fluid_damping
     damping = implicit_damping.damping_matrix(model, bodies, qvel, joint_damping, other_damping)
-    return AppliedForces(force, drag, model.structure.timestep * damping)
+    return force, model.structure.timestep * damping
 
 
 @jit
 def smooth_dynamics(model: Model, state: State, qacc: Array) -> SmoothDynamics:
     """Sum the actuator, applied, passive and inertial forces at the acceleration `qacc`."""
     bodies = place_bodies(model, configuration_of(state))
-    force, drag, damping = applied_forces(model, state, bodies)
+    drag, fluid_damping = fluid.drag(model, bodies.kin, state.qvel)
+    force, damping = applied_forces(model, state, bodies, fluid_damping)
     force -= rnea(model, bodies, state.qvel, qacc, state.xfrc_applied + drag, model.gravity)
     return SmoothDynamics(bodies, force, damping)
 

@@ -12,6 +12,7 @@ its size hardly grows with the model.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -67,6 +68,15 @@ class _Composite(NamedTuple):
     wrench: Array  # the net wrench that the motion needs
     vector_wrench: Array  # the inertia times the twist of `vector`
 
+    def packed(self) -> Array:
+        return cat(*(x.ravel() for x in self))
+
+    @staticmethod
+    def unpacked(row: Array) -> _Composite:
+        shapes = (), (3,), (3, 3), (3,), (3, 3), (3,), (3, 3), (6,), (6,)
+        parts = jax.lax.split(row, [math.prod(shape) for shape in shapes])
+        return _Composite(*map(jnp.reshape, parts, shapes))
+
 
 class _DofTerms(NamedTuple):
     """What one dof contributes to its column and its row."""
@@ -97,7 +107,7 @@ def _last_dof(masks: np.ndarray) -> np.ndarray:
     return last
 
 
-def _carried(s: Structure) -> np.ndarray:
+def carried_axes(s: Structure) -> np.ndarray:
     """[j, i]: whether displacing dof j carries the axis of dof i along, as within a ball joint."""
     carried = s.topology.dof_ancestors.T > 0
     for dofs in s.topology.quat_dof:
@@ -116,6 +126,19 @@ def _chain_motions(s: Structure, kin: Kinematics, rates: Array) -> Array:
     twists = jnp.tensordot(chains, own, 1)
     bias = cross_motion(rows(twists[:, 0], _last_dof(s.topology.moves_axis)), own[:, 0])
     return jnp.concatenate([twists, (chains @ bias)[:, None]], 1)
+
+
+def _subtree_sums(s: Structure, of_bodies: Array) -> Array:
+    """(nbody, k): the sum of these rows over each body's subtree."""
+    if loops.is_parallel():
+        return jnp.matmul(s.topology.body_ancestors.T, of_bodies)
+
+    def add_to_parent(sums: Array, link: Array) -> tuple[Array, None]:
+        child = take(sums, link[0])
+        return sums.at[link[1]].add(child, mode="drop", wrap_negative_indices=False), None
+
+    links = np.stack([np.arange(s.nbody), s.body_parentid], 1)[:0:-1].astype(np.int32)
+    return jax.lax.scan(add_to_parent, of_bodies, links)[0]
 
 
 def _body_terms(
@@ -254,25 +277,27 @@ def inverse_dynamics_jacobians(
     """The Jacobians at the acceleration `qacc`. `vector` (nv,) is the one of `mass_rate`."""
     s, t, kin = model.structure, model.structure.topology, bodies.kin
     motions = _chain_motions(s, kin, jnp.stack([state.qvel, qacc, vector], 1))
-    gravity, carried = jnp.pad(model.gravity, (3, 0)), _carried(s)
+    gravity, carried = jnp.pad(model.gravity, (3, 0)), carried_axes(s)
 
     def of_body(mass: Array, com: Array, inertia: Array, external: Array, chain: Array) -> Any:
-        return _body_terms(mass, com, inertia, external, take(motions, chain), gravity)
+        terms = _body_terms(mass, com, inertia, external, take(motions, chain), gravity)
+        return terms.packed()
 
     of_bodies = loops.map_rows(
         of_body, model.body_mass, kin.com, bodies.inertia, state.xfrc_applied, _last_dof(t.moves)
     )
-    composites = jax.tree.map(lambda x: jnp.tensordot(t.moves.T, x, 1), of_bodies)
+    composites = _subtree_sums(s, of_bodies)
 
-    def of_dof(axis: Array, above: Array, own: Array, composite: Any, moved: _Subtree) -> _DofTerms:
+    def of_dof(axis: Array, above: Array, own: Array, moved: _Subtree) -> _DofTerms:
         anchored = jnp.zeros(6), jnp.zeros((3, 6, 6))
         if contacts is not None and can_anchor(s):
             anchored = _anchored_terms(contacts, moved)
         parent, velocity = take(motions, above), take(motions, own)[0]
+        composite = _Composite.unpacked(take(composites, moved.first))
         return _dof_terms(axis, parent, velocity, gravity, composite, anchored)
 
     chains = _last_dof(t.moves_axis), _last_dof(carried.T)
-    terms = loops.map_rows(of_dof, kin.axes, *chains, composites, _subtrees(s))
+    terms = loops.map_rows(of_dof, kin.axes, *chains, _subtrees(s))
     armature = tendons.armature(model, kin)
 
     def column(

@@ -39,6 +39,7 @@ class Topology:
 
     Masks of the tree. A product with one is a sum over ancestors, or transposed, over subtrees:
         moves [body, dof]: the dof moves the body (Featherstone's support set).
+        body_ancestors [i, j]: body j is body i or its ancestor.
         dof_ancestors [i, j]: dof j is dof i or its ancestor.
         same_branch [i, j]: either dof is an ancestor of the other, so M[i, j] can be nonzero.
         moves_axis [i, j]: dof j moves the axis of dof i.
@@ -65,7 +66,8 @@ class Topology:
         self.flat_dof = np.concatenate([dadr[self.scalar], span(dadr[self.free], 3).ravel()])
 
         parents = np.concatenate([[-1], m["body_parentid"][1:]])
-        self.moves = _ancestors(parents)[:, m["dof_bodyid"]]
+        self.body_ancestors = _ancestors(parents)
+        self.moves = self.body_ancestors[:, m["dof_bodyid"]]
         self.carrier = (self.moves * m["dof_bodyid"]).max(1, initial=0).astype(np.int32)
         self.dof_ancestors = _ancestors(m["dof_parentid"])
         self.same_branch = self.dof_ancestors + self.dof_ancestors.T > 0

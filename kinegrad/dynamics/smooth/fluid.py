@@ -7,12 +7,18 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.model.parameters import Model
+from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Kinematics, at_point, body_twists
 from kinegrad.dynamics.smooth.mass_matrix import com_to_joint_space
 from kinegrad.numerics.arrays import cat, halves, jit
 from kinegrad.numerics.linalg import matmul, matvec
 
 _MIN_VALUE = 1e-15  # MuJoCo's mjMINVAL
+
+
+def is_absent(s: Structure) -> bool:
+    """Whether the drag is pinned at zero. It still has derivatives in the fluid's parameters."""
+    return all(name in s.pins and s.pins[name] == 0 for name in ("density", "viscosity"))
 
 
 def _drag_coefficients(model: Model) -> tuple[Array, Array]:
