@@ -21,7 +21,7 @@ LAYERS = {
     "control/learning/estimators apg/constraints/costs/filters/mpc/sysid __init__/cli __main__",
     "compiler": "frontend ir rules passes cpu lowering primitive api",
     "dynamics": "model smooth collision constraint forward simulation queries/io",
-    "dynamics.collision": "shapes colliders narrow_phase detection",
+    "dynamics.collision": "shapes convex colliders narrow_phase detection",
     "control": "costs constraints solvers transcription sensitivity mpc",
     "learning": "policy shac training",
     "estimators": "logs identification/filtering",

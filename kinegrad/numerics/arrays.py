@@ -41,6 +41,11 @@ def take(x: Any, index: Array) -> Array:
     return row
 
 
+def put(x: Array, index: Array, row: Array) -> Array:
+    """`x.at[index].set(row)` for such an index. A loop that carries `x` updates it in place."""
+    return lax.dynamic_update_index_in_dim(x, row, index, 0, allow_negative_indices=False)
+
+
 def pick(condition: Any, if_true: T, if_false: T) -> T:
     """`jnp.where`, for each leaf of two pytrees."""
     selected: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

@@ -13,29 +13,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler.api import library_kernel
-from kinegrad.dynamics.collision import keys
-from kinegrad.dynamics.collision.colliders.clipping import SINGLE
-from kinegrad.dynamics.collision.colliders.interface import Collider, GjkCollider
+from kinegrad.dynamics.collision.colliders.interface import Collider
 from kinegrad.dynamics.collision.colliders.table import COLLIDERS
-from kinegrad.dynamics.collision.colliders.witness_points import WitnessFeatures
 from kinegrad.dynamics.collision.shapes.geometry import FAR, ContactPoints, PlacedGeom
+from kinegrad.dynamics.model.enums import GeomType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Kinematics
 from kinegrad.numerics.arrays import take
 from kinegrad.numerics.linalg import matmul, matvec
-from kinegrad.numerics.loops import only_if
 
 
-def colliders_of(s: Structure) -> tuple[list[Collider], np.ndarray]:
+@functools.lru_cache(64)
+def colliders_of(s: Structure) -> tuple[Sequence[Collider], np.ndarray]:
     """The colliders that a model needs, and for each geom pair the index of its own among them."""
-    geom_types = s.geom_type[s.contact_pairs[:, :2]]
+    first, second = s.geom_type[s.contact_pairs[:, :2]].T
+    codes, code_of_pair = np.unique(first * len(GeomType) + second, return_inverse=True)
+    geom_types = np.column_stack(np.divmod(codes, len(GeomType)))
     entries = [COLLIDERS[first, second] for first, second in geom_types.tolist()]
     distinct = list(dict.fromkeys(entries))
     indices = np.array([distinct.index(entry) for entry in entries], np.int32)
     colliders = [entry.for_model(s, geom_types[indices == k]) for k, entry in enumerate(distinct)]
-    return colliders, indices
+    return tuple(colliders), indices[code_of_pair]
 
 
 def feature_shape(colliders: Sequence[Collider]) -> tuple[int, int]:
@@ -73,12 +72,7 @@ def candidates(
 
 
 def rebuild(
-    model: Model,
-    kin: Kinematics,
-    pair: Array,
-    geoms: tuple[Array, Array],
-    feature: Array,
-    witness: WitnessFeatures | None,
+    model: Model, kin: Kinematics, pair: Array, geoms: tuple[Array, Array], feature: Array
 ) -> ContactPoints:
     """One point of the pair with this number and these geoms, differentiably."""
     colliders, collider_of_pair = colliders_of(model.structure)
@@ -87,35 +81,5 @@ def rebuild(
         [functools.partial(collider.rebuild, model.structure) for collider in colliders],
         *(place_geom(model, kin, geom) for geom in geoms),
         feature,
-        witness,
     )
     return point
-
-
-def witnesses(model: Model, kin: Kinematics, all_keys: Array) -> WitnessFeatures | None:
-    """For each slot, the `witness` that `rebuild` needs. None if no collider of the model does."""
-    if not any(isinstance(c, GjkCollider) for c in colliders_of(model.structure)[0]):
-        return None
-    return WitnessFeatures(*_witnesses(*jax.lax.stop_gradient((model, kin)), all_keys))
-
-
-@library_kernel
-def _witnesses(model: Model, kin: Kinematics, all_keys: Array) -> tuple[Array, ...]:
-    s, (colliders, collider_of_pair) = model.structure, colliders_of(model.structure)
-    branches = [functools.partial(c.identify, s) for c in colliders if isinstance(c, GjkCollider)]
-    # Right for the pairs of those colliders, and no other pair has a point that needs a witness.
-    branch_of_collider = np.cumsum([isinstance(c, GjkCollider) for c in colliders]) - 1
-    branch_of_pair = branch_of_collider[collider_of_pair].astype(np.int32)
-
-    def identify(key: Array) -> WitnessFeatures:
-        pair, feature = keys.split(key)
-        geoms = (place_geom(model, kin, geom) for geom in take(s.contact_pairs, pair)[:2])
-        witness: WitnessFeatures = jax.lax.switch(
-            take(branch_of_pair, pair), branches, *geoms, feature
-        )
-        return witness
-
-    def of_slot(key: Array) -> WitnessFeatures:
-        return only_if(keys.is_filled(key) & (keys.split(key)[1][0] == SINGLE), identify, key)
-
-    return tuple(jax.lax.map(of_slot, all_keys))

@@ -17,7 +17,6 @@ import numpy as np
 from jax import Array
 
 from kinegrad.compiler.api import library_kernel, unread
-from kinegrad.dynamics.collision import narrow_phase
 from kinegrad.dynamics.collision.keys import count
 from kinegrad.dynamics.constraint import contact_slots, friction_cones, linearization
 from kinegrad.dynamics.constraint.contact_layout import Limb, layout_of
@@ -100,8 +99,8 @@ def solver_contacts(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> 
     s, velocities = model.structure, body_twists(model.structure, kin, qvel)
     layout = layout_of(s)
 
-    def prepare_slot(key: Array, witness: Any) -> ContactSlots:
-        contact, cone = contact_slots.rebuild(model, kin, velocities, key, witness)
+    def prepare_slot(key: Array) -> ContactSlots:
+        contact, cone = contact_slots.rebuild(model, kin, velocities, key)
         first, second = (take(layout.number, body) for body in contact.bodies)
         body, other = jnp.maximum(first, second), jnp.minimum(first, second)
         origin, other_origin = (take(rows(kin.origin, layout.bodies), b) for b in (body, other))
@@ -117,7 +116,7 @@ def solver_contacts(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> 
         return touching | limbs
 
     filled = count(keys)
-    slots = loops.each(filled, prepare_slot, keys, narrow_phase.witnesses(model, kin, keys))
+    slots = loops.each(filled, prepare_slot, keys)
     touching = loops.fold(filled, add_limbs, jnp.zeros(len(layout.limbs), bool), slots)
     coupled = _coupled_contacts(s, kin, slots, filled) if layout.coupled_rows else None
     return SolverContacts(slots, filled, touching, coupled)

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.dynamics.collision import capacity, keys, narrow_phase
-from kinegrad.dynamics.collision.colliders.witness_points import WitnessFeatures
 from kinegrad.dynamics.collision.contact_parameters import contact_margin, contact_parameters
 from kinegrad.dynamics.collision.shapes.geometry import normalize_or, tangent_basis
 from kinegrad.dynamics.constraint import friction_cones
@@ -67,14 +66,12 @@ def friction_cone(model: Model, pair: Array, distance: Array, velocity: Array) -
 
 
 def rebuild(
-    model: Model, kin: Kinematics, velocities: Array, key: Array, witness: WitnessFeatures | None
+    model: Model, kin: Kinematics, velocities: Array, key: Array
 ) -> tuple[Contact, FrictionCone]:
     """The contact with this key, as a differentiable function of poses and body velocities."""
     s, (pair, feature) = model.structure, keys.split(key)
     first, second = take(s.contact_pairs, pair)[:2]
-    distance, pos, normal, hint = narrow_phase.rebuild(
-        model, kin, pair, (first, second), feature, witness
-    )
+    distance, pos, normal, hint = narrow_phase.rebuild(model, kin, pair, (first, second), feature)
     bodies = jnp.stack([take(s.geom_bodyid, first), take(s.geom_bodyid, second)])
     frame = contact_frame(normal, hint)
     contact = Contact(jnp.stack([first, second]), bodies, distance, pos, frame)
@@ -82,14 +79,12 @@ def rebuild(
     return contact, friction_cone(model, pair, distance, velocity)
 
 
-def force_in_frame(
-    model: Model, kin: Kinematics, twists: Any, key: Array, witness: WitnessFeatures | None
-) -> tuple[Contact, Array]:
+def force_in_frame(model: Model, kin: Kinematics, twists: Any, key: Array) -> tuple[Contact, Array]:
     """A contact, and the force and torque (6,) on its second body, in the contact's frame.
 
     `twists` are the bodies' velocities and accelerations.
     """
-    s, (contact, cone) = model.structure, rebuild(model, kin, twists[0], key, witness)
+    s, (contact, cone) = model.structure, rebuild(model, kin, twists[0], key)
     force = friction_cones.force(s, cone, _relative_motion(s, kin, contact, twists[1]))
     return contact, jnp.pad(force, (0, 6 - len(force)))
 
@@ -99,8 +94,8 @@ def wrenches(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: 
     s = model.structure
     twists = body_twists(s, kin, qvel), body_twists(s, kin, qacc)
 
-    def add(totals: list[Array], key: Array, witness: WitnessFeatures | None) -> list[Array]:
-        contact, local = force_in_frame(model, kin, twists, key, witness)
+    def add(totals: list[Array], key: Array) -> list[Array]:
+        contact, local = force_in_frame(model, kin, twists, key)
         force, torque = (matvec(contact.frame.T, part) for part in halves(local))
         arms = (contact.pos - take(kin.origin, body) for body in contact.bodies)
         return [
@@ -112,11 +107,8 @@ def wrenches(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: 
 
     # First and second bodies have separate sums. Each is then written once per slot, which lets the
     # compiler update it in place.
-    zeros, slots = (
-        [jnp.zeros((s.nbody, 6))] * 2,
-        (all_keys, narrow_phase.witnesses(model, kin, all_keys)),
-    )
-    on_first, on_second = fold(keys.count(all_keys), add, zeros, *slots)
+    zeros = [jnp.zeros((s.nbody, 6))] * 2
+    on_first, on_second = fold(keys.count(all_keys), add, zeros, all_keys)
     return capacity.propagate_overflow(s, qacc, on_second - on_first)
 
 

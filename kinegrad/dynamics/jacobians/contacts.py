@@ -61,7 +61,7 @@ def can_anchor(s: Structure) -> bool:
 
 
 def _point_and_rates(
-    model: Model, kin: Kinematics, key: Array, witness: Any, origin: Array
+    model: Model, kin: Kinematics, key: Array, origin: Array
 ) -> tuple[ContactPoints, ContactPoints]:
     """A contact point, and its rates (6, ...) for each unit twist of the second geom."""
     s, (pair, feature) = model.structure, keys.split(key)
@@ -69,7 +69,7 @@ def _point_and_rates(
 
     def of_collider(collider: Collider) -> tuple[ContactPoints, ContactPoints]:
         def point(pos: Array, rot: Array) -> ContactPoints:
-            return collider.rebuild(s, a, b._replace(pos=pos, rot=rot), feature, witness)
+            return collider.rebuild(s, a, b._replace(pos=pos, rot=rot), feature)
 
         def along(twist: Array) -> Any:
             omega, velocity = at_point(twist, b.pos - origin)
@@ -93,9 +93,7 @@ def _rigid_rate(point: ContactPoints, twist: Array, origin: Array) -> ContactPoi
     return ContactPoints(jnp.zeros(()), velocity, normal, tangent)
 
 
-def _contact_jacobian(
-    model: Model, kin: Kinematics, twists: Array, key: Array, witness: Any
-) -> ContactJacobian:
+def _contact_jacobian(model: Model, kin: Kinematics, twists: Array, key: Array) -> ContactJacobian:
     """`twists` (nbody, 2, 6) are the bodies' velocities and accelerations."""
     s, pair = model.structure, keys.split(key)[0]
     carriers = s.topology.carrier[s.geom_bodyid]
@@ -104,7 +102,7 @@ def _contact_jacobian(
     origin, of_main, of_other = take(kin.origin, main), take(twists, main), jnp.zeros((2, 6))
     if can_couple(s):
         of_other = shifted(take(twists, other), origin - take(kin.origin, other))
-    point, rates = _point_and_rates(model, kin, key, witness, origin)
+    point, rates = _point_and_rates(model, kin, key, origin)
 
     def wrench(point: ContactPoints, relative: Array) -> Array:
         frame = contact_slots.contact_frame(point.normal, point.tangent)
@@ -151,5 +149,4 @@ def contact_jacobians(
     s, filled = model.structure, keys.count(all_keys)
     twists = jnp.stack([body_twists(s, kin, rates) for rates in (qvel, qacc)], 1)
     of_slot = functools.partial(_contact_jacobian, model, kin, twists)
-    witnesses = narrow_phase.witnesses(model, kin, all_keys)
-    return ContactJacobians(loops.each(filled, of_slot, all_keys, witnesses), filled)
+    return ContactJacobians(loops.each(filled, of_slot, all_keys), filled)

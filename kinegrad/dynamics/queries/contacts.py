@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from kinegrad import checks
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import forward
-from kinegrad.dynamics.collision import capacity, narrow_phase
+from kinegrad.dynamics.collision import capacity
 from kinegrad.dynamics.collision.keys import count, is_filled
 from kinegrad.dynamics.constants import resolve
 from kinegrad.dynamics.constraint import contact_slots
@@ -87,12 +87,11 @@ def _describe(sys: System, state: State, solution: forward.Accelerations) -> tup
     kin = kinematics(model, forward.configuration_of(state))
     twists = tuple(body_twists(sys.structure, kin, rates) for rates in (state.qvel, qacc))
 
-    def describe(key: Array, witness: Any) -> Any:
-        contact, local = contact_slots.force_in_frame(model, kin, twists, key, witness)
+    def describe(key: Array) -> Any:
+        contact, local = contact_slots.force_in_frame(model, kin, twists, key)
         wrench = (matvec(contact.frame.T, part) for part in halves(local))
         return *contact[:4], contact.frame[0], *wrench
 
-    slots = keys, narrow_phase.witnesses(model, kin, keys)
-    geoms, bodies, *floats = loops.each(count(keys), describe, *slots, otherwise=loops.zeros)
+    geoms, bodies, *floats = loops.each(count(keys), describe, keys, otherwise=loops.zeros)
     floats = [capacity.propagate_overflow(sys.structure, qacc, x) for x in floats]
     return is_filled(keys), geoms, bodies, *floats

@@ -1,7 +1,7 @@
 """Signed distances between geoms, whether or not they may collide.
 
-GJK finds the closest features without derivatives, and `witness_points` then rebuilds the distance
-from them differentiably. The distance from a plane needs only the other geom's support function.
+GJK and EPA find the closest features without derivatives, and `witness_points` then rebuilds the
+distance from them. The distance from a plane needs only the other geom's support function.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.compiler.api import library_kernel
-from kinegrad.dynamics.collision.colliders import height_field, witness_points
-from kinegrad.dynamics.collision.colliders.gjk import separate
+from kinegrad.dynamics.collision.colliders import height_field
+from kinegrad.dynamics.collision.convex import witness_points
+from kinegrad.dynamics.collision.convex.separation import separate
 from kinegrad.dynamics.collision.narrow_phase import place_geom
 from kinegrad.dynamics.collision.shapes import support
-from kinegrad.dynamics.collision.shapes.geometry import PlacedGeom
 from kinegrad.dynamics.collision.shapes.hull_tables import point_cloud_tables
 from kinegrad.dynamics.collision.shapes.support import ShapePair
 from kinegrad.dynamics.forward import configuration_of
@@ -37,7 +37,7 @@ from kinegrad.dynamics.smooth.kinematics import Configuration, Kinematics, kinem
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError, UnsupportedError
 from kinegrad.numerics.arrays import jit, pick
-from kinegrad.numerics.linalg import dot, length, matvec
+from kinegrad.numerics.linalg import length, matvec
 from kinegrad.numerics.loops import only_if
 
 
@@ -117,8 +117,13 @@ def _prepared(
     return hulled, kinematics(model, configuration)
 
 
-def _placed_geoms(model: Model, kin: Kinematics, pair: Array) -> tuple[PlacedGeom, PlacedGeom]:
-    return place_geom(model, kin, pair[0]), place_geom(model, kin, pair[1])
+def _shape_pair(
+    model: Model, kin: Kinematics, pairs: _GeomPairs, pair: Array, prism: Array | None = None
+) -> ShapePair:
+    """The shapes of one of the `pairs`. Of a height field, that may be just one prism."""
+    s, (a, b) = model.structure, (place_geom(model, kin, geom) for geom in pair)
+    shapes = support.shape_pair(s, a, b, support.pair_types(s.geom_type[np.array(pairs)]))
+    return shapes if prism is None else height_field.prism_pair(s, shapes, prism)[0]
 
 
 @library_kernel
@@ -128,9 +133,9 @@ def _from_planes(
     model, kin = _prepared(sys, configuration, pairs)
 
     def height(pair: Array) -> Array:
-        shapes = support.shape_pair(model.structure, *_placed_geoms(model, kin, pair))
-        lowest = support.core_support(model.structure, shapes.second, -shapes.rot[2])
-        return shapes.pos[2] + dot(shapes.rot[2], lowest) - shapes.second.radius
+        shapes = _shape_pair(model, kin, pairs, pair)
+        lowest = support.minkowski_support(model.structure, shapes, jnp.eye(3)[2])[0]
+        return lowest[2] - shapes.second.radius
 
     distances: Array = jax.lax.map(height, np.array(pairs, np.int32))
     return distances
@@ -167,22 +172,13 @@ def _nearest_prism(s: Structure, field_pair: ShapePair, cutoff: Array) -> Array:
     return prism
 
 
-def _shape_pair(model: Model, kin: Kinematics, pair: Array, prism: Array | None) -> ShapePair:
-    geom_pair = support.shape_pair(model.structure, *_placed_geoms(model, kin, pair))
-    return (
-        geom_pair
-        if prism is None
-        else height_field.prism_pair(model.structure, geom_pair, prism)[0]
-    )
-
-
 def _lower_bound(s: Structure, shapes: ShapePair) -> Array:
     """A cheap lower bound on the distance, from the spheres round the two bounding boxes."""
     centres, radii = [], []
     for solid in shapes[:2]:
-        middle, half = support.hull_box(s, solid)
+        middle, half = support.core_box(s, solid)
         centres.append(middle)
-        radii.append(length(solid.box_half + solid.semi_axes + half) + solid.radius)
+        radii.append(length(half) + solid.radius)
     return length(shapes.pos + matvec(shapes.rot, centres[1]) - centres[0]) - radii[0] - radii[1]
 
 
@@ -190,21 +186,25 @@ def _lower_bound(s: Structure, shapes: ShapePair) -> Array:
 def _closest_features(
     sys: System, configuration: Configuration, cutoff: Array, pairs: _GeomPairs
 ) -> tuple[Array, ...]:
-    """For each pair: whether it is near, the nearest prism, and its `WitnessFeatures`."""
+    """For each pair: whether it is near, the nearest prism, and the features that touch."""
     model, kin = _prepared(sys, configuration, pairs)
     s = model.structure
 
     def of_pair(pair: Array) -> Any:
-        geom_pair, prism = _shape_pair(model, kin, pair, None), None
+        geom_pair, prism = _shape_pair(model, kin, pairs, pair), None
         if s.geom_type[pairs[0][0]] == GeomType.HFIELD:
             prism = _nearest_prism(s, geom_pair, cutoff)
-        shapes = _shape_pair(model, kin, pair, prism)
+        shapes = _shape_pair(model, kin, pairs, pair, prism)
         core_cutoff = cutoff + shapes.first.radius + shapes.second.radius
         near = jnp.array(True) if prism is not None else ~(_lower_bound(s, geom_pair) > cutoff)
         separation = only_if(near, lambda: separate(s, shapes, core_cutoff))
         near &= ~(separation.gap >= core_cutoff)  # so that a NaN survives
-        features = only_if(near, lambda: witness_points.identify(s, shapes, separation))
-        return near, jnp.int32(0) if prism is None else prism, *features
+
+        def identify() -> Array:
+            vertices = support.vertex_numbers(s, shapes, separation.normal)
+            return witness_points.identify(s, shapes, separation, vertices)
+
+        return near, jnp.int32(0) if prism is None else prism, only_if(near, identify)
 
     results: tuple[Array, ...] = jax.lax.map(of_pair, np.array(pairs, np.int32))
     return results
@@ -220,13 +220,11 @@ def _rebuilt_distances(
 
     @jax.checkpoint
     def of_pair(inputs: Any) -> Any:
-        pair, near, prism, *features = inputs
+        pair, near, prism, features = inputs
 
         def distance() -> Array:
-            shapes = _shape_pair(model, kin, pair, prism if on_terrain else None)
-            return witness_points.rebuild_point(
-                model.structure, shapes, witness_points.WitnessFeatures(*features)
-            )[0]
+            shapes = _shape_pair(model, kin, pairs, pair, prism if on_terrain else None)
+            return witness_points.rebuild_point(model.structure, shapes, features)[0]
 
         return jax.lax.cond(near, distance, lambda: jnp.full((), jnp.inf, float))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.compiler.api import library_kernel
-from kinegrad.dynamics.collision import detection, narrow_phase
+from kinegrad.dynamics.collision import detection
 from kinegrad.dynamics.collision.keys import is_filled
 from kinegrad.dynamics.constraint import contact_slots
 from kinegrad.dynamics.model.parameters import Model
@@ -77,15 +76,15 @@ def _jacobians(model: Model, kin: Kinematics, keys: Array) -> Array:
     """(slots, 3, nv): each Jacobian, normal first, times the root of its effective mass."""
     s = model.structure
 
-    def jacobian(key: Array, witness: Any) -> Array:
-        contact = contact_slots.rebuild(model, kin, jnp.zeros((s.nbody, 6)), key, witness)[0]
+    def jacobian(key: Array) -> Array:
+        contact = contact_slots.rebuild(model, kin, jnp.zeros((s.nbody, 6)), key)[0]
         first, second = (take(s.topology.moves, body) for body in contact.bodies)
         motion = at_point(kin.axes, contact.pos - rows(kin.origin, s.dof_bodyid))[1]
         invweight = sum(take(model.body_invweight0[:, 0], body) for body in contact.bodies)
         return contact.frame @ motion.T * (second - first) / jnp.sqrt(invweight + 1e-12)
 
-    def of_slot(slot: tuple[Array, Any]) -> Array:
-        return loops.only_if(is_filled(slot[0]), jacobian, *slot, otherwise=jnp.zeros_like)
+    def of_slot(key: Array) -> Array:
+        return loops.only_if(is_filled(key), jacobian, key, otherwise=jnp.zeros_like)
 
-    jacobians: Array = jax.lax.map(of_slot, (keys, narrow_phase.witnesses(model, kin, keys)))
+    jacobians: Array = jax.lax.map(of_slot, keys)
     return jacobians

@@ -5,14 +5,11 @@ A contact counts if the ray from it along the normal, away from the site's body,
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.collision import narrow_phase
 from kinegrad.dynamics.collision.keys import count
 from kinegrad.dynamics.constraint import contact_slots
 from kinegrad.dynamics.model.enums import GeomType
@@ -94,14 +91,13 @@ def normal_force(
         return jnp.zeros(())
     twists = body_twists(s, kin, qvel), body_twists(s, kin, qacc)
 
-    def sensed_force(key: Array, witness: Any) -> Array:
-        contact, force = contact_slots.force_in_frame(model, kin, twists, key, witness)
+    def sensed_force(key: Array) -> Array:
+        contact, force = contact_slots.force_in_frame(model, kin, twists, key)
         outward = jnp.where(contact.bodies[1] == body, -contact.frame[0], contact.frame[0])
         local = (matvec(rot.T, x) for x in jax.lax.stop_gradient((contact.pos - position, outward)))
         inside = _ray_hits_site(s, site, *local)
         return jnp.where(jnp.any(contact.bodies == body) & inside, force[0], 0.0)
 
-    slots = keys, narrow_phase.witnesses(model, kin, keys)
     return loops.fold(
-        count(keys), lambda total, *slot: total + sensed_force(*slot), jnp.zeros(()), *slots
+        count(keys), lambda total, key: total + sensed_force(key), jnp.zeros(()), keys
     )

@@ -1,9 +1,10 @@
 """Contact manifolds by polygon clipping: the vertices of the overlap of two faces.
 
-The faces are projected along the normal of one of them, the *reference face*. The vertices are
-those that Sutherland-Hodgman clipping would give, but no polygon is stored, because a mesh's face
-may have any size. Instead each edge of either face is clipped against the other face, as in the
-Cyrus-Beck algorithm, and farthest-point sampling keeps a fixed number of the vertices.
+The faces are projected along the normal of one of them, the *reference face*. The other is the
+*incident face*. Rays from a point inside the reference face through its vertices cut the plane into
+sectors, in each of which only one of its edges matters. One walk round the incident face, from sector
+to sector, therefore finds the overlap in time linear in the two faces' sizes. Farthest-point sampling
+then keeps a fixed number of its vertices.
 
 Each point is a vertex of one face over the other face, or the crossing of two edges. A *feature
 code* and one corner of each face therefore identify it, and with those fixed it is a smooth
@@ -19,21 +20,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad.compiler.api import unread
 from kinegrad.dynamics.collision.shapes import faces, support
-from kinegrad.dynamics.collision.shapes.faces import Face
-from kinegrad.dynamics.collision.shapes.geometry import FAR, normalize_or
+from kinegrad.dynamics.collision.shapes.faces import Face, Polygon
+from kinegrad.dynamics.collision.shapes.geometry import FAR, normalize_or, tangent_basis
 from kinegrad.dynamics.collision.shapes.support import ShapePair
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.numerics.arrays import clamp, pick
+from kinegrad.numerics.arrays import clamp, jit, pick, put, take
 from kinegrad.numerics.linalg import dot, matvec
 from kinegrad.numerics.rotations import cross
 
 # Feature codes. In the first three, the first face is the reference. Adding `OF_SECOND` to one of
 # them makes the second face the reference.
-_FIRST_VERTEX, _SECOND_VERTEX, _CROSSING, OF_SECOND = range(4)
+INCIDENT_VERTEX, REFERENCE_VERTEX, CROSSING, OF_SECOND = range(4)
 EDGES = 6  # a crossing whose normal is perpendicular to both edges
-SINGLE = 7  # not from clipping: the single point that `witness_points` rebuilds
 _MIN_COSINE = 0.1  # below this, a face is seen so nearly edge on that it has no interior
+# These weights of two vertices move the rays' origin off every line of symmetry.
+_OFF_CENTRE = np.array([0.0437, 0.0291]) * np.sqrt([2, 3])
 
 
 class ContactManifold(NamedTuple):
@@ -43,116 +46,170 @@ class ContactManifold(NamedTuple):
     normal: Array  # (3,)
 
 
-class _PlacedFace(NamedTuple):
-    face: Face
-    normal: Array
-    scale: Array
-    shift: Array
-    outward: Array  # the contact's normal, pointing away from this face's shape
+class _Overlap(NamedTuple):
+    """A list of the overlap's vertices that touch."""
+
+    total: Array
+    points: Array  # (n, 3): two coordinates in the reference face, and the gap between the faces
+    features: (
+        Array  # (n, 3): the code, and the index of a vertex in the reference and incident face
+    )
+
+    def appended(self, wanted: Array, point: Array, *feature: Any) -> _Overlap:
+        features = put(self.features, self.total, jnp.stack([*map(jnp.int32, feature)]))
+        return _Overlap(self.total + wanted, put(self.points, self.total, point), features)
 
 
-class _FacePair:
-    """A face of each shape, numbered 0 and 1, and the normal that they are projected along."""
+class _Walk(NamedTuple):
+    sector: Array
+    inside: Array  # whether the walk is inside the reference face
+    # For each reference vertex, whether the walk has passed beyond it an odd number of times.
+    enclosed: Array
+    overlap: _Overlap
 
-    def __init__(
-        self, s: Structure, pair: ShapePair, two_faces: tuple[Face, Face], normal: Array
-    ) -> None:
-        self.s, self.pair, self.normal = s, pair, normal
-        self.radii = pair.first.radius + pair.second.radius
-        first = faces.vertex_transform(s, pair.first, two_faces[0], normal)
-        second = faces.vertex_transform(s, pair.second, two_faces[1], -normal @ pair.rot)
-        self.placed = (
-            _PlacedFace(two_faces[0], two_faces[0].normal, *first, normal),
-            _PlacedFace(two_faces[1], matvec(pair.rot, two_faces[1].normal), *second, -normal),
+
+@jit
+def _turn(a: Array, b: Array) -> Array:
+    """The cross product of two vectors' first two components."""
+    return a[0] * b[1] - a[1] * b[0]
+
+
+def _walk_edge(
+    corners: Array,
+    sides: Array,
+    ends: tuple[Array, Array],
+    index: Array,
+    cutoff: Array,
+    walk: _Walk,
+) -> _Walk:
+    """Follow the incident edge with this index through the sectors. The index -1 records nothing."""
+    (start, end), anticlockwise = ends, _turn(*ends) >= 0
+    edge = end - start
+
+    def step(carry: tuple[Array, _Walk]) -> tuple[Array, _Walk]:
+        steps, (sector, was_inside, enclosed, overlap) = carry
+        behind, ahead = jax.lax.dynamic_slice_in_dim(
+            corners, sector, 2, allow_negative_indices=False
+        )
+        ray, side = jnp.where(anticlockwise, ahead, behind), ahead - behind
+        leaves = (_turn(ray, end) > 0) == anticlockwise
+        inside_at_ray = (_turn(edge, ray - start) > 0) != anticlockwise
+        inside = jnp.where(leaves, inside_at_ray, _turn(side, end - behind) >= 0)
+
+        def with_crossing() -> _Overlap:
+            point = start + edge * clamp(_turn(side, behind - start) / _turn(side, edge), 0.0, 1.0)
+            point -= behind * np.array([0, 0, 1])
+            return overlap.appended(point[2] < cutoff, point, CROSSING, sector, index)
+
+        overlap = jax.lax.cond(
+            (inside != was_inside) & (index >= 0), with_crossing, lambda: overlap
+        )
+        following = jnp.where(sector + 1 < sides, sector + 1, 0)
+        passed = jnp.where(anticlockwise, following, sector)
+        flips = (leaves & ~inside & (index >= 0)).astype(jnp.int32)
+        enclosed = put(enclosed, passed, take(enclosed, passed) ^ flips)
+        entered = jnp.where(anticlockwise, following, jnp.where(sector > 0, sector, sides) - 1)
+        walk = _Walk(jnp.where(leaves, entered, sector), inside, enclosed, overlap)
+        return jnp.where(leaves, steps, sides) + 1, walk
+
+    return jax.lax.while_loop(lambda carry: carry[0] <= sides, step, (jnp.int32(0), walk))[1]
+
+
+def _overlap(
+    s: Structure, reference: Polygon, incident: Polygon, cutoff: Array
+) -> tuple[_Overlap, Array]:
+    """The vertices whose gap is below `cutoff`, and the origin of their coordinates.
+
+    The reference face's normal is along z.
+    """
+    room, dtype, zero = 2 * faces.max_sides(s) + 2, cutoff.dtype, jnp.int32(0)
+    vectors, flags = jax.ShapeDtypeStruct((room, 3), dtype), np.zeros(room, np.int32)
+    first, second, third = (faces.vertex(s, reference, reference.sides * k // 3) for k in range(3))
+    centre = (first + second + third) / 3
+    centre += _OFF_CENTRE @ (jnp.stack([first, second]) - centre)
+    origin = jnp.append(centre[:2], first[2])
+
+    def store(k: Array, arrays: tuple[Array, Array]) -> tuple[Array, Array]:
+        return put(arrays[0], k, faces.vertex(s, reference, k) - origin), put(arrays[1], k, zero)
+
+    corners, enclosed = jax.lax.fori_loop(
+        zero, reference.sides + 1, store, unread((vectors, flags))
+    )
+    # The incident face shrinks a little, so that where edges coincide it lies inside.
+    shrink = 1 - 4 * np.finfo(dtype).eps ** 0.75 * np.array([1, 1, 0])
+
+    def visit(k: Array, carry: tuple[Array, _Walk]) -> tuple[Array, _Walk]:
+        end = shrink * (faces.vertex(s, incident, k) - origin)
+        walk = _walk_edge(corners, reference.sides, (carry[0], end), k - 1, cutoff, carry[1])
+        wanted, index = (
+            walk.inside & (end[2] < cutoff) & (k > 0),
+            jnp.where(k < incident.sides, k, 0),
+        )
+        return end, walk._replace(
+            overlap=walk.overlap.appended(wanted, end, INCIDENT_VERTEX, 0, index)
         )
 
-    def vertex(self, k: int, corner: Array) -> Array:
-        placed = self.placed[k]
-        local = placed.scale * faces.vertex(self.s, self.pair[:2][k], corner) + placed.shift
-        return self.pair.pos + matvec(self.pair.rot, local) if k else local
+    empty = _Overlap(zero, *unread((vectors, np.zeros((room, 3), np.int32))))
+    start = (corners[0] + corners[1]) / 4, _Walk(zero, jnp.array(True), enclosed, empty)
+    anchor, walk = jax.lax.fori_loop(zero, incident.sides + 1, visit, start)
 
-    def edge(self, k: int, corner: Array) -> tuple[Array, Array]:
-        """The start (3,) of the edge at a corner, and the vector (3,) to its end."""
-        start = self.vertex(k, corner)
-        return start, self.vertex(k, self.placed[k].face.next_corner(corner)) - start
+    def add_corner(k: Array, overlap: _Overlap) -> _Overlap:
+        def with_corner() -> _Overlap:
+            corner = take(corners, k)
+            gap = dot(incident.normal, anchor - corner) * (1 / incident.normal[2])
+            return overlap.appended(gap < cutoff, corner.at[2].set(gap), REFERENCE_VERTEX, k, 0)
 
-    def alignment(self, k: int) -> Array:
-        return dot(self.placed[k].normal, self.placed[k].outward)
+        longer: _Overlap = jax.lax.cond(take(walk.enclosed, k) > 0, with_corner, lambda: overlap)
+        return longer
 
-    def gap_to(self, k: int, point: Array, anchor: Array) -> Array:
-        """The gap along the normal from `point` to the plane of face `k`, which holds `anchor`."""
-        cosine = self.alignment(k)
-        return dot(self.placed[k].normal, point - anchor) / jnp.where(cosine > 0, cosine, 1.0)
+    candidates = jnp.where(-incident.normal[2] > _MIN_COSINE, reference.sides, 0)
+    overlap: _Overlap = jax.lax.fori_loop(zero, candidates, add_corner, walk.overlap)
+    return overlap, origin
 
-    def contact(self, on_first: Array, gap: Array) -> tuple[Array, Array]:
-        """The distance and the position, from a point on the first core and the cores' gap."""
-        distance = gap - self.radii
-        return distance, on_first + (self.pair.first.radius + distance / 2) * self.normal
+
+def _spread_out(overlap: _Overlap, max_points: int, size: Array) -> Array:
+    """(max_points,): the deepest vertex, then each time the one farthest from those so far, or -1.
+
+    A later vertex must beat an earlier one by a little, so that rounding does not break ties.
+    """
+    eps = np.finfo(size.dtype).eps
+
+    def choose(carry: Any) -> Any:
+        _, count, chosen, latest, spacings = carry
+        tie = eps**0.75 * jnp.where(count == 0, size, size * size)
+
+        def visit(k: Array, carry: Any) -> Any:
+            point, earlier = take(overlap.points, k), take(carry[1], k)
+            spacing_sq = dot(point[:2] - latest, point[:2] - latest)
+            spacing_sq = jnp.where((count > 1) & (earlier < spacing_sq), earlier, spacing_sq)
+            score = jnp.where(count == 0, -point[2], spacing_sq)
+            return pick(score > carry[0][1], (k, score + tie), carry[0]), put(
+                carry[1], k, spacing_sq
+            )
+
+        none = jnp.int32(-1), jnp.where(count == 0, -FAR, 64 * eps**0.9 * size * size)
+        (best, _), spacings = jax.lax.fori_loop(
+            jnp.int32(0), overlap.total, visit, (none, spacings)
+        )
+        chosen = jnp.where(np.arange(max_points) == count, best, chosen)
+        goes_on = (best >= 0) & (count + 1 < jnp.minimum(overlap.total, max_points))
+        return goes_on, count + 1, chosen, take(overlap.points, best)[:2], spacings
+
+    spacings = unread(jax.ShapeDtypeStruct((len(overlap.points),), size.dtype))
+    start = (
+        overlap.total > 0,
+        jnp.int32(0),
+        jnp.full(max_points, -1, jnp.int32),
+        jnp.zeros(2),
+        spacings,
+    )
+    chosen: Array = jax.lax.while_loop(lambda carry: carry[0], choose, start)[2]
+    return chosen
 
 
 def _reference_normal(pair: ShapePair, two_faces: tuple[Face, Face], of_second: Array) -> Array:
+    """From the first shape to the second."""
     return jnp.where(of_second, -matvec(pair.rot, two_faces[1].normal), two_faces[0].normal)
-
-
-def _clip_edge(face_pair: _FacePair, k: int, start: Array, edge: Array, slack: Array) -> Any:
-    """Clip an edge of face `k` against the side planes of the other face (Cyrus-Beck).
-
-    Returns the parameters (2,), from 0 to 1, at which it enters and leaves that face, and the
-    corners (2,) of the edges that it crosses there. An end that lies inside has the corner -1.
-    """
-    other = face_pair.placed[1 - k]
-
-    def clip_by(corner: Array, carry: Any) -> Any:
-        (enters, leaves), (first, last) = carry
-        anchor, boundary = face_pair.edge(1 - k, corner)
-        side_normal = cross(boundary, other.outward)
-        height, rate = dot(side_normal, start - anchor), dot(side_normal, edge)
-        start_outside, end_outside = height > slack, height + rate > slack
-        t = jnp.where(start_outside & end_outside, 2.0, -height / rate)
-        enters_later, leaves_sooner = start_outside & (t > enters), end_outside & (t < leaves)
-        interval = jnp.where(enters_later, t, enters), jnp.where(leaves_sooner, t, leaves)
-        crossed = jnp.where(enters_later, corner, first), jnp.where(leaves_sooner, corner, last)
-        return interval, crossed
-
-    unclipped = (jnp.zeros(()), jnp.ones(())), (jnp.int32(-1), jnp.int32(-1))
-    return jax.lax.fori_loop(other.face.first, other.face.end, clip_by, unclipped)
-
-
-def _best_vertex(face_pair: _FacePair, margin: Array, score: Any, tie: Array) -> Any:
-    """The touching vertex of the overlap with the best score: score, feature, distance, position.
-
-    A later vertex must beat an earlier one by `tie`, so that rounding does not break ties.
-    """
-    s, pair = face_pair.s, face_pair.pair
-    size = support.extent(s, pair.first) * support.extent(s, pair.second)
-    slack = np.finfo(size.dtype).eps ** 0.75 * size
-
-    def over_edges(k: int, best: Any) -> Any:
-        face, other = face_pair.placed[k].face, face_pair.placed[1 - k].face
-        anchor = face_pair.vertex(1 - k, other.first)
-
-        def visit(corner: Array, best: Any) -> Any:
-            start, edge = face_pair.edge(k, corner)
-            interval, crossed_corners = _clip_edge(face_pair, k, start, edge, slack)
-            for end, (t, crossed) in enumerate(zip(interval, crossed_corners, strict=True)):
-                point = start + t * edge
-                gap = face_pair.gap_to(1 - k, point, anchor)
-                distance, pos = face_pair.contact(point - k * gap * face_pair.normal, gap)
-                opposite = jnp.where(crossed < 0, other.first, crossed)
-                corners = (opposite, corner) if k else (corner, opposite)
-                feature = jnp.stack([jnp.where(crossed < 0, jnp.int32(k), _CROSSING), *corners])
-                candidate = (score(distance, pos), feature, distance, pos)
-                valid = (interval[0] <= interval[1]) & (distance < margin)
-                # An edge's last vertex is skipped, because it is the next edge's first.
-                valid &= (crossed >= 0) | (end == 0)
-                best = pick(valid & (candidate[0] > best[0] + tie), candidate, best)
-            return best
-
-        end = jnp.where(face_pair.alignment(1 - k) > _MIN_COSINE, face.end, face.first)
-        return jax.lax.fori_loop(face.first, end, visit, best)
-
-    none = jnp.full((), -FAR), jnp.zeros(3, jnp.int32), jnp.full((), FAR), jnp.zeros(3)
-    return over_edges(1, over_edges(0, none))
 
 
 def clip_faces(
@@ -163,79 +220,75 @@ def clip_faces(
     margin: Array,
     max_points: int,
 ) -> ContactManifold:
-    """The deepest vertex of the overlap, and then each time the one farthest from those so far."""
-    face_pair = _FacePair(s, pair, two_faces, _reference_normal(pair, two_faces, of_second))
+    """Up to `max_points` vertices of the overlap that are within `margin`, the deepest first."""
+    normal = _reference_normal(pair, two_faces, of_second)
+    both = faces.polygons(pair, two_faces, normal)
+    reference, incident = pick(of_second, both[::-1], both)
+    frame = jnp.concatenate([tangent_basis(reference.normal), reference.normal[None]])
+    radii = pair.first.radius + pair.second.radius
+    projected = (polygon.moved(frame, jnp.zeros(3)) for polygon in (reference, incident))
+    overlap, origin = _overlap(s, *projected, margin + radii)
     size = jnp.minimum(support.extent(s, pair.first), support.extent(s, pair.second))
-    eps = np.finfo(size.dtype).eps
+    chosen = _spread_out(overlap, max_points, size)
 
-    def add_point(carry: Any) -> Any:
-        count, _, manifold = carry
-
-        def score(distance: Array, pos: Array) -> Array:
-            spacing_sq = jnp.where(
-                np.arange(max_points) < count, dot(manifold.pos - pos, manifold.pos - pos), FAR
-            )
-            return jnp.where(count == 0, -distance, spacing_sq.min() / size)
-
-        best_score, feature, distance, pos = _best_vertex(
-            face_pair, margin, score, eps**0.75 * size
-        )
-        accepted = (distance < margin) & ((count == 0) | (best_score > 64 * eps**0.9 * size))
-        feature += jnp.where(of_second, np.array([OF_SECOND, 0, 0], np.int32), 0)
-        target = accepted & (np.arange(max_points) == count)
-        manifold = manifold._replace(
-            distance=jnp.where(target, distance, manifold.distance),
-            features=jnp.where(target[:, None], feature, manifold.features),
-            pos=jnp.where(target[:, None], pos, manifold.pos),
-        )
-        return count + 1, accepted & (count + 1 < max_points), manifold
-
-    start = jnp.int32(0), True, empty_manifold(max_points)._replace(normal=face_pair.normal)
-    clipped: ContactManifold = jax.lax.while_loop(lambda carry: carry[1], add_point, start)[2]
-    return clipped
+    points, found = (jnp.stack([take(x, k) for k in chosen]) for x in overlap[1:])
+    corners = jnp.where(of_second, found[:, :0:-1], found[:, 1:])
+    corners += jnp.stack([face.first for face in two_faces])
+    features = jnp.column_stack([found[:, 0] + jnp.int32(OF_SECOND) * of_second, corners])
+    distance = points[:, 2] - radii
+    height = jnp.where(of_second, pair.second.radius, pair.first.radius) + distance / 2
+    pos = (origin + points.at[:, 2].set(height)) @ frame
+    return ContactManifold(jnp.where(chosen >= 0, distance, FAR), features, pos, normal)
 
 
-def empty_manifold(max_points: int) -> ContactManifold:
-    features = jnp.zeros((max_points, 3), jnp.int32)
-    return ContactManifold(
-        jnp.full(max_points, FAR, float), features, jnp.zeros((max_points, 3)), jnp.zeros(3)
-    )
+def _crossing(
+    reference: tuple[Array, Array], incident: tuple[Array, Array], normal: Array
+) -> Array:
+    """How far along the incident edge it crosses the reference edge, from 0 to 1.
+
+    Each edge is its start and the vector to its end. If they are nearly parallel, the result is kept
+    to the stretch that they share.
+    """
+    (corner, side), (start, edge) = reference, incident
+    across = cross(side, normal)
+    rate = dot(across, edge)
+    along = dot(across, corner - start) / jnp.where(rate != 0, rate, 1.0)
+    from_corner, speed, end = dot(side, start - corner), dot(side, edge), dot(side, side)
+    place, is_parallel = from_corner + along * speed, speed * speed > 1e4 * rate * rate
+    excess = place - clamp(place, -1e-6 * end, (1 + 1e-6) * end)
+    along -= jnp.where(is_parallel, excess / jnp.where(is_parallel, speed, 1.0), 0.0)
+    return clamp(along, -1e-6, 1 + 1e-6)
 
 
-def one_point_manifold(
-    max_points: int, distance: Array, feature: Array, pos: Array, normal: Array
-) -> ContactManifold:
-    """A manifold of one point, padded to `max_points`."""
-    empty = empty_manifold(max_points)
-    features = empty.features.at[0].set(feature)
-    return ContactManifold(
-        empty.distance.at[0].set(distance), features, empty.pos.at[0].set(pos), normal
-    )
+def rebuild_point(
+    s: Structure, pair: ShapePair, feature: Array, has_edges: bool = False
+) -> tuple[Array, Array, Array]:
+    """Rebuild one point from its feature, differentiably: its distance, position and normal.
 
-
-def rebuild_point(s: Structure, pair: ShapePair, feature: Array) -> tuple[Array, Array, Array]:
-    """Rebuild one point from its feature, differentiably: its distance, position and normal."""
+    has_edges: whether the feature's code may be `EDGES`.
+    """
+    code, corners = feature[0], feature[1:3]
+    of_second, on_edges = (code >= OF_SECOND) & (code != EDGES), has_edges and code == EDGES
+    code = jnp.where(on_edges, CROSSING, jnp.where(of_second, code - OF_SECOND, code))
     two_faces = (
-        faces.of_corner(s, pair.first, feature[1]),
-        faces.of_corner(s, pair.second, feature[2]),
+        faces.of_corner(s, pair.first, corners[0]),
+        faces.of_corner(s, pair.second, corners[1]),
     )
-    face_pair = _FacePair(
-        s, pair, two_faces, _reference_normal(pair, two_faces, feature[0] >= OF_SECOND)
-    )
-    (a, a_edge), (b, b_edge) = face_pair.edge(0, feature[1]), face_pair.edge(1, feature[2])
-    common_normal = normalize_or(cross(a_edge, b_edge), 0.0)
-    common_normal *= jnp.where(dot(common_normal, pair.pos) < 0, -1.0, 1.0)
-    normal = face_pair.normal = jnp.where(feature[0] == EDGES, common_normal, face_pair.normal)
+    normal, placed = _reference_normal(pair, two_faces, of_second), []
+    for polygon, corner in zip(faces.polygons(pair, two_faces, normal), corners, strict=True):
+        start, end = (faces.vertex(s, polygon, corner - polygon.first + k) for k in (0, 1))
+        placed.append((start, end - start, polygon.normal))
+    if has_edges:
+        common = normalize_or(cross(placed[0][1], placed[1][1]), 0.0)
+        normal = jnp.where(on_edges, jnp.where(dot(common, pair.pos) < 0, -common, common), normal)
 
-    code = jnp.where(feature[0] == EDGES, _CROSSING, feature[0] % OF_SECOND)
-    a_side, b_side = cross(a_edge, normal), cross(b_edge, normal)
-    sine = dot(b_side, a_edge)
-    inverse = 1 / jnp.where((code == _CROSSING) & (sine != 0), sine, 1.0)
-    on_a = a + clamp(dot(b_side, b - a) * inverse, -1e-6, 1 + 1e-6) * a_edge
-    on_b = b + clamp(dot(a_side, b - a) * inverse, -1e-6, 1 + 1e-6) * b_edge
-    from_b = face_pair.gap_to(0, b, a)
-    candidate = pick(
-        code == _CROSSING, (on_a, dot(normal, on_b - on_a)), (b - from_b * normal, from_b)
-    )
-    on_first, gap = pick(code == _FIRST_VERTEX, (a, face_pair.gap_to(1, a, b)), candidate)
-    return *face_pair.contact(on_first, gap), normal
+    # `point` is on the incident core, and `gap` is along the normal from the first to the second.
+    (corner, side, _), (start, edge, facing) = pick(of_second, placed[::-1], placed)
+    along = jnp.where(code == CROSSING, _crossing((corner, side), (start, edge), normal), 0.0)
+    on_corner = code == REFERENCE_VERTEX
+    rise = dot(facing, start - corner) / jnp.where(on_corner, dot(facing, normal), 1.0)
+    point = jnp.where(on_corner, corner + rise * normal, start + along * edge)
+    gap = jnp.where(of_second, -1.0, 1.0) * dot(normal, point - corner)
+    distance = gap - pair.first.radius - pair.second.radius
+    to_middle = jnp.where(of_second, 0.0, -gap) + pair.first.radius + distance / 2
+    return distance, point + to_middle * normal, normal

@@ -1,66 +1,50 @@
-"""The collider for any two convex geoms: GJK finds the normal, and clipping the manifold."""
+"""The collider for any two convex geoms: GJK and EPA find the normal, and clipping the manifold."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.collision.colliders import clipping, gjk, manifolds, witness_points
-from kinegrad.dynamics.collision.colliders.interface import (
-    Collider,
-    GjkCollider,
-    to_world,
-)
-from kinegrad.dynamics.collision.colliders.witness_points import WitnessFeatures
+from kinegrad.dynamics.collision.colliders import manifolds
+from kinegrad.dynamics.collision.colliders.interface import Collider, to_world
+from kinegrad.dynamics.collision.convex import witness_points
+from kinegrad.dynamics.collision.convex.separation import separate
 from kinegrad.dynamics.collision.shapes.geometry import ContactPoints, PlacedGeom
-from kinegrad.dynamics.collision.shapes.support import shape_pair
+from kinegrad.dynamics.collision.shapes.support import PairTypes, pair_types, shape_pair
 from kinegrad.dynamics.model.structure import Structure
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ConvexConvex(GjkCollider):
+class ConvexConvex(Collider):
     max_points: int = manifolds.MAX_POINTS
     same_as_mujoco: bool = False
+    types: PairTypes = (frozenset(), frozenset())
+    key_width: ClassVar[int] = manifolds.KEY_WIDTH
 
     def for_model(self, s: Structure, geom_types: np.ndarray) -> Collider:
-        return replace(self, max_points=manifolds.points_needed(s, geom_types))
+        max_points = manifolds.points_needed(s, geom_types)
+        return replace(self, max_points=max_points, types=pair_types(geom_types))
 
     def candidates(
         self, s: Structure, a: PlacedGeom, b: PlacedGeom, margin: Array
     ) -> tuple[Array, Array]:
-        pair, max_points = shape_pair(s, a, b), self.max_points
+        pair = shape_pair(s, a, b, self.types)
         cutoff = margin + pair.first.radius + pair.second.radius
-        # A single point's normal is found again, thoroughly, by `identify`.
-        separation = gjk.separate(s, pair, cutoff, thorough=max_points > 1)
-        if max_points == 1:
-            return manifolds.single_point(pair, separation, max_points)[:2]
-        manifold: clipping.ContactManifold = jax.lax.cond(
+        separation = separate(s, pair, cutoff)
+        points: tuple[Array, Array] = jax.lax.cond(
             separation.gap < cutoff,
-            lambda: manifolds.from_separation(s, pair, separation, margin, max_points),
-            lambda: clipping.empty_manifold(max_points),
+            lambda: manifolds.from_separation(s, pair, separation, margin, self.max_points)[:2],
+            lambda: manifolds.empty(self.max_points)[:2],
         )
-        return manifold[:2]
+        return points
 
-    def identify(
-        self, s: Structure, a: PlacedGeom, b: PlacedGeom, feature: Array
-    ) -> WitnessFeatures:
-        pair = shape_pair(s, a, b)
-        return witness_points.identify(s, pair, gjk.separate(s, pair))
-
-    def rebuild(
-        self,
-        s: Structure,
-        a: PlacedGeom,
-        b: PlacedGeom,
-        feature: Array,
-        witness: WitnessFeatures | None,
-    ) -> ContactPoints:
-        assert witness is not None
-        pair = shape_pair(s, a, b)
+    def rebuild(self, s: Structure, a: PlacedGeom, b: PlacedGeom, feature: Array) -> ContactPoints:
+        pair = shape_pair(s, a, b, self.types)
         if self.max_points == 1:
-            return to_world(a, jnp.zeros(3), *witness_points.rebuild_point(s, pair, witness))
-        return to_world(a, jnp.zeros(3), *manifolds.rebuild_point(s, pair, feature, witness))
+            return to_world(a, jnp.zeros(3), *witness_points.rebuild_point(s, pair, feature[1:]))
+        return to_world(a, jnp.zeros(3), *manifolds.rebuild_point(s, pair, feature))

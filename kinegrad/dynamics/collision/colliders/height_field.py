@@ -1,38 +1,38 @@
 """Convex shapes on a height field, which as in MuJoCo is a grid of triangular prisms.
 
-Each prism under the shape collides with it through `gjk` and `manifolds`. A normal that belongs to
+Each prism under the shape collides with it through `separation` and `manifolds`. A normal that belongs to
 an internal edge or wall is replaced by that of the prism's top, and duplicate points are merged.
 
 Prism `2 * cell + k` is the lower right one of its cell for k = 0, and the upper left one for k = 1.
-The first corner in a contact's key is `4 * prism` plus the corner of that prism's top.
+The first corner in a contact's key is `8 * prism` plus the corner or the vertex of that prism.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.collision.colliders import manifolds, witness_points
-from kinegrad.dynamics.collision.colliders.gjk import Separation, separate
-from kinegrad.dynamics.collision.colliders.interface import Collider, GjkCollider, to_world
-from kinegrad.dynamics.collision.colliders.witness_points import WitnessFeatures
-from kinegrad.dynamics.collision.shapes import faces, support
+from kinegrad.compiler.api import unread
+from kinegrad.dynamics.collision.colliders import manifolds
+from kinegrad.dynamics.collision.colliders.interface import Collider, to_world
+from kinegrad.dynamics.collision.convex.separation import Separation, separate
+from kinegrad.dynamics.collision.shapes import support
 from kinegrad.dynamics.collision.shapes.geometry import FAR, ContactPoints, PlacedGeom, normalize_or
-from kinegrad.dynamics.collision.shapes.support import ShapePair
+from kinegrad.dynamics.collision.shapes.support import PairTypes, ShapePair
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.numerics.arrays import take
+from kinegrad.numerics.arrays import pick, put, take
 from kinegrad.numerics.linalg import dot, length, matvec
 
 T = TypeVar("T")
 # The column and the row of each top vertex of a cell's two prisms, from the cell's first node.
 _NODE_OFFSETS = np.array([[[0, 0], [1, 0], [1, 1]], [[0, 0], [1, 1], [0, 1]]], np.int32)
-_CORNER_BITS = 2  # the low bits of a key's first corner, below the prism's number
+_CORNER_BITS = 3  # the low bits of a key's first corner, below the prism's number
 # Two points are merged if they are within this fraction of the shape's size, and the cosine between
 # their normals exceeds this.
 _SAME_PLACE, _SAME_NORMAL = 1e-3, 0.99
@@ -99,35 +99,36 @@ def prism_pair(s: Structure, field_pair: ShapePair, prism: Array) -> tuple[Shape
     return field_pair._replace(first=first, pos=field_pair.pos - centre), centre
 
 
-def _may_touch(s: Structure, pair: ShapePair, top: Array, cutoff: Array) -> Array:
+def _may_touch(s: Structure, pair: ShapePair, cutoff: Array) -> Array:
     """Separating-axis test on the normals of the prism's top and of the shape's bounding box."""
-    prism, (middle, half) = pair.first.prism, support.hull_box(s, pair.second)
+    prism, (middle, half) = pair.first.prism, support.core_box(s, pair.second)
     assert prism is not None
+    top, centre = support.prism_normal(prism), pair.pos + matvec(pair.rot, middle)
+    above = dot(top, centre) - dot(jnp.abs(top @ pair.rot), half) >= cutoff
     corners = jnp.concatenate([prism[:3], prism[:3].at[:, 2].set(prism[3, 2])])
-    local = (corners - pair.pos) @ pair.rot - middle
-    reach = half + pair.second.box_half + pair.second.semi_axes + cutoff
-    overlap = (local.min(0) < reach) & (local.max(0) > -reach)
-    return overlap.all() & (dot(top, support.minkowski_support(s, pair, top)[1]) < cutoff)
+    local, reach = (corners - centre) @ pair.rot, half + cutoff
+    return ~above & ((local < reach).any(0) & (local > -reach).any(0)).all()
 
 
 def bounds(s: Structure, field_pair: ShapePair) -> tuple[Array, Array]:
     """The lowest and highest corner (3,) of the second shape's bounding box in the field's axes."""
     _, shape, pos, rot = field_pair
-    middle, half = support.hull_box(s, shape)
-    reach = matvec(jnp.abs(rot), shape.box_half + half) + shape.radius
-    reach += length(rot * shape.semi_axes)
+    middle, half = support.core_box(s, shape._replace(semi_axes=None))
+    reach = matvec(jnp.abs(rot), half) + shape.radius
+    if shape.semi_axes is not None:
+        reach += length(rot * shape.semi_axes)
     centre = pos + matvec(rot, middle)
     return centre - reach, centre + reach
 
 
-def _is_exposed(
-    field: HeightGrid, separation: Separation, top: Array, centre: Array, pos: Array
-) -> Array:
+def _is_exposed(field: HeightGrid, separation: Separation, pair: ShapePair, centre: Array) -> Array:
     """Whether a prism's normal belongs to the field's outer surface, and not to an internal edge.
 
     It does if the terrain falls away below the contact plane, a small step to the side that the
     normal tilts to.
     """
+    assert pair.first.prism is not None
+    top, pos = support.prism_normal(pair.first.prism), pair.pos
     normal, eps = separation.normal, np.finfo(pos.dtype).eps
     upward = normal[2] > np.sqrt(eps)
     tilt = jnp.where(upward, normal - dot(normal, top) * top, normal)[:2]
@@ -143,116 +144,117 @@ def _is_exposed(
     return exposed
 
 
-class _PointBuffer(NamedTuple):
-    distance: Array  # (k,), `FAR` in an unused entry
-    features: Array  # (k, 3)
-    pos: Array  # (k, 3)
-    normal: Array  # (k, 3)
+class _PointList(NamedTuple):
+    """The points of a pair so far. The last row is spare."""
+
+    total: Array
+    points: Array  # (k + 1, 7): the position, the normal and the distance
+    features: Array  # (k + 1, key width)
+
+
+def _least_useful(points: Array, margin: Array) -> Array:
+    """The index of the point that is most crowded for its depth."""
+
+    def visit(k: Array, worst: tuple[Array, Array]) -> tuple[Array, Array]:
+        point = take(points, k)
+
+        def add_neighbour(other: Array, crowding: Array) -> Array:
+            offset = take(points, other)[:3] - point[:3]
+            return crowding + jnp.where(dot(offset, offset) > 0, 1 / dot(offset, offset), 0.0)
+
+        score = jax.lax.fori_loop(*indices, add_neighbour, jnp.zeros(())) / (margin - point[6])
+        return pick(score > worst[1], (k, score), worst)
+
+    indices = jnp.int32(0), jnp.int32(len(points))
+    index: Array = jax.lax.fori_loop(*indices, visit, (indices[0], jnp.zeros(())))[0]
+    return index
 
 
 def _add_point(
-    buffer: _PointBuffer, new: _PointBuffer, merge_distance: Array, margin: Array
-) -> _PointBuffer:
+    found: _PointList, point: Array, feature: Array, merge_distance: Array, margin: Array
+) -> _PointList:
     """Add a point, unless a neighbouring prism has already found it on their shared edge.
 
-    When the buffer is full, the point that is most crowded for its depth is dropped.
+    When the list is full, the least useful point is dropped.
     """
-    combined = jax.tree.map(lambda x, y: jnp.concatenate([x, y[None]]), buffer, new)
-    count = jnp.sum(buffer.distance < FAR, dtype=jnp.int32)
-    offset = buffer.pos - new.pos
-    duplicate = dot(offset, offset) < merge_distance**2
-    duplicate &= dot(buffer.normal, new.normal) > _SAME_NORMAL
+    points, room = put(found.points, found.total, point), len(found.points) - 1
 
-    def least_useful() -> Array:
-        def crowding(pos: Array) -> Array:
-            spacing_sq = dot(combined.pos - pos, combined.pos - pos)
-            return jnp.sum(jnp.where(spacing_sq > 0, 1 / spacing_sq, 0.0))
+    def compare(k: Array, is_new: Array) -> Array:
+        other = take(points, k)
+        near = dot(other[:3] - point[:3], other[:3] - point[:3]) < merge_distance**2
+        return is_new & ~(near & (dot(other[3:6], point[3:6]) > _SAME_NORMAL))
 
-        scores: Array = jax.lax.map(crowding, combined.pos) / (margin - combined.distance)
-        return scores.argmax().astype(jnp.int32)
-
-    def store() -> _PointBuffer:
-        index = jax.lax.cond(count < len(duplicate), lambda: count, least_useful)
-        target = np.arange(len(duplicate)) == index
-        return _PointBuffer(
-            *(jnp.where(target, y[..., None], x.T).T for x, y in zip(buffer, new, strict=True))
-        )
-
-    updated: _PointBuffer = jax.lax.cond(duplicate.any(), lambda: buffer, store)
-    return updated
+    is_new = jax.lax.fori_loop(jnp.int32(0), found.total, compare, jnp.array(True))
+    is_full = found.total == room
+    row = jax.lax.cond(is_new & is_full, lambda: _least_useful(points, margin), lambda: found.total)
+    total = found.total + (is_new & ~is_full)
+    return _PointList(total, put(points, row, point), put(found.features, row, feature))
 
 
 def _collide(
-    s: Structure, a: PlacedGeom, b: PlacedGeom, margin: Array, per_prism: int, max_points: int
+    s: Structure, field_pair: ShapePair, margin: Array, per_prism: int, max_points: int
 ) -> tuple[Array, Array]:
-    """The distances and the features of the points on the height field `a`."""
-    field, field_pair = HeightGrid(s, a.geom), support.shape_pair(s, a, b)
-    (low, high), cutoff = bounds(s, field_pair), margin + field_pair.second.radius
+    """The distances and the features of the second shape's points on the height field."""
+    field, (low, high) = HeightGrid(s, field_pair.first.geom), bounds(s, field_pair)
+    cutoff = margin + field_pair.second.radius
     merge_distance = _SAME_PLACE * support.extent(s, field_pair.second)
 
-    def visit(buffer: _PointBuffer, prism: Array) -> _PointBuffer:
+    def visit(found: _PointList, prism: Array) -> _PointList:
         pair, centre = prism_pair(s, field_pair, prism)
-        top = faces.support_face(s, pair.first, jnp.zeros(3)).normal
 
-        def add_manifold(separation: Separation) -> _PointBuffer:
-            exposed = _is_exposed(field, separation, top, centre, pair.pos)
+        def add_manifold(separation: Separation) -> _PointList:
+            exposed = _is_exposed(field, separation, pair, centre)
             manifold = manifolds.from_separation(s, pair, separation, margin, per_prism, ~exposed)
-            first_corner = (1 << _CORNER_BITS) * prism
-            features = manifold.features + first_corner * np.array([0, 1, 0], np.int32)
 
-            def add(k: Array, buffer: _PointBuffer) -> _PointBuffer:
-                distance, pos = take(manifold.distance, k), take(manifold.pos, k) + centre
-                point = _PointBuffer(distance, take(features, k), pos, manifold.normal)
-                return _add_point(buffer, point, merge_distance, margin)
+            def add(k: Array, found: _PointList) -> _PointList:
+                distance, feature, pos = (take(x, k) for x in manifold[:3])
+                point = jnp.concatenate([pos + centre, manifold.normal, distance[None]])
+                feature = feature.at[1].add(prism << _CORNER_BITS)
+                return _add_point(found, point, feature, merge_distance, margin)
 
             count = jnp.sum(manifold.distance < margin, dtype=jnp.int32)
-            extended: _PointBuffer = jax.lax.fori_loop(jnp.int32(0), count, add, buffer)
+            extended: _PointList = jax.lax.fori_loop(jnp.int32(0), count, add, found)
             return extended
 
-        def run_gjk() -> Any:
+        def search() -> Any:
             separation = separate(s, pair, cutoff)
-            return jax.lax.cond(separation.gap < cutoff, add_manifold, lambda _: buffer, separation)
+            return jax.lax.cond(separation.gap < cutoff, add_manifold, lambda _: found, separation)
 
-        updated: _PointBuffer = jax.lax.cond(
-            _may_touch(s, pair, top, cutoff), run_gjk, lambda: buffer
-        )
+        def test_box() -> Any:
+            return jax.lax.cond(_may_touch(s, pair, cutoff), search, lambda: found)
+
+        reaches_up = (field.corners(prism)[:, 2] > low[2] - margin).any()
+        updated: _PointList = jax.lax.cond(reaches_up, test_box, lambda: found)
         return updated
 
-    vectors = [jnp.full((max_points, 3), FAR, float), jnp.zeros((max_points, 3))]
-    empty = _PointBuffer(
-        jnp.full(max_points, FAR, float), jnp.zeros((max_points, 3), jnp.int32), *vectors
-    )
-    return field.fold(low - margin, high + margin, visit, empty)[:2]
+    rows = jax.ShapeDtypeStruct((max_points + 1, 7), margin.dtype)
+    features = np.zeros((max_points + 1, manifolds.KEY_WIDTH), np.int32)
+    found = _PointList(jnp.int32(0), *unread((rows, features)))
+    found = field.fold(low - margin, high + margin, visit, found)
+    distances = jnp.where(np.arange(max_points) < found.total, found.points[:-1, 6], FAR)
+    return distances, found.features[:-1]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class HeightFieldConvex(GjkCollider):
+class HeightFieldConvex(Collider):
     max_points: int = 24
     same_as_mujoco: bool = False
     points_per_prism: int = manifolds.MAX_POINTS
+    types: PairTypes = (frozenset(), frozenset())
+    key_width: ClassVar[int] = manifolds.KEY_WIDTH
 
     def for_model(self, s: Structure, geom_types: np.ndarray) -> Collider:
-        return replace(self, points_per_prism=manifolds.points_needed(s, geom_types))
+        per_prism = manifolds.points_needed(s, geom_types)
+        return replace(self, points_per_prism=per_prism, types=support.pair_types(geom_types))
 
     def candidates(
         self, s: Structure, a: PlacedGeom, b: PlacedGeom, margin: Array
     ) -> tuple[Array, Array]:
-        return _collide(s, a, b, margin, self.points_per_prism, self.max_points)
+        field_pair = support.shape_pair(s, a, b, self.types)
+        return _collide(s, field_pair, margin, self.points_per_prism, self.max_points)
 
-    def identify(
-        self, s: Structure, a: PlacedGeom, b: PlacedGeom, feature: Array
-    ) -> WitnessFeatures:
-        pair = prism_pair(s, support.shape_pair(s, a, b), feature[1] >> _CORNER_BITS)[0]
-        return witness_points.identify(s, pair, separate(s, pair))
-
-    def rebuild(
-        self,
-        s: Structure,
-        a: PlacedGeom,
-        b: PlacedGeom,
-        feature: Array,
-        witness: WitnessFeatures | None,
-    ) -> ContactPoints:
-        pair, centre = prism_pair(s, support.shape_pair(s, a, b), feature[1] >> _CORNER_BITS)
+    def rebuild(self, s: Structure, a: PlacedGeom, b: PlacedGeom, feature: Array) -> ContactPoints:
+        field_pair = support.shape_pair(s, a, b, self.types)
+        pair, centre = prism_pair(s, field_pair, feature[1] >> _CORNER_BITS)
         feature = feature.at[1].set(feature[1] & ((1 << _CORNER_BITS) - 1))
-        return to_world(a, centre, *manifolds.rebuild_point(s, pair, feature, witness))
+        return to_world(a, centre, *manifolds.rebuild_point(s, pair, feature))

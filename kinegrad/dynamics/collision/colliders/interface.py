@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.collision.colliders.clipping import SINGLE
-from kinegrad.dynamics.collision.colliders.witness_points import WitnessFeatures
 from kinegrad.dynamics.collision.shapes.geometry import ContactPoints, PlacedGeom
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics.linalg import matvec
+
+_MAX_CLOSED_FORM = 7
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,7 +23,7 @@ class Collider(ABC):
     """The contact points of two geoms `a` and `b`, of which `a` has the lower type.
 
     A point's *feature* is a row of `key_width` integers that identifies it within its pair. The
-    first is a code from 0 to 7, of which `clipping.SINGLE` is reserved for a `GjkCollider`.
+    first is a code from 0 to 7.
     """
 
     max_points: int  # of one pair
@@ -45,25 +45,8 @@ class Collider(ABC):
         """
 
     @abstractmethod
-    def rebuild(
-        self,
-        s: Structure,
-        a: PlacedGeom,
-        b: PlacedGeom,
-        feature: Array,
-        witness: WitnessFeatures | None,
-    ) -> ContactPoints:
+    def rebuild(self, s: Structure, a: PlacedGeom, b: PlacedGeom, feature: Array) -> ContactPoints:
         """The one point with this feature, without the leading axis, differentiably."""
-
-
-class GjkCollider(Collider):
-    """A collider whose points of the code `clipping.SINGLE` need more than a key to be rebuilt."""
-
-    @abstractmethod
-    def identify(
-        self, s: Structure, a: PlacedGeom, b: PlacedGeom, feature: Array
-    ) -> WitnessFeatures:
-        """The `witness` that `rebuild` gets for such a point. This is never differentiated."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +60,10 @@ class ClosedForm(Collider):
     key_width: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
-        if not 1 <= self.max_points <= SINGLE:
-            raise ValueError(f"A closed form has 1 to {SINGLE} points, not {self.max_points}.")
+        if not 1 <= self.max_points <= _MAX_CLOSED_FORM:
+            raise ValueError(
+                f"A closed form has 1 to {_MAX_CLOSED_FORM} points, not {self.max_points}."
+            )
 
     def candidates(
         self, s: Structure, a: PlacedGeom, b: PlacedGeom, margin: Array
@@ -91,14 +76,7 @@ class ClosedForm(Collider):
             )
         return distances, jnp.arange(self.max_points, dtype=np.int32)[:, None]
 
-    def rebuild(
-        self,
-        s: Structure,
-        a: PlacedGeom,
-        b: PlacedGeom,
-        feature: Array,
-        witness: WitnessFeatures | None,
-    ) -> ContactPoints:
+    def rebuild(self, s: Structure, a: PlacedGeom, b: PlacedGeom, feature: Array) -> ContactPoints:
         return select_point(self.points(a, b), feature[0])
 
 

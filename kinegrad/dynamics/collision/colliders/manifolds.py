@@ -1,4 +1,4 @@
-"""The contact manifold of two convex shapes, from the normal that `gjk` has found.
+"""The contact manifold of two convex shapes, from the normal that `separation` has found.
 
 If a face of either shape lies flat against that normal, the manifold is the clipped overlap of two
 faces. Otherwise it is the single point between the witness points.
@@ -6,25 +6,25 @@ faces. Otherwise it is the single point between the witness points.
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.collision.colliders import clipping, witness_points
+from kinegrad.dynamics.collision.colliders import clipping
 from kinegrad.dynamics.collision.colliders.clipping import ContactManifold
-from kinegrad.dynamics.collision.colliders.gjk import Separation
-from kinegrad.dynamics.collision.colliders.witness_points import WitnessFeatures
-from kinegrad.dynamics.collision.shapes import faces
+from kinegrad.dynamics.collision.convex import witness_points
+from kinegrad.dynamics.collision.convex.separation import Separation
+from kinegrad.dynamics.collision.shapes import faces, support
+from kinegrad.dynamics.collision.shapes.geometry import FAR
 from kinegrad.dynamics.collision.shapes.support import ShapePair
 from kinegrad.dynamics.model.enums import Disable, GeomType
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.numerics.arrays import pick
 from kinegrad.numerics.linalg import dot, matvec
 
 MAX_POINTS = 4
+KEY_WIDTH = 1 + witness_points.WIDTH
+_SINGLE = 7  # the feature code of the point that `witness_points` rebuilds
 _STRICTLY_CONVEX = (GeomType.SPHERE, GeomType.ELLIPSOID)
 
 
@@ -34,12 +34,10 @@ def points_needed(s: Structure, geom_types: np.ndarray) -> int:
     return MAX_POINTS if has_flat_pair and s.enabled(Disable.MULTICCD) else 1
 
 
-def single_point(pair: ShapePair, separation: Separation, max_points: int) -> ContactManifold:
-    """The one point between the witness points, padded to `max_points`."""
-    distance = separation.gap - pair.first.radius - pair.second.radius
-    pos = separation.witness + (pair.first.radius + distance / 2) * separation.normal
-    return clipping.one_point_manifold(
-        max_points, distance, jnp.array([clipping.SINGLE, 0, 0], "i4"), pos, separation.normal
+def empty(max_points: int) -> ContactManifold:
+    features = jnp.zeros((max_points, KEY_WIDTH), jnp.int32)
+    return ContactManifold(
+        jnp.full(max_points, FAR, float), features, jnp.zeros((max_points, 3)), jnp.zeros(3)
     )
 
 
@@ -49,40 +47,50 @@ def from_separation(
     separation: Separation,
     margin: Array,
     max_points: int,
-    force_first_face: Any = False,
+    force_first_face: Array | None = None,
 ) -> ContactManifold:
     """As in MuJoCo, the second shape's face is the reference face if it is nearly aligned.
 
     With `force_first_face`, the first shape's face is the reference whatever the separation's
     normal is, and the result is always the clipped overlap.
     """
-    normal, one_point = separation.normal, single_point(pair, separation, max_points)
+    normal, distance = separation.normal, separation.gap - pair.first.radius - pair.second.radius
+    vertices = support.vertex_numbers(s, pair, normal)
+
+    def single_point() -> ContactManifold:
+        feature = jnp.append(
+            jnp.int32(_SINGLE), witness_points.identify(s, pair, separation, vertices)
+        )
+        pos = separation.witness + (pair.first.radius + distance / 2) * normal
+        rows = zip((distance, feature, pos), empty(max_points), strict=False)
+        return ContactManifold(*(jnp.concatenate([x[None], rest[1:]]) for x, rest in rows), normal)  # type: ignore[call-arg]
+
+    if max_points == 1 and force_first_face is None:
+        return single_point()
+    forced = jnp.array(False) if force_first_face is None else force_first_face
     two_faces = (
-        faces.support_face(s, pair.first, normal),
-        faces.support_face(s, pair.second, -normal @ pair.rot),
+        faces.support_face(s, pair.first, normal, vertices[0]),
+        faces.support_face(s, pair.second, -normal @ pair.rot, vertices[1]),
     )
-    second_is_aligned = -dot(normal, matvec(pair.rot, two_faces[1].normal)) > faces.ALIGNED
-    of_second = second_is_aligned & ~jnp.array(force_first_face)
+    of_second = (-dot(normal, matvec(pair.rot, two_faces[1].normal)) > faces.ALIGNED) & ~forced
 
     def clipped() -> ContactManifold:
         manifold = clipping.clip_faces(s, pair, two_faces, of_second, margin, max_points)
-        # Clipping can miss the deepest point, as where a cylinder's rim overhangs its polygon.
-        deep_enough = manifold.distance[0] - margin < (one_point.distance[0] - margin) / 2
-        return pick(deep_enough | force_first_face, manifold, one_point)
+        return manifold._replace(features=jnp.pad(manifold.features, ((0, 0), (0, KEY_WIDTH - 3))))
 
-    face_contact = of_second | (dot(normal, two_faces[0].normal) > faces.ALIGNED) | force_first_face
-    selected: ContactManifold = jax.lax.cond(face_contact, clipped, lambda: one_point)
+    face_contact = of_second | (dot(normal, two_faces[0].normal) > faces.ALIGNED) | forced
+    manifold = jax.lax.cond(face_contact, clipped, lambda: empty(max_points))
+    # Clipping can miss the deepest point, as where a cylinder's rim overhangs its polygon.
+    deep_enough = manifold.distance[0] - margin < (distance - margin) / 2
+    selected: ContactManifold = jax.lax.cond(deep_enough | forced, lambda: manifold, single_point)
     return selected
 
 
-def rebuild_point(
-    s: Structure, pair: ShapePair, feature: Array, witness: WitnessFeatures | None
-) -> tuple[Array, Array, Array]:
+def rebuild_point(s: Structure, pair: ShapePair, feature: Array) -> tuple[Array, Array, Array]:
     """The distance, the position and the normal of either kind of point, differentiably."""
-    assert witness is not None
     point: tuple[Array, Array, Array] = jax.lax.cond(
-        feature[0] == clipping.SINGLE,
-        lambda: witness_points.rebuild_point(s, pair, witness),
+        feature[0] == _SINGLE,
+        lambda: witness_points.rebuild_point(s, pair, feature[1:]),
         lambda: clipping.rebuild_point(s, pair, feature),
     )
     return point

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,7 +14,6 @@ from kinegrad.dynamics.collision.colliders.interface import (
     select_point,
 )
 from kinegrad.dynamics.collision.colliders.primitives import on_plane
-from kinegrad.dynamics.collision.colliders.witness_points import WitnessFeatures
 from kinegrad.dynamics.collision.shapes import hulls
 from kinegrad.dynamics.collision.shapes.geometry import FAR, ContactPoints, PlacedGeom
 from kinegrad.dynamics.model.structure import Structure
@@ -29,21 +29,21 @@ class PlaneMesh(Collider):
     def candidates(
         self, s: Structure, a: PlacedGeom, b: PlacedGeom, margin: Array
     ) -> tuple[Array, Array]:
-        up = a.axis @ b.rot
-        vertices = hulls.resting_vertices(s, b.geom, -up)
-        heights = jnp.stack([dot(hulls.vertex(s, number), up) for number in vertices])
-        # Apart from the lowest, only vertices below the mesh's origin count.
-        valid = (vertices >= 0) & ((heights <= 0) | (np.arange(self.max_points) == 0))
-        features = vertices[:, None] * np.array([0, 1, 0], np.int32)
-        return jnp.where(valid, heights + dot(b.pos - a.pos, a.axis), FAR), features
+        up, height = a.axis @ b.rot, dot(b.pos - a.pos, a.axis)
+        lowest = hulls.support_vertex(s, b.geom, -up)
+        distance = height + dot(hulls.vertex(s, lowest), up)
 
-    def rebuild(
-        self,
-        s: Structure,
-        a: PlacedGeom,
-        b: PlacedGeom,
-        feature: Array,
-        witness: WitnessFeatures | None,
-    ) -> ContactPoints:
+        def others() -> tuple[Array, Array]:
+            """Apart from the lowest, only vertices below the mesh's origin count."""
+            vertices = hulls.resting_vertices(s, lowest, -up)
+            heights = dot(jnp.stack([hulls.vertex(s, number) for number in vertices]), up)
+            return jnp.where((vertices >= 0) & (heights <= 0), height + heights, FAR), vertices
+
+        none = jnp.full(3, FAR, float), jnp.zeros(3, jnp.int32)
+        distances, vertices = jax.lax.cond(distance < margin, others, lambda: none)
+        features = jnp.append(lowest, vertices)[:, None] * np.array([0, 1, 0], np.int32)
+        return jnp.append(distance, distances), features
+
+    def rebuild(self, s: Structure, a: PlacedGeom, b: PlacedGeom, feature: Array) -> ContactPoints:
         vertex = b.pos + matvec(b.rot, hulls.vertex(s, feature[1]))
         return select_point(on_plane(a, vertex[None]), feature[0])

@@ -7,20 +7,20 @@ shape. The only face of a height field's prism is its top, whose corners are 0, 
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.collision.shapes import hulls, support
+from kinegrad.dynamics.collision.shapes import hull_tables, hulls, support
 from kinegrad.dynamics.collision.shapes.geometry import normalize_or
-from kinegrad.dynamics.collision.shapes.hull_tables import CAPS, POINT, SEGMENT
-from kinegrad.dynamics.collision.shapes.support import ConvexShape
-from kinegrad.dynamics.model.enums import GeomType
+from kinegrad.dynamics.collision.shapes.hull_tables import CAPS, POINT, SEGMENT, Outlines
+from kinegrad.dynamics.collision.shapes.support import ConvexShape, ShapePair
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.numerics.arrays import take
-from kinegrad.numerics.rotations import cross
+from kinegrad.numerics.arrays import jit, take
+from kinegrad.numerics.linalg import matmul, matvec
 
 # As in MuJoCo, a face lies flat if its normal is within 5 degrees of the contact's: this cosine.
 ALIGNED = 0.996
@@ -28,69 +28,81 @@ ALIGNED = 0.996
 
 class Face(NamedTuple):
     first: Array  # its first corner
-    end: Array  # one past its last corner
+    sides: Array  # its number of corners
     normal: Array  # in the shape's frame, or zero if this is no polygon
 
-    def next_corner(self, corner: Array) -> Array:
-        return jnp.where(corner + 1 < self.end, corner + 1, self.first)
+
+class Polygon(NamedTuple):
+    """A face in place: an affine image of the vertices at its corners in the tables."""
+
+    first: Array
+    sides: Array
+    normal: Array
+    matrix: Array
+    shift: Array
+
+    def moved(self, rot: Array, pos: Array) -> Polygon:
+        placed = matvec(rot, self.normal), matmul(rot, self.matrix), pos + matvec(rot, self.shift)
+        return Polygon(self.first, self.sides, *placed)
 
 
-def _face_by_number(s: Structure, number: Array) -> Face:
-    first, end = (take(s.hulls["outlineadr"], number + k) for k in (0, 1))
-    normal = hulls.face_normal(s, number)
-    return Face(first, end, normalize_or(normal, 0.0) if support.has_hulls(s) else normal)
+@functools.lru_cache(16)
+def _outlines(s: Structure) -> Outlines:
+    return hull_tables.convex_outlines(s.hulls)
 
 
-def _prism_top(prism: Array) -> Face:
-    a, b, c = prism[:3]
-    return Face(jnp.int32(0), jnp.int32(3), normalize_or(cross(b - a, c - a), 0.0))
+def max_sides(s: Structure) -> int:
+    return int(np.diff(_outlines(s).address).max())
 
 
-def of_box(s: Structure, outward: Array) -> Face:
-    """The face of a box that is most aligned with `outward`."""
-    return _face_by_number(s, _box_face(outward))
-
-
-def _box_face(outward: Array) -> Array:
-    return (outward[:, None] * np.array([-1, 1])).argmax().astype(jnp.int32)
-
-
-def support_face(s: Structure, shape: ConvexShape, outward: Array) -> Face:
-    """Of the faces at the support point along the unit `outward`, the one most aligned with it."""
+def _face_by_number(s: Structure, shape: ConvexShape, number: Array) -> Face:
     if shape.prism is not None:
-        return _prism_top(shape.prism)
-    geom_type = take(s.geom_type, shape.geom)
+        return Face(jnp.int32(0), jnp.int32(3), support.prism_normal(shape.prism))
+    (first, end), normal = hulls.span(_outlines(s).address, number), hulls.face_normal(s, number)
+    return Face(first, end - first, normal if shape.is_hull is None else normalize_or(normal, 0.0))
+
+
+def support_face(s: Structure, shape: ConvexShape, outward: Array, vertex: Array) -> Face:
+    """Of the faces at the support `vertex` along the unit `outward`, the one most aligned with it."""
     number = jnp.where(shape.box_half[2] > 0, jnp.int32(SEGMENT), POINT)
-    on_cap = (geom_type == GeomType.CYLINDER.value) & (jnp.abs(outward[2]) > ALIGNED)
-    number = jnp.where(on_cap, CAPS + (outward[2] > 0).astype(jnp.int32), number)
-    number = jnp.where(geom_type == GeomType.BOX.value, _box_face(outward), number)
-    if support.has_hulls(s):
-        of_hull = hulls.support_face(s, shape.geom, outward)
-        number = jnp.where(support.is_hull(s, shape), of_hull, number)
-    return _face_by_number(s, number)
+    if shape.semi_axes is not None:
+        on_cap = (number == SEGMENT) & (shape.semi_axes[0] > 0) & (jnp.abs(outward[2]) > ALIGNED)
+        number = jnp.where(on_cap, CAPS + (outward[2] > 0).astype(jnp.int32), number)
+    of_box = (outward[:, None] * np.array([-1, 1])).argmax().astype(jnp.int32)
+    number = jnp.where(shape.box_half[0] > 0, of_box, number)
+    if shape.is_hull is not None:
+        number = jnp.where(shape.is_hull, hulls.aligned_face(s, vertex, outward), number)
+    return _face_by_number(s, shape, number)
 
 
 def of_corner(s: Structure, shape: ConvexShape, corner: Array) -> Face:
+    return _face_by_number(s, shape, take(_outlines(s).owner, corner))
+
+
+def _polygon(shape: ConvexShape, face: Face, outward: Array) -> Polygon:
     if shape.prism is not None:
-        return _prism_top(shape.prism)
-    return _face_by_number(s, take(s.hulls["owner"], corner))
+        from_corners = np.linalg.inv(hull_tables.primitives()["vert"][:3].T)
+        return Polygon(*face, shape.prism[:3].T @ from_corners, jnp.zeros(3))
+    scale, shift = shape.box_half, jnp.zeros(3)
+    if shape.is_hull is not None:
+        scale = jnp.where(shape.is_hull, 1.0, scale)
+    if shape.semi_axes is not None:
+        # A cylinder's disc is part of the polygon on a cap, and elsewhere moves the segment.
+        on_cap, curved = face.sides > 2, jnp.eye(3) * shape.semi_axes
+        scale += jnp.where(on_cap, shape.semi_axes, 0.0)
+        shift = jnp.where(on_cap, 0.0, support.ellipsoid_support(curved, outward))
+    return Polygon(*face, jnp.eye(3) * scale, shift)
 
 
-def vertex_transform(
-    s: Structure, shape: ConvexShape, face: Face, outward: Array
-) -> tuple[Array, Array]:
-    """The scale (3,) and the shift (3,) that take the tables' vertices to the shape's core."""
-    if shape.prism is not None:
-        return jnp.ones(3), jnp.zeros(3)
-    is_polygon = face.end - face.first > 2
-    scale, semi_axes = support.vertex_scales(s, shape, is_polygon)
-    return scale, support.ellipsoid_support(semi_axes, outward)
+def polygons(pair: ShapePair, two: tuple[Face, Face], normal: Array) -> tuple[Polygon, Polygon]:
+    """A face of each core, in the frame of the first, as they meet along `normal`."""
+    second = _polygon(pair.second, two[1], -normal @ pair.rot)
+    return _polygon(pair.first, two[0], normal), second.moved(pair.rot, pair.pos)
 
 
-def vertex(s: Structure, shape: ConvexShape, corner: Array) -> Array:
-    """(3,): the vertex at a corner, before `vertex_transform` is applied."""
-    if shape.prism is not None:
-        a, b, c = shape.prism[:3]
-        return jnp.where(corner == 0, a, jnp.where(corner == 1, b, c))
-    number = take(s.hulls["outline"], corner) if support.has_hulls(s) else corner
-    return hulls.vertex(s, number)
+@jit
+def vertex(s: Structure, polygon: Polygon, index: Array) -> Array:
+    """(3,): a polygon's vertex, counted from its first. The one after the last is the first again."""
+    corner = polygon.first + jnp.where(index < polygon.sides, index, 0)
+    number = take(_outlines(s).vertex, corner)
+    return polygon.shift + matvec(polygon.matrix, hulls.vertex(s, number))

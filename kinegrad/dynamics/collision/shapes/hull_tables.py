@@ -9,8 +9,6 @@ next corner, anticlockwise as seen from outside. The tables, with their rows fla
     face, faceadr        the faces that meet at each vertex, likewise
     rests                for each entry of `face`, three more of its vertices to rest on, or -1
     outline, outlineadr  the vertex of each corner, and the first corner of each face
-    owner                the face of each corner
-    start                for each hull, its support vertex in each direction of `COMPASS`
     vertadr              the first vertex of each hull
     of_geom              the hull of each geom, or -1
     box                  (ngeom, 6): the centre and half sizes of a hull's or a height field's box
@@ -19,7 +17,7 @@ next corner, anticlockwise as seen from outside. The tables, with their rows fla
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,24 +28,22 @@ Tables = dict[str, np.ndarray]
 # Faces 0 to 5 are those of a box: -x, +x, -y and so on. Then come a cylinder's two caps.
 CAPS, SEGMENT, POINT = 6, 8, 9
 _CAP_CORNERS = 16  # corners of a cap, as in MuJoCo
-COMPASS = np.indices((3, 3, 3)).reshape(3, -1).T - 1
+SQUARE = np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]])
+ORIGIN = 6 * len(SQUARE) + 2 * _CAP_CORNERS + 2  # the vertex of the face `POINT`
 _FLOATS = ("vert", "normal", "box")
 # The tables that hold indices, each with the table that it points into.
-_INDEXES = {"edge": "vert", "start": "vert", "rests": "vert", "outline": "vert", "face": "normal"}
+_INDEXES = {"edge": "vert", "rests": "vert", "outline": "vert", "face": "normal"}
 # The tables of addresses, each with the counts whose running sum it is.
 _ADDRESSES = {"edgeadr": "degree", "faceadr": "facenum", "outlineadr": "sides"}
 
 
 def primitives() -> Tables:
     """The tables of the unit box, a cylinder's caps, a segment and a point."""
-    square, angles = (
-        np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]]),
-        np.arange(_CAP_CORNERS) * 2 / _CAP_CORNERS,
-    )
+    angles = np.arange(_CAP_CORNERS) * 2 / _CAP_CORNERS
     rim = np.column_stack([np.cos(np.pi * angles), np.sin(np.pi * angles)])
     faces = [
         np.roll(np.insert(outline[::sign], 0, sign, 1), axis, 1)
-        for axis, outline in ((0, square), (1, square), (2, square), (2, rim))
+        for axis, outline in ((0, SQUARE), (1, SQUARE), (2, SQUARE), (2, rim))
         for sign in (-1, 1)
     ]
     normals = [*(face.mean(0).round() for face in faces), np.zeros(3), np.zeros(3)]
@@ -100,7 +96,6 @@ def _concatenated(ngeom: int, hulls: Iterable[tuple[np.ndarray, Tables]]) -> Tab
     parts = {name: [np.ravel(primitives().get(name, []))] for name in names}
     hull_of_geom, box = np.full(ngeom, -1), np.zeros((ngeom, 6))
     for k, (geoms, hull) in enumerate(hulls):
-        hull["start"] = (COMPASS @ hull["vert"].T).argmax(1)
         offsets = {name: sum(map(len, parts[name])) // 3 for name in ("vert", "normal")}
         for name, values in hull.items():
             if name in _INDEXES:
@@ -114,9 +109,6 @@ def _concatenated(ngeom: int, hulls: Iterable[tuple[np.ndarray, Tables]]) -> Tab
     flat["vertadr"] = np.cumsum([len(vertices) // 3 for vertices in parts["vert"]])
     flat |= {name: np.cumsum([0, *flat.pop(counts)]) for name, counts in _ADDRESSES.items()}
     flat |= {"of_geom": hull_of_geom, "box": box}
-    flat["owner"] = np.repeat(
-        np.arange(len(flat["normal"]) // 3), np.diff(flat["outlineadr"]).astype(int)
-    )
     return {name: x.astype(np.float32 if name in _FLOATS else np.int32) for name, x in flat.items()}
 
 
@@ -142,7 +134,7 @@ def _of_mesh(m: Any, mesh: int) -> Tables:
         "sides": m.mesh_polyvertnum[polygons],
         "outline": number[
             m.mesh_polyvert[
-                _concatenated_ranges(m.mesh_polyvertadr[polygons], m.mesh_polyvertnum[polygons])
+                concatenated_ranges(m.mesh_polyvertadr[polygons], m.mesh_polyvertnum[polygons])
             ]
         ],
     }
@@ -154,10 +146,10 @@ def _faces_at(m: Any, mesh: int, vertices: np.ndarray) -> tuple[np.ndarray, ...]
     counts = m.mesh_polymapnum[first_vertex + vertices]
     faces = (
         m.mesh_polyadr[mesh]
-        + m.mesh_polymap[_concatenated_ranges(m.mesh_polymapadr[first_vertex + vertices], counts)]
+        + m.mesh_polymap[concatenated_ranges(m.mesh_polymapadr[first_vertex + vertices], counts)]
     )
     start, sides = m.mesh_polyvertadr[faces, None], m.mesh_polyvertnum[faces, None]
-    all_corners = _concatenated_ranges(start[:, 0], sides[:, 0])
+    all_corners = concatenated_ranges(start[:, 0], sides[:, 0])
     row = np.repeat(np.arange(len(faces)), sides[:, 0])
     hits = np.flatnonzero(m.mesh_polyvert[all_corners] == np.repeat(vertices, counts)[row])
     own_corner, (matched, first) = start[:, 0].copy(), np.unique(row[hits], return_index=True)
@@ -188,7 +180,41 @@ def _faces_at(m: Any, mesh: int, vertices: np.ndarray) -> tuple[np.ndarray, ...]
     return counts, faces, others
 
 
-def _concatenated_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+class Outlines(NamedTuple):
+    """The corners of all faces."""
+
+    vertex: np.ndarray  # of each corner
+    owner: np.ndarray  # the face of each corner
+    address: np.ndarray  # the first corner of each face
+
+
+def convex_outlines(tables: Mapping[str, np.ndarray]) -> Outlines:
+    """The faces without their reflex corners.
+
+    MuJoCo merges the triangles of a hull that are nearly coplanar, which can leave a face concave.
+    """
+    vertices, normals = (tables[name].reshape(-1, 3).astype(float) for name in ("vert", "normal"))
+    sides = np.diff(tables["outlineadr"])
+    owner = np.repeat(np.arange(len(sides)), sides)
+    kept = np.ones(len(owner), bool)
+    suspects = np.flatnonzero(sides[owner] > 3)
+    while len(suspects):
+        _, first, counts = np.unique(owner[suspects], return_index=True, return_counts=True)
+        following, points = np.arange(len(suspects)) + 1, vertices[tables["outline"][suspects]]
+        following[first + counts - 1] = first
+        edges = points[following] - points
+        turns = np.sum(np.cross(edges, edges[following]) * normals[owner[suspects]], 1)
+        lengths, reflex = np.linalg.norm(edges, axis=1), np.zeros(len(suspects), bool)
+        reflex[following] = turns < -1e-5 * lengths * lengths[following]
+        removed = np.add.reduceat(reflex, first, dtype=int)
+        shrinks = np.repeat((removed > 0) & (counts - removed >= 3), counts)
+        kept[suspects[shrinks & reflex]] = False
+        suspects = suspects[shrinks & ~reflex]
+    address = np.cumsum([0, *np.bincount(owner[kept], minlength=len(sides))])
+    return Outlines(*(x.astype(np.int32) for x in (tables["outline"][kept], owner[kept], address)))
+
+
+def concatenated_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """All of `range(start, start + count)`, one after the other."""
     indices: np.ndarray = np.repeat(starts - np.cumsum(counts) + counts, counts)
     indices += np.arange(len(indices))

@@ -1,10 +1,11 @@
-"""Queries on the convex hulls of meshes: support vertices by hill climbing, and their faces.
+"""Queries on the convex hulls of meshes: support vertices, and the edges and faces that meet there.
 
 They are loops over `hull_tables`, so the size of the code does not depend on that of a mesh.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,91 +14,99 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.collision.shapes.hull_tables import COMPASS
+from kinegrad.dynamics.collision.shapes.cube_maps import CubeMaps, cube_maps
+from kinegrad.dynamics.collision.shapes.hull_tables import ORIGIN
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.numerics.arrays import take
+from kinegrad.numerics.arrays import jit, pick, take
 from kinegrad.numerics.linalg import dot
 
 T = TypeVar("T")
 
 
-def _row(table: np.ndarray, index: Array, width: int = 3) -> Array:
-    return jax.lax.dynamic_slice(table, [width * index], [width], allow_negative_indices=False)
+def _run(table: np.ndarray, start: Array, length: int) -> Array:
+    return jax.lax.dynamic_slice(table, [start], [length], allow_negative_indices=False)
 
 
 def vertex(s: Structure, number: Array) -> Array:
     """(3,), in the frame of its geom."""
-    return _row(s.hulls["vert"], number).astype(float)
+    return _run(s.hulls["vert"], 3 * number, 3).astype(float)
 
 
-def _span(addresses: np.ndarray, number: Array) -> tuple[Array, Array]:
-    return take(addresses, number), take(addresses, number + 1)
+def span(addresses: np.ndarray, number: Array) -> tuple[Array, Array]:
+    """Where one list starts and ends, from the table of all lists' addresses."""
+    start, end = _run(addresses, number, 2)
+    return start, end
 
 
-def fold_neighbours(s: Structure, number: Array, visit: Callable[[T, Array], T], start: T) -> T:
-    """Apply `visit(total, edge)` to the vector (3,) along each edge that leaves a vertex."""
+def edge(s: Structure, number: Array, index: Array) -> Array:
+    """The vector (3,) along one of the edges that leave a vertex."""
+    neighbour = take(s.hulls["edge"], take(s.hulls["edgeadr"], number) + index)
+    return vertex(s, neighbour) - vertex(s, number)
 
-    def step(entry: Array, total: T) -> T:
-        return visit(total, vertex(s, take(s.hulls["edge"], entry)) - vertex(s, number))
 
-    total: T = jax.lax.fori_loop(*_span(s.hulls["edgeadr"], number), step, start)
+def fold_edges(s: Structure, number: Array, visit: Callable[[T, Array, Array], T], start: T) -> T:
+    """Apply `visit(total, index, edge)` to each edge that leaves a vertex."""
+    first, end = span(s.hulls["edgeadr"], number)
+    total: T = jax.lax.fori_loop(
+        jnp.int32(0), end - first, lambda k, total: visit(total, k, edge(s, number, k)), start
+    )
     return total
 
 
+@functools.lru_cache(16)
+def _cube_maps(s: Structure) -> CubeMaps:
+    return cube_maps(s.hulls)
+
+
+@jit
 def support_vertex(s: Structure, geom: Array, direction: Array) -> Array:
-    """The number of a hull's support vertex along `direction`, by hill climbing along edges.
+    """The number of a hull's support vertex along `direction`, or `ORIGIN` for another geom.
 
-    The climb starts from the support vertex of the nearest compass direction, which is tabulated.
+    It is the highest of the few that its cube map lists for that direction.
     """
-    direction = jax.lax.stop_gradient(direction)
-    hull, magnitude = take(s.hulls["of_geom"], geom), jnp.abs(direction)
-    compass = jnp.where(magnitude > 0.4 * magnitude.max(), jnp.where(direction > 0, 2, 0), 1)
-    first = take(
-        s.hulls["start"], len(COMPASS) * hull + dot(compass, np.array([9, 3, 1])).astype(jnp.int32)
-    )
+    direction, maps = jax.lax.stop_gradient(direction), _cube_maps(s)
+    x, y, z = jnp.abs(direction)
+    choices = [(jnp.int32(2 * k), jnp.roll(direction, -1 - k)) for k in range(3)]
+    face, rolled = pick((x > y) & (x > z), choices[0], pick(y > z, choices[1], choices[2]))
+    side = take(maps.resolution, geom)
+    place = (rolled[:2] / jnp.abs(rolled[2]) + 1) * (side.astype(float) / 2)
+    column, row = jnp.minimum(place.astype(jnp.int32), side - 1)
+    cell = take(maps.first_cell, geom) + ((face + (rolled[2] > 0)) * side + column) * side + row
 
-    def climb(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        def visit_neighbour(entry: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-            neighbour = take(s.hulls["edge"], entry)
-            height = dot(vertex(s, neighbour), direction)
-            higher = height > best[1]
-            return jnp.where(higher, neighbour, best[0]), jnp.where(higher, height, best[1])
+    def visit(entry: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        address = take(maps.entries, entry)
+        height = dot(_run(s.hulls["vert"], address, 3).astype(float), direction)
+        return pick(height > best[1], (address, height), best)
 
-        number, height = jax.lax.fori_loop(
-            *_span(s.hulls["edgeadr"], carry[0]), visit_neighbour, carry[:2]
-        )
-        return number, height, number != carry[0]
-
-    start = (first, dot(vertex(s, first), direction), hull >= 0)
-    return jax.lax.while_loop(lambda carry: carry[2], climb, start)[0]
+    none = jnp.int32(3 * ORIGIN), jnp.full((), -jnp.inf, direction.dtype)
+    address: Array = jax.lax.fori_loop(*span(maps.celladr, cell), visit, none)[0]
+    return jax.lax.div(address, jnp.int32(3))
 
 
 def face_normal(s: Structure, face: Array) -> Array:
     """(3,), in the frame of its geom. It has unit length to single precision."""
-    return _row(s.hulls["normal"], face).astype(float)
+    return _run(s.hulls["normal"], 3 * face, 3).astype(float)
 
 
+@jit
 def _most_aligned_face(s: Structure, number: Array, direction: Array) -> Array:
     """Of the faces at a vertex, the one most aligned with `direction`, as an entry of `face`."""
 
     def visit_face(entry: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         cosine = dot(face_normal(s, take(s.hulls["face"], entry)), direction)
-        return jnp.where(cosine > best[1], entry, best[0]), jnp.maximum(cosine, best[1])
+        return pick(cosine > best[1], (entry, cosine), best)
 
     start = jnp.int32(-1), jnp.full((), -2.0, float)
-    entry: Array = jax.lax.fori_loop(*_span(s.hulls["faceadr"], number), visit_face, start)[0]
+    entry: Array = jax.lax.fori_loop(*span(s.hulls["faceadr"], number), visit_face, start)[0]
     return entry
 
 
-def support_face(s: Structure, geom: Array, direction: Array) -> Array:
-    """The number of the face at the support vertex that is most aligned with `direction`."""
-    return take(
-        s.hulls["face"], _most_aligned_face(s, support_vertex(s, geom, direction), direction)
-    )
+def aligned_face(s: Structure, number: Array, direction: Array) -> Array:
+    """The number of the face at a vertex that is most aligned with `direction`."""
+    return take(s.hulls["face"], _most_aligned_face(s, number, direction))
 
 
-def resting_vertices(s: Structure, geom: Array, down: Array) -> Array:
-    """(4,): the lowest vertex, then up to three more of the lowest face there, padded with -1."""
-    lowest = support_vertex(s, geom, down)
+def resting_vertices(s: Structure, lowest: Array, down: Array) -> Array:
+    """(3,): up to three more vertices of the lowest face at the lowest vertex, padded with -1."""
     entry = _most_aligned_face(s, lowest, down)
-    return jnp.append(lowest, jnp.where(entry >= 0, _row(s.hulls["rests"], entry), -1))
+    return jnp.where(entry >= 0, _run(s.hulls["rests"], 3 * entry, 3), -1)

@@ -1,14 +1,17 @@
 """Support functions of convex shapes, and of the Minkowski difference of two.
 
 The support function gives the point of a shape that lies furthest along a direction. Every convex
-geom is written as the Minkowski sum of a box, an ellipsoid, a convex hull and a ball, any of which
-may be flat or a point. A cylinder, for example, is a segment along z plus a disc. The sum without
-the ball is the shape's *core*. A piece of a height field is an upright triangular prism instead.
+geom is written as the Minkowski sum of a box, a convex hull, an ellipsoid and a ball, any of which
+may be flat or a point. A cylinder, for example, is a segment along z plus a disc. The box and the
+hull are the shape's *flat part*, and the sum without the ball is its *core*. A piece of a height
+field is an upright triangular prism instead.
+
+A part that no geom of the given types has is None, so that a model's code leaves it out.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +19,24 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.collision.shapes import hulls
-from kinegrad.dynamics.collision.shapes.geometry import PlacedGeom
+from kinegrad.dynamics.collision.shapes.geometry import PlacedGeom, normalize_or
 from kinegrad.dynamics.model.enums import GeomType
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.numerics.arrays import halves, take
+from kinegrad.numerics.arrays import halves, jit, take
 from kinegrad.numerics.linalg import dot, matmul, matvec
+from kinegrad.numerics.rotations import cross
+
+PairTypes = tuple[frozenset[int], frozenset[int]]  # the types that each geom of a pair may have
+_AXIAL = np.arange(3) == 2
 
 
 class ConvexShape(NamedTuple):
     geom: Array
     box_half: Array  # (3,): the half sizes of the box
-    semi_axes: Array  # (3,): of the ellipsoid
     radius: Array  # of the ball
+    inset: Array  # a radius by which an ellipsoid can shrink all round and stay convex
+    semi_axes: Array | None  # (3,): of the ellipsoid
+    is_hull: Array | None
     prism: Array | None = None  # (4, 3): the vertices of its top, then (0, 0, z) of its base
 
 
@@ -40,103 +49,150 @@ class ShapePair(NamedTuple):
     rot: Array
 
 
-def convex_shape(s: Structure, geom: Array, size: Array) -> ConvexShape:
-    """The shape of one geom, or the shapes of an array of geoms."""
-    geom_type = jnp.asarray(s.geom_type).at[geom].get(mode="clip", wrap_negative_indices=False)
-
-    def is_one_of(*types: GeomType) -> Array:
-        return jnp.stack([geom_type == k.value for k in types], -1).any(-1, keepdims=True)
-
-    axial = np.arange(3) == 2
-    box_half = jnp.where(
-        is_one_of(GeomType.CAPSULE, GeomType.CYLINDER) & axial, size[..., 1:2], 0.0
-    )
-    semi_axes = jnp.where(is_one_of(GeomType.CYLINDER) & ~axial, size[..., :1], 0.0)
-    return ConvexShape(
-        geom,
-        jnp.where(is_one_of(GeomType.BOX), size, box_half),
-        jnp.where(is_one_of(GeomType.ELLIPSOID), size, semi_axes),
-        jnp.where(is_one_of(GeomType.SPHERE, GeomType.CAPSULE), size[..., :1], 0.0)[..., 0],
-    )
+def pair_types(geom_types: np.ndarray) -> PairTypes:
+    """From the types (n, 2) of some pairs of geoms."""
+    first, second = (frozenset(np.unique(column).tolist()) for column in geom_types.T)
+    return first, second
 
 
-def shape_pair(s: Structure, a: PlacedGeom, b: PlacedGeom) -> ShapePair:
-    first, second = (convex_shape(s, geom.geom, geom.size) for geom in (a, b))
+def convex_shape(s: Structure, geom: Array, size: Array, types: frozenset[int]) -> ConvexShape:
+    """The shape of a geom that has one of these types."""
+
+    def is_one_of(*wanted: GeomType) -> Any:
+        if types.isdisjoint(wanted) or types.issubset(wanted):
+            return np.bool_(types.issubset(wanted))
+        return take(np.isin(s.geom_type, wanted).astype(np.int32), geom) > 0
+
+    box_half = jnp.where(is_one_of(GeomType.CAPSULE, GeomType.CYLINDER) & _AXIAL, size[1], 0.0)
+    box_half = jnp.where(is_one_of(GeomType.BOX), size, box_half)
+    radius = jnp.where(is_one_of(GeomType.SPHERE, GeomType.CAPSULE), size[0], 0.0)
+    inset, semi_axes = jnp.zeros(()), None
+    if GeomType.CYLINDER in types:
+        semi_axes = jnp.where(is_one_of(GeomType.CYLINDER) & ~_AXIAL, size[0], 0.0)
+    if GeomType.ELLIPSOID in types:
+        is_ellipsoid = is_one_of(GeomType.ELLIPSOID)
+        semi_axes = jnp.where(is_ellipsoid, size, 0.0 if semi_axes is None else semi_axes)
+        # By Blaschke's rolling theorem, a ball of the least radius of curvature rolls inside it.
+        inset = jnp.where(is_ellipsoid, 0.9 * size.min() ** 2 / size.max(), 0.0)
+    is_hull = jnp.asarray(is_one_of(GeomType.MESH)) if GeomType.MESH in types else None
+    return ConvexShape(geom, box_half, radius, inset, semi_axes, is_hull)
+
+
+def shape_pair(s: Structure, a: PlacedGeom, b: PlacedGeom, types: PairTypes) -> ShapePair:
+    first = convex_shape(s, a.geom, a.size, types[0])
+    second = convex_shape(s, b.geom, b.size, types[1])
     return ShapePair(first, second, (b.pos - a.pos) @ a.rot, matmul(a.rot.T, b.rot))
 
 
-def has_hulls(s: Structure) -> bool:
-    return len(s.hulls["start"]) > 0
+def core_box(s: Structure, shape: ConvexShape) -> tuple[Array, Array]:
+    """The centre (3,) and the half sizes (3,) of the core's bounding box."""
+    half = shape.box_half if shape.semi_axes is None else shape.box_half + shape.semi_axes
+    if shape.is_hull is None:
+        return jnp.zeros(3), half
+    centre, of_hull = halves(take(s.hulls["box"], shape.geom).astype(float))
+    return centre, half + of_hull
 
 
-def is_hull(s: Structure, shape: ConvexShape) -> Array:
-    return (take(s.hulls["of_geom"], shape.geom) >= 0) | (shape.prism is not None)
-
-
-def hull_box(s: Structure, shape: ConvexShape) -> list[Array]:
-    """The centre (3,) and half sizes (3,) of the hull's bounding box, or zeros without a hull."""
-    return halves(take(s.hulls["box"], shape.geom).astype(float))
-
-
-def vertex_scales(s: Structure, shape: ConvexShape, on_cap: Array) -> tuple[Array, Array]:
-    """The scale (3,) of the unit shape's vertices, and the semi-axes (3,) that remain curved.
-
-    A cylinder that touches `on_cap` counts as a polygon there, so its disc moves into the scale.
-    """
-    box_half = jnp.where(is_hull(s, shape), 1.0, shape.box_half)
-    return box_half + jnp.where(on_cap, shape.semi_axes, 0.0), jnp.where(
-        on_cap, 0.0, shape.semi_axes
-    )
-
-
-def prism_support(prism: Array, direction: Array) -> tuple[Array, Array]:
-    """The support vertex (3,) of a prism along `direction`, and the edges (3, 3) that leave it."""
-    triangle = jnp.where((np.arange(3) == 2) & (direction[2] < 0), prism[3], prism[:3])
-    heights = dot(triangle, direction)
-    rolled = jnp.where(heights[1] > heights[0], jnp.roll(triangle, -1, 0), triangle)
-    first, second, third = jnp.where(
-        heights[2] > heights[:2].max(), jnp.roll(triangle, 1, 0), rolled
-    )
-    return first, jnp.stack([second - first, third - first, jnp.eye(3)[2]])
-
-
-def ellipsoid_support(semi_axes: Array, direction: Array) -> Array:
-    """The support point (3,) of an ellipsoid along `direction`."""
-    stretched = semi_axes * direction
-    norm_sq = dot(stretched, stretched)
-    nonzero = norm_sq > np.finfo(norm_sq.dtype).eps ** 2 * dot(semi_axes, semi_axes)
-    return (
-        semi_axes
-        * stretched
-        * jnp.where(nonzero, jax.lax.rsqrt(jnp.where(nonzero, norm_sq, 1.0)), 0)
-    )
-
-
-def core_support(s: Structure, shape: ConvexShape, direction: Array) -> Array:
-    """The support point (3,) of the core along a unit `direction`, in the shape's own frame."""
-    if shape.prism is not None:
-        return prism_support(shape.prism, direction)[0]
-    point = jnp.where(direction < 0, -shape.box_half, shape.box_half)
-    point += ellipsoid_support(shape.semi_axes, direction)
-    if not has_hulls(s):
-        return point
-    of_hull = hulls.vertex(s, hulls.support_vertex(s, shape.geom, direction))
-    return jnp.where(is_hull(s, shape), of_hull, point)
-
-
-def minkowski_support(s: Structure, pair: ShapePair, normal: Array) -> tuple[Array, Array]:
-    """The support point along `-normal` of the Minkowski difference, second core minus first.
-
-    Returns the first core's support point (3,) along `normal`, and then that of the difference,
-    which is the vector (3,) from there to the second core's support point.
-    """
-    a, b = core_support(s, pair.first, normal), core_support(s, pair.second, -normal @ pair.rot)
-    return a, pair.pos + matvec(pair.rot, b) - a
-
-
+@jit
 def extent(s: Structure, shape: ConvexShape) -> Array:
     """() [m]: roughly how far the shape reaches from its origin, as a scale for tolerances."""
     if shape.prism is not None:
         return jnp.abs(shape.prism).max()
-    reach = shape.box_half.max() + shape.semi_axes.max() + shape.radius
+    reach = core_box(s, shape._replace(is_hull=None))[1].max() + shape.radius
+    if shape.is_hull is None:
+        return reach
     return reach + take(np.abs(s.hulls["box"]).max(1), shape.geom)
+
+
+def prism_normal(prism: Array) -> Array:
+    """(3,): of a prism's top."""
+    return normalize_or(cross(prism[1] - prism[0], prism[2] - prism[0]), 0.0)
+
+
+def _prism_triangle(prism: Array, of_base: Array) -> Array:
+    return jnp.where(_AXIAL & of_base, prism[3], prism[:3])
+
+
+def _prism_support(prism: Array, direction: Array) -> Array:
+    """The number of a prism's support vertex: 0 to 2 on its top, and 4 to 6 on its base."""
+    heights = dot(_prism_triangle(prism, direction[2] < 0), direction)
+    return heights.argmax().astype(jnp.int32) + jnp.int32(4) * (direction[2] < 0)
+
+
+def _rolled_triangle(prism: Array, number: Array) -> Array:
+    """(3, 3): the top or the base, starting from the vertex with this number."""
+    triangle = _prism_triangle(prism, number >= 4)
+    rolled = jnp.where(number & 1 == 1, jnp.roll(triangle, -1, 0), triangle)
+    return jnp.where(number & 2 == 2, jnp.roll(triangle, 1, 0), rolled)
+
+
+def prism_vertex(prism: Array, number: Array) -> Array:
+    return _rolled_triangle(prism, number)[0]
+
+
+def prism_edges(prism: Array, number: Array) -> Array:
+    """(3, 3): the directions of the edges at a vertex."""
+    triangle = _rolled_triangle(prism, number)
+    return jnp.concatenate([triangle[1:] - triangle[0], jnp.eye(3)[2:]])
+
+
+def ellipsoids(pair: ShapePair) -> tuple[Array, ...]:
+    """The curved parts that the shapes have, each as the linear map (3, 3) from the unit ball."""
+    placed = zip(pair[:2], (jnp.eye(3), pair.rot), strict=True)
+    return tuple(rot * shape.semi_axes for shape, rot in placed if shape.semi_axes is not None)
+
+
+@jit
+def _on_unit_ball(ellipsoid: Array, direction: Array) -> tuple[Array, Array]:
+    """The point that the support point is the image of, and the reciprocal of its height."""
+    stretched = direction @ ellipsoid
+    norm_sq = dot(stretched, stretched)
+    nonzero = norm_sq > np.finfo(norm_sq.dtype).eps ** 2 * jnp.sum(ellipsoid * ellipsoid)
+    inverse = jnp.where(nonzero, jax.lax.rsqrt(jnp.where(nonzero, norm_sq, 1.0)), 0.0)
+    return stretched * inverse, inverse
+
+
+def ellipsoid_support(ellipsoid: Array, direction: Array) -> Array:
+    """The support point (3,) of one of the `ellipsoids` along `direction`."""
+    return matvec(ellipsoid, _on_unit_ball(ellipsoid, direction)[0])
+
+
+def support_derivative(ellipsoid: Array, direction: Array, tangents: Array) -> Array:
+    """(k, 3): how an ellipsoid's support point moves as `direction` moves along each tangent."""
+    (point, inverse), stretched = _on_unit_ball(ellipsoid, direction), tangents @ ellipsoid
+    return ((stretched - dot(stretched, point)[:, None] * point) * inverse) @ ellipsoid.T
+
+
+def _vertex_number(s: Structure, shape: ConvexShape, direction: Array) -> Array:
+    if shape.prism is not None:
+        return _prism_support(shape.prism, direction)
+    return jnp.int32(0) if shape.is_hull is None else hulls.support_vertex(s, shape.geom, direction)
+
+
+def vertex_numbers(s: Structure, pair: ShapePair, normal: Array) -> tuple[Array, Array]:
+    """The numbers of the vertices by which hulls and prisms face each other along `normal`."""
+    return _vertex_number(s, pair.first, normal), _vertex_number(s, pair.second, -normal @ pair.rot)
+
+
+def _flat_support(s: Structure, shape: ConvexShape, direction: Array) -> Array:
+    number = _vertex_number(s, shape, direction)
+    if shape.prism is not None:
+        return prism_vertex(shape.prism, number)
+    point = jnp.where(direction < 0, -shape.box_half, shape.box_half)
+    return point if shape.is_hull is None else point + hulls.vertex(s, number)
+
+
+@jit
+def minkowski_support(s: Structure, pair: ShapePair, normal: Array) -> Array:
+    """The support point along `-normal` of the Minkowski difference, second core minus first.
+
+    That point is the first row of the result. The second is the first core's support point along
+    `normal`. If the pair has `ellipsoids`, a third is the support point of the flat parts alone.
+    """
+    first = _flat_support(s, pair.first, normal)
+    flat = pair.pos + matvec(pair.rot, _flat_support(s, pair.second, -normal @ pair.rot)) - first
+    curved = [ellipsoid_support(ellipsoid, normal) for ellipsoid in ellipsoids(pair)]
+    if not curved:
+        return jnp.stack([flat, first])
+    first = first if pair.first.semi_axes is None else first + curved[0]
+    return jnp.stack([flat - sum(curved), first, flat])
