@@ -87,7 +87,8 @@ def unread(like: Any) -> Any:
 def resident(x: jax.Array) -> jax.Array:
     """`x`, which a kernel keeps in memory however small it is, for compact code.
 
-    Loops carry it and branches return it as a whole, and its Cholesky factorisation is a loop.
+    Loops carry it and branches return it as a whole. Its products with other arrays, and its
+    Cholesky factorisation, are loops.
     """
     marked: jax.Array = checkpoint_name(x, RESIDENT)
     return marked

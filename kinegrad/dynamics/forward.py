@@ -132,7 +132,11 @@ def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
         )
     qacc_damped = qacc
     if not implicit_damping.is_explicit(s):
-        qacc_damped = implicit_damping.solve(s, mass + damping, total_force)
+        qacc_damped = jax.lax.cond(  # a kernel settles this while compiling, if D is pinned at zero
+            jnp.any(damping != 0),
+            lambda: implicit_damping.solve(s, mass + damping, total_force),
+            lambda: qacc,
+        )
     qacc, qacc_damped = (capacity.nan_if_overflow(s, overflow, x) for x in (qacc, qacc_damped))
     return (qacc, qacc_damped, keys), overflow
 

@@ -76,14 +76,9 @@ def spd_solve(matrix: Array, b: Array) -> Array:
 def dense_spd_solve(matrix: Array, b: Array) -> Array:
     """`spd_solve` for a matrix without zeros, which a kernel factors in loops if it is not tiny.
 
-    Only the lower triangle is read.
+    It reads only the lower triangle, but its derivative reads the whole tangent.
     """
-    return _cholesky_solve(dense(matrix), b)
-
-
-def dense(matrix: Array) -> Array:
-    """Mark a square matrix as one that is better handled by loops, unless it is tiny."""
-    return resident(matrix) if len(matrix) > _MAX_UNROLLED_ROWS else matrix
+    return _cholesky_solve(resident(matrix) if len(matrix) > _MAX_UNROLLED_ROWS else matrix, b)
 
 
 def _cholesky_solve(matrix: Array, b: Array) -> Array:

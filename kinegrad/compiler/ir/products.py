@@ -34,6 +34,8 @@ def _row_major(g: GraphBuilder, buffer: int, columns: int) -> StridedView:
 def _is_uniform(g: GraphBuilder, index: int) -> bool:
     if g.op[index] in ("add", "sub", "mul", "neg"):
         return all(_is_uniform(g, i) for i in g.args[index])
+    if g.op[index] == "load":
+        return g.op[g.args[index][0]] == "table" and _is_uniform(g, g.args[index][1])
     return g.op[index] in ("const", "index")
 
 

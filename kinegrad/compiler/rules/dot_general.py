@@ -45,7 +45,11 @@ def _dot(g: GraphBuilder, eqn: Equation, *operands: Array) -> Array:
         )
     contracted, batch = eqn.params["dimension_numbers"]
     a, b = (_as_matrices(g, *operand) for operand in zip(operands, batch, contracted, strict=True))
-    if a.shape[0] > 1 and arrays.needs_loop(a, b):
+    is_resident = any(isinstance(x, arrays.ResidentArray) for x in operands)
+    if is_resident and a.shape[0] == 1 and dtype[0] == "f" and a.size and b.size:
+        right = transpose(g, arrays.row(g, b, 0), (1, 0))
+        result: Array = products.looped_product(g, arrays.row(g, a, 0), right, dtype)
+    elif a.shape[0] > 1 and arrays.needs_loop(a, b):
         (result,) = map_rows(
             g,
             a.shape[0],

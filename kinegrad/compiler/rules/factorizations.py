@@ -81,16 +81,10 @@ def _factor_in_loops(g: GraphBuilder, a: Array, zero: int) -> Ids:
     n, dtype = a.shape[0], g.dtype[zero]
     if n > _MAX_LOOPED_ROWS:
         raise NotCompilableError(f"it factors a dense {n} x {n} matrix, which suits XLA")
-    shape = (n, n + -n % CHOLESKY_ROW_MULTIPLE)
-    if isinstance(a, arrays.LazyArray):
-        loop, columns = g.open_loop(n), np.minimum(np.arange(shape[1]), n - 1)
-        row = g.pack(a.at([columns, arrays.DynamicIndex(g, loop.index)]).tolist(), dtype)
-        upper = g.stack(g.close_loop(loop, [], [row]), row)
-    else:
-        in_triangle = np.triu(np.ones(shape, bool)) & (np.arange(shape[1]) < n)
-        padded = np.pad(a.T, ((0, 0), (0, shape[1] - n)))
-        upper = g.pack(np.where(in_triangle, padded, zero).ravel().tolist(), dtype)
-    return _upper(g, g.buffer("cholesky", dtype, (upper,), shape, g.size[upper])).T
+    if not isinstance(a, arrays.LazyArray):
+        a = np.where(np.tri(n, dtype=bool), a, g.undefined(dtype))
+    lower, shape = arrays.buffer_of(g, a, dtype), (n, n + -n % CHOLESKY_ROW_MULTIPLE)
+    return _upper(g, g.buffer("cholesky", dtype, (lower,), shape, n * shape[1])).T
 
 
 def _upper(g: GraphBuilder, factor: int) -> Ids:

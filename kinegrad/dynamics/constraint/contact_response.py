@@ -16,9 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler.api import library_kernel, unread
+from kinegrad.compiler.api import library_kernel, resident, unread
 from kinegrad.dynamics.collision.keys import count
-from kinegrad.dynamics.constraint import contact_slots, friction_cones, linearization
+from kinegrad.dynamics.constraint import (
+    contact_slots,
+    dense_hessian,
+    friction_cones,
+    linearization,
+)
 from kinegrad.dynamics.constraint.contact_layout import Limb, layout_of
 from kinegrad.dynamics.constraint.friction_cones import FrictionCone
 from kinegrad.dynamics.constraint.linearization import Stage
@@ -29,7 +34,6 @@ from kinegrad.dynamics.smooth.mass_matrix import lower_rows
 from kinegrad.numerics import loops
 from kinegrad.numerics.arrays import cat, rows, take
 from kinegrad.numerics.linalg import (
-    dense,
     dense_spd_solve,
     dot,
     matvec,
@@ -64,6 +68,7 @@ class CoupledContacts(NamedTuple):
     length: Array
     slot: Array  # (slots,): a list of the slots that hold them
     jacobian: Array  # (slots, rows, nv), in the order of that list
+    panels: Array  # their `panel_flags`
 
 
 class SolverContacts(NamedTuple):
@@ -83,15 +88,16 @@ def _coupled_contacts(
     layout = layout_of(s)
     moves, origins = s.topology.moves[layout.bodies], rows(kin.origin, layout.bodies)
 
-    def jacobian(number: Array) -> Array:
+    def jacobian(number: Array) -> tuple[Array, Array]:
         slot, axes = jax.tree.map(lambda x: take(x, number), slots), kin.axes
         if not layout.has_one_origin:
             axes = cat(*at_point(axes, take(origins, slot.body) - rows(kin.origin, s.dof_bodyid)))
         sign = take(moves, slot.body) - take(moves, slot.other)
-        return slot.basis()[: layout.coupled_rows] @ axes.T * sign
+        motion = slot.basis()[: layout.coupled_rows] @ axes.T
+        return motion * sign, dense_hessian.panel_flags(sign != 0)
 
     numbers, length = loops.which(filled, slots.other)
-    return CoupledContacts(length, numbers, loops.each(length, jacobian, numbers))
+    return CoupledContacts(length, numbers, *loops.each(length, jacobian, numbers))
 
 
 def solver_contacts(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> SolverContacts:
@@ -237,18 +243,19 @@ def add_coupled(
 ) -> tuple[Array, Array]:
     """`add_anchored` for the coupled contacts."""
     assert contacts.coupled is not None
+    count = layout_of(s).coupled_rows
 
-    def add(totals: tuple[Array, Array], number: Array, jacobian: Array) -> tuple[Array, Array]:
+    def add(totals: Any, number: Array, jacobian: Array, panels: Array) -> tuple[Array, Array]:
         cone, row = jax.tree.map(lambda x: take(x, number), (contacts.slots.cone, models))
         acceleration, model = split_model(s, row)
-        basis = jnp.eye(len(acceleration), len(jacobian))
+        basis = jnp.eye(len(acceleration), count)
         gram = linearization.tangential_gram(cone, basis)
         hessian = symmetric(linearization.cone_hessian(s, cone, model, basis, gram))
-        local = linearization.cone_force(s, cone, model, acceleration)[: len(jacobian)]
-        return dense(totals[0] + jacobian.T @ (hessian @ jacobian)), totals[1] + local @ jacobian
+        local = linearization.cone_force(s, cone, model, acceleration)[:count]
+        return dense_hessian.accumulate(totals, jacobian, panels, hessian, local)
 
-    length, numbers, jacobians = contacts.coupled
-    return loops.fold(length, add, (dense(matrix), force), numbers, jacobians)
+    length, *listed = contacts.coupled
+    return loops.fold(length, add, (resident(matrix), resident(force)), *listed)
 
 
 class ContactHessian(NamedTuple):
@@ -265,7 +272,7 @@ class ContactHessian(NamedTuple):
             return spd_solve(sparse, b)
         x: Array = jax.lax.cond(
             self.any_coupled,
-            lambda: dense_spd_solve(jnp.tril(sparse + coupled), b),
+            lambda: dense_spd_solve(symmetric(sparse + coupled), b),
             lambda: spd_solve(sparse, b),
         )
         return x
