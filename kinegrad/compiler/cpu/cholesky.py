@@ -137,9 +137,9 @@ def substitution_function(
     u_start = entry(j, str(first)) if backward else entry("0", j)
     starts = {"sum": right_side(j), "u": u_start, "x": w.offset("%x", first, element)}
     label, _ = loop = w.begin_loop()
-    for name, start in starts.items():
-        sources = f"[{start}, %{label}.before], [%{name}.next, %{label}.latch]"
-        w.emit(f"%{name}.now = phi {element if name == 'sum' else 'ptr'} {sources}")
+    for phi, start in starts.items():
+        sources = f"[{start}, %{label}.before], [%{phi}.next, %{label}.latch]"
+        w.emit(f"%{phi}.now = phi {element if phi == 'sum' else 'ptr'} {sources}")
     factors = [load("%u.now", lanes[0]), load("%x.now", result_lanes)]
     product = w.operate("mul", factors, dtype, result_lanes)
     w.emit(f"%sum.next = fsub contract {element} %sum.now, {product}")
