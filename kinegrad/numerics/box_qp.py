@@ -7,16 +7,18 @@ identification runs it in NumPy, where each new size of problem needs no compila
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array, lax
+from jax import Array
 
 from kinegrad.numerics.arrays import clamp
 from kinegrad.numerics.jax_shims import while_loop
+from kinegrad.numerics.linalg import dense_spd_solve
 
 _JITTER = 1e-13  # added to a unit diagonal, so that a singular Hessian can be factored
 
@@ -29,26 +31,20 @@ class _ArrayBackend(NamedTuple):
     while_loop: Callable[..., Any]
 
 
-def box_qp(hessian: Array, gradient: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
-    """The x in [low, high] that minimises x.H.x / 2 + g.x, which of its entries are free, and the
-    lower Cholesky factor of the Hessian with the identity's rows and columns for the others.
+def solve_free(hessian: Array, free: Array, b: Array) -> Array:
+    """Solve H x = b for the free rows of x, with the others held at zero."""
+    matrix = jnp.where(free[:, None] & free, hessian, np.eye(len(free)))
+    x: Array = dense_spd_solve(matrix, jnp.where(free, b.T, 0.0).T)
+    return x
+
+
+def box_qp(hessian: Array, gradient: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """The x in [low, high] that minimises x.H.x / 2 + g.x, and which of its entries are free.
 
     The bounds must admit zero. If the Hessian is not positive definite, x holds a NaN.
     """
-
-    def solve(free: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
-        matrix = jnp.where(free[:, None] & free, hessian, np.eye(len(free)))
-        factor, x = lax.linalg.cholesky(matrix, symmetrize_input=False), jnp.where(free, b, 0.0)
-        for transposed in (False, True):
-            x = lax.linalg.triangular_solve(
-                factor, x, left_side=True, lower=True, transpose_a=transposed
-            )
-        return x, (free, factor)
-
-    backend = _ArrayBackend(jnp, clamp, while_loop)
-    unsolved = jnp.zeros(len(gradient), bool), jnp.zeros_like(hessian)
-    x, (free, factor) = _active_set_method(backend, solve, unsolved, hessian, gradient, low, high)
-    return x, free, factor
+    backend, solve = _ArrayBackend(jnp, clamp, while_loop), functools.partial(solve_free, hessian)
+    return _active_set_method(backend, solve, hessian, gradient, low, high)
 
 
 def numpy_box_qp(
@@ -61,16 +57,16 @@ def numpy_box_qp(
     scale = np.diag(hessian) ** -0.5
     equilibrated = hessian * np.outer(scale, scale) + _JITTER * np.eye(len(scale))
 
-    def solve(free: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, None]:
+    def solve(free: np.ndarray, b: np.ndarray) -> np.ndarray:
         x = np.zeros_like(b)
         if free.any():
             factor = scipy.linalg.lu_factor(equilibrated[np.ix_(free, free)], check_finite=False)
             x[free] = scale[free] * scipy.linalg.lu_solve(factor, (scale * b)[free])
-        return x, None
+        return x
 
     low, high = np.minimum(low, 0.0), np.maximum(high, 0.0)  # rounding may have excluded zero
     backend = _ArrayBackend(np, np.clip, _python_while_loop)
-    return np.asarray(_active_set_method(backend, solve, None, hessian, gradient, low, high)[0])
+    return np.asarray(_active_set_method(backend, solve, hessian, gradient, low, high)[0])
 
 
 def _python_while_loop(
@@ -83,18 +79,13 @@ def _python_while_loop(
 
 def _active_set_method(
     backend: _ArrayBackend,
-    solve: Callable[[Any, Any], tuple[Any, Any]],
-    unsolved: Any,
+    solve: Callable[[Any, Any], Any],
     hessian: Any,
     gradient: Any,
     low: Any,
     high: Any,
 ) -> tuple[Any, Any]:
-    """The minimiser, and the by-product of the last solve, which is shaped like `unsolved`.
-
-    `solve(free, b)` solves H x = b for the free rows of x, with the others held at zero. It returns
-    x and any by-product.
-    """
+    """The minimiser and its free entries. `solve(free, b)` is `solve_free` for this Hessian."""
     xp = backend.xp
 
     def is_binding(x: Any) -> Any:
@@ -103,22 +94,21 @@ def _active_set_method(
         return ((x <= low) & (gradient_at_x >= 0)) | ((x >= high) & (gradient_at_x <= 0))
 
     def iterate(carry: Any) -> Any:
-        x, free, _, iteration, _ = carry
-        step, by_product = solve(free, -(gradient + hessian @ x))
+        x, free, _, iteration = carry
+        step = -solve(free, gradient + hessian @ x)
         bound = xp.where(step < 0, low, high)
         max_lengths = xp.where(step != 0, (bound - x) / xp.where(step != 0, step, 1.0), xp.inf)
         length = max_lengths.min(initial=1.0)
         blocking = max_lengths <= length
         x = xp.where(blocking, bound, backend.clamp(x + length * step, low, high))
         released = (length == 1) & ~free & ~is_binding(x)
-        changed = (length < 1) | released.any()
-        return x, (free & ~blocking) | released, changed, iteration + 1, by_product
+        return x, (free & ~blocking) | released, (length < 1) | released.any(), iteration + 1
 
     def should_continue(carry: Any) -> Any:
-        _, _, active_set_changed, iteration, _ = carry
+        _, _, active_set_changed, iteration = carry
         return active_set_changed & (iteration < 4 * len(gradient) + 8)
 
     zero = xp.zeros_like(gradient)
-    start = zero, ~is_binding(zero), True, xp.int32(0), unsolved
-    x, *_, by_product = backend.while_loop(should_continue, iterate, start)
-    return x, by_product
+    start = zero, ~is_binding(zero), True, xp.int32(0)
+    x, free, _, _ = backend.while_loop(should_continue, iterate, start)
+    return x, free

@@ -18,9 +18,8 @@ from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import floating_base
-from kinegrad.dynamics.queries.elimination import compact_spd_solve
 from kinegrad.numerics.arrays import rows
-from kinegrad.numerics.linalg import dot
+from kinegrad.numerics.linalg import dense_spd_solve, dot
 
 _NEAR_LIMIT = 0.01  # a limit counts within this part of its range, or of 1 m or rad if less
 _ACTIVE_SET_ITERATIONS = 3  # each releases the contacts and limits that would pull
@@ -41,7 +40,7 @@ def equality_stiffness(model: Model, state: State, mass: Array) -> Array | None:
     invweight = jnp.concatenate([kind.invweight for kind in violations])
     active = rows(state.eq_active, np.concatenate([kind.equality for kind in violations]))
     # A planar linkage has a row that is nearly zero. The floor `invweight` keeps its spring soft.
-    inverse_inertia = jnp.maximum(dot(jacobian, compact_spd_solve(mass, jacobian.T).T), invweight)
+    inverse_inertia = jnp.maximum(dot(jacobian, dense_spd_solve(mass, jacobian.T).T), invweight)
     return _spring_matrix(jacobian, jnp.where(active & (invweight > 0), inverse_inertia, 0.0))
 
 
@@ -116,7 +115,7 @@ def unilateral_load(model: Model, state: State, mass: Array, moment: Array, load
         springs = jnp.zeros_like(mass)
         for kind in zip(carry[0], jacobians, strict=True):
             springs = jax.lax.scan(add, springs, kind)[0]
-        deflection = compact_spd_solve(locked + stiffness * springs, load)
+        deflection = dense_spd_solve(locked + stiffness * springs, load)
         active = tuple(n & (j[:, 0] @ deflection > 0) for n, j in zip(near, jacobians, strict=True))
         return (active, stiffness * springs @ deflection), None
 

@@ -17,14 +17,13 @@ from kinegrad.dynamics.model.parameters import Model, Parameters, pinned_model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import force_limits, reactions
-from kinegrad.dynamics.queries.elimination import compact_spd_solve
 from kinegrad.dynamics.smooth import actuators, passive
 from kinegrad.dynamics.smooth.bodies import Bodies, place_bodies
 from kinegrad.dynamics.smooth.mass_matrix import crba
 from kinegrad.dynamics.smooth.rnea import rnea
 from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.numerics.arrays import clamp, rows
-from kinegrad.numerics.linalg import dot
+from kinegrad.numerics.linalg import dense_spd_solve, dot
 
 _EQUALITY_STIFFNESS = 2.5e4  # [1/s^2]: per unit of inertia, under the default solref and solimp
 _ACTIVE_SET_ITERATIONS = 4  # each hands the load of saturated actuators to the others
@@ -86,13 +85,13 @@ def _holding_control(model: Model, state: State, pose: _StaticPose) -> Array:
     load = _static_load(model, state, bodies)
     load -= reactions.unilateral_load(model, state, mass, moment, load)
 
-    acceleration_per_force = compact_spd_solve(mass, moment.T)
+    acceleration_per_force = dense_spd_solve(mass, moment.T)
     inverse_inertia = moment @ acceleration_per_force
     diagonal = jnp.diagonal(inverse_inertia)
     # Redundant actuators would make the matrix singular.
     regularization = jnp.where(diagonal > 0, 1e3 * np.finfo(diagonal.dtype).eps * diagonal, 1.0)
     inverse_inertia += jnp.diag(regularization)
-    force = compact_spd_solve(inverse_inertia, load @ acceleration_per_force)
+    force = dense_spd_solve(inverse_inertia, load @ acceleration_per_force)
 
     is_direct = (s.actuator_dyntype != DynType.INTEGRATOR) & (gain != 0)
     if equality_stiffness is not None or _may_be_redundant(s):
@@ -129,11 +128,11 @@ def _response(model: Model, pose: _StaticPose, duration: Array) -> Array:
     if equality_stiffness is not None:
         diagonal = jnp.diagonal(impedance)
         of_equalities = (_EQUALITY_STIFFNESS + 10 / duration**2) * equality_stiffness
-        direction = compact_spd_solve(jnp.diag(diagonal) + of_equalities, (diagonal * moment).T).T
+        direction = dense_spd_solve(jnp.diag(diagonal) + of_equalities, (diagonal * moment).T).T
         impedance += of_equalities
     # In a long chain, one motor moves its light neighbours far more than its own load. So take the
     # geometric mean of the displacement with all other joints free, and with them locked.
-    free = jnp.linalg.norm(compact_spd_solve(impedance, moment.T), axis=0)
+    free = jnp.linalg.norm(dense_spd_solve(impedance, moment.T), axis=0)
     resistance = dot(direction @ impedance, direction)
     locked = jnp.sqrt(dot(direction, direction)) * jnp.abs(dot(moment, direction))
     locked /= jnp.where(resistance > 0, resistance, 1.0)
@@ -158,7 +157,7 @@ def _redistribute(inverse_inertia: Array, force: Array, low: Array, high: Array)
         free &= (low <= candidate) & (candidate <= high)
         change = jnp.where(free, 0.0, clamp(candidate, low, high) - force)
         matrix = jnp.where(free[:, None] & free, inverse_inertia, np.eye(len(free)))
-        change -= compact_spd_solve(matrix, jnp.where(free, inverse_inertia @ change, 0.0))
+        change -= dense_spd_solve(matrix, jnp.where(free, inverse_inertia @ change, 0.0))
         return (jnp.where(free, force + change, clamp(candidate, low, high)), free), None
 
     def residual_sq(candidate: Array) -> Array:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from kinegrad.compiler.api import library_kernel
 from kinegrad.control.solvers.ilqr.lq_model import ControlBounds, LinearDynamics, QuadraticCost
 from kinegrad.numerics import loops
-from kinegrad.numerics.box_qp import box_qp
+from kinegrad.numerics.box_qp import box_qp, solve_free
 from kinegrad.numerics.linalg import symmetric
 
 # Above these sizes, XLA's threaded products and LAPACK's factors serve better than a kernel's.
@@ -68,7 +68,7 @@ def _riccati(
         q_uz = cost.hessian[n:] + f[:, n:].T @ v_xx_f  # z stands for the state and the control
         q_ux, q_uu = jnp.split(q_uz, [n], 1)
 
-        k, gain = _control_law(q_u, q_ux, _regularize(q_uu, q_u, regularization), box, in_loops)
+        k, gain = _control_law(q_u, q_ux, _regularize(q_uu, q_u, regularization), box)
 
         q_xu_k, q_uu_k = jnp.split(k @ q_uz, [n])
         v_x = q_x + (q_uu_k + q_u) @ gain + q_xu_k
@@ -105,21 +105,6 @@ def _symmetric(matrix: Array, storage: Array, in_loops: bool) -> Array:
     return result
 
 
-def _free_inverse(factor: Array, free: Array, in_loops: bool) -> Array:
-    """The inverse of the free block of a matrix, from `box_qp`'s factor, with zeros elsewhere."""
-
-    def solve(b: Array) -> Array:
-        return lax.linalg.triangular_solve(factor, b, left_side=True, lower=True)
-
-    numbers = np.arange(len(free), dtype=np.int32)
-    if in_loops and len(free) > _MAX_UNROLLED:
-        root = lax.map(lambda i: solve((free & (numbers == i)).astype(factor.dtype)), numbers)
-    else:
-        root = solve(jnp.diag(free.astype(factor.dtype))).T
-    inverse: Array = root @ root.T
-    return inverse
-
-
 def _regularize(q_uu: Array, q_u: Array, mu: Array) -> Array:
     """Marquardt's scaling by the diagonal makes the step independent of the controls' units.
 
@@ -129,12 +114,10 @@ def _regularize(q_uu: Array, q_u: Array, mu: Array) -> Array:
     return q_uu + jnp.diag(jnp.where(diagonal > 0, mu * diagonal, mu * jnp.abs(q_u) + (q_u == 0)))
 
 
-def _control_law(
-    q_u: Array, q_ux: Array, q_uu: Array, box: ControlBounds, in_loops: bool
-) -> tuple[Array, Array]:
+def _control_law(q_u: Array, q_ux: Array, q_uu: Array, box: ControlBounds) -> tuple[Array, Array]:
     """The feed-forward term (m,) and the gain (m, n) that minimise q within one knot's bounds."""
-    k, free, factor = box_qp(q_uu, q_u, box.low, box.high)
-    minus_inverse = -_free_inverse(factor, free, in_loops)
+    k, free = box_qp(q_uu, q_u, box.low, box.high)
+    minus_inverse = solve_free(q_uu, free, -jnp.eye(len(free))).T
     if box.jacobians is None:
         return k, minus_inverse @ q_ux
     # A control that is clamped to a bound moves with that bound.
