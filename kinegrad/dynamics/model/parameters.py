@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.dynamics.model.enums import Disable
@@ -212,9 +212,11 @@ def _pin(sys: Parameters) -> dict[str, Array]:
     for name, pins in sys.structure.pins.items():
         pinned, target = ~np.isnan(pins), _MATRIX_OF_QUAT.get(name, name)
         if pinned.any():
-            value = values[target]
-            values[target] = jnp.where(pinned, pins.astype(value.dtype), value)
-            deviation = jnp.sum(jnp.where(pinned, jnp.abs(value - values[target]), 0.0))
+            value = values[target]  # `lax` traces each new shape far sooner than `jnp` does
+            values[target] = lax.select(pinned, pins.astype(value.dtype), value)
+            errors = lax.abs(lax.sub(value, values[target]))
+            errors = lax.select(pinned, errors, np.zeros(pins.shape, value.dtype))
+            deviation = lax.reduce_sum(errors, range(pins.ndim))
             pins_intact &= deviation <= (0.0 if name in _PINNED_ZEROS else 1e-6 * pinned.sum())
     return {**values, "pins_intact": pins_intact}
 

@@ -13,6 +13,7 @@ from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.collision import detection
 from kinegrad.dynamics.collision.keys import is_filled
 from kinegrad.dynamics.constraint import contact_slots
+from kinegrad.dynamics.model.enums import Disable, EqType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Configuration, Kinematics, at_point, kinematics
@@ -43,7 +44,21 @@ def _external_pairs(s: Structure) -> np.ndarray:
 
 def may_need_support(s: Structure) -> bool:
     """Whether contacts may be needed to hold a pose, because the actuators alone cannot."""
-    return bool(len(_external_pairs(s))) and not s.dof_actuators.any(1).all()
+    return bool(len(_external_pairs(s))) and not is_fully_driven(s)
+
+
+def is_fully_driven(s: Structure) -> bool:
+    """Whether each joint has an actuator, or shares one with the joints that it mimics."""
+    mimics = (s.eq_type == EqType.JOINT) & s.eq_active0.astype(bool) & (s.eq_obj2id >= 0)
+    mimics &= s.enabled(Disable.CONSTRAINT | Disable.EQUALITY)
+    group = np.arange(s.njnt)
+    for first, second in zip(s.eq_obj1id[mimics], s.eq_obj2id[mimics], strict=True):
+        group[group == group[first]] = group[second]
+    driven = set(group[s.dof_jntid[s.dof_actuators.any(1)]])
+    for tendon in np.flatnonzero(s.is_fixed_tendon & s.tendon_actuators.any(1)):
+        if len(groups := set(group[s.wrap_objid[s.wrap_tendon == tendon]])) == 1:
+            driven |= groups
+    return set(group) <= driven
 
 
 def _with_external_pairs(model: Model) -> Model:

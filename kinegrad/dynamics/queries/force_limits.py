@@ -9,17 +9,19 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.forward import configuration_of
-from kinegrad.dynamics.model.enums import DynType
+from kinegrad.dynamics.model.enums import DynType, TrnType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth import actuators
 from kinegrad.dynamics.smooth.kinematics import kinematics
 from kinegrad.dynamics.smooth.transmissions import period, transmissions
-from kinegrad.numerics.arrays import clamp, rows
+from kinegrad.numerics.arrays import clamp, jit, rows
 
 _FORCE_MARGIN = 1e-4  # of a force range, so that rounding cannot tip an actuator into saturation
 _ACCELERATING_SHARE = 0.5  # the part of a servo's force assumed to accelerate it, not bear a load
+# These transmissions read no `Kinematics`, which would take longer to differentiate than the rest.
+_WITHOUT_POSES = (TrnType.JOINT, TrnType.JOINTINPARENT, TrnType.TENDON)
 
 
 def _force_limited(s: Structure) -> tuple[np.ndarray, np.ndarray]:
@@ -39,7 +41,8 @@ def can_saturate(s: Structure) -> bool:
     return bool(np.any(_force_limited(s)))
 
 
-def effective_bounds(model: Model, state: State, duration: Any) -> tuple[Array, Array]:
+@jit
+def effective_bounds(model: Model, state: State, duration: Array) -> tuple[Array, Array]:
     """The lowest and highest control (nu,) that are within range and still have an effect.
 
     A control that saturates its force has a zero gradient, so a planner that strayed there would
@@ -50,7 +53,9 @@ def effective_bounds(model: Model, state: State, duration: Any) -> tuple[Array, 
     if not can_saturate(s):
         return bounds
     configuration = configuration_of(state)
-    length, moment = transmissions(model, configuration, kinematics(model, configuration))
+    needs_poses = not np.isin(s.actuator_trntype, _WITHOUT_POSES).all()
+    kin: Any = kinematics(model, configuration) if needs_poses else None
+    length, moment = transmissions(model, configuration, kin)
     velocity = moment @ state.qvel
     gain, bias, per_length, per_velocity = actuators.linearize_force(model, length, velocity)
     turn = period(model)

@@ -60,7 +60,8 @@ def _passive_limits(s: Structure) -> np.ndarray:
 
 def _may_rest_on_limits(s: Structure) -> bool:
     limited = _passive_limits(s).any() or s.tendon_limited.any()
-    return bool(limited) and s.enabled(Disable.CONSTRAINT | Disable.LIMIT)
+    enabled = s.enabled(Disable.CONSTRAINT | Disable.LIMIT)
+    return bool(limited) and enabled and not floating_base.is_fully_driven(s)
 
 
 def _near_limits(model: Model, state: State) -> tuple[Array, Array]:

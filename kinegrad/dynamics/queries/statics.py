@@ -107,7 +107,7 @@ def _force_bounds(
     """The lowest and highest force (nu,) at rest, of the actuators whose control sets it."""
     gain, bias, _, _ = pose.actuator
     at_rest = dataclasses.replace(state, qvel=jnp.zeros(model.structure.nv))
-    bounds = jnp.stack(force_limits.effective_bounds(model, at_rest, 0.0))
+    bounds = jnp.stack(force_limits.effective_bounds(model, at_rest, jnp.zeros(())))
     limited = jnp.isfinite(bounds)
     forces = jnp.where(limited, bias + gain * jnp.where(limited, bounds, 0.0), bounds)
     forces = jnp.where(limited | (gain > 0), forces, -forces)

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import kinegrad as kg
 from kinegrad import mpc
+from kinegrad.dynamics.queries.floating_base import is_fully_driven
 from kinegrad.dynamics.queries.statics import hold_and_response
 
 G, ANGLE = 9.81, 0.7
@@ -127,3 +128,13 @@ def test_an_equality_bears_a_load_only_while_the_state_has_it_on():
     sys = kg.load(cranks(MIMIC))
     released = sys.state(qpos=BOTH, eq_active=[False])
     assert_allclose(hold_and_response(sys, released, 1.0)[0], 0.2 * TORQUE)
+
+
+def test_only_a_model_that_its_actuators_cannot_hold_looks_for_support():
+    both = """<tendon><fixed name="t"><joint joint="a" coef="1"/><joint joint="b" coef="1"/>
+        </fixed></tendon>"""
+    on_tendon, inactive = '<motor tendon="t"/>', MIMIC.replace("/>", ' active="false"/>')
+    models = [cranks(MIMIC), cranks(both + MIMIC, on_tendon)]
+    models += [cranks(""), cranks(inactive), cranks(both, on_tendon)]
+    driven = [is_fully_driven(kg.load(m).structure) for m in models]
+    assert driven == [True, True, False, False, False]
