@@ -12,22 +12,28 @@ import functools
 import os
 import pickle
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from kinegrad.compiler import cache, lowering, progress
 from kinegrad.compiler.cpu import machine, native
+from kinegrad.compiler.errors import NotCompilableError
+from kinegrad.compiler.frontend.jaxprs import as_function, lift_tracers
 from kinegrad.compiler.frontend.serialization import (
     dump_executable,
     hoisted_constants,
     load_executable,
     load_lapack,
 )
-from kinegrad.compiler.frontend.tracing import is_eager
+from kinegrad.compiler.frontend.tracing import Spec, is_eager
+from kinegrad.compiler.frontend.translation import to_program
 from kinegrad.compiler.static_data import ForeignDataError, StaticData
+
+T = TypeVar("T")
 
 # XLA runs only the small operations between kernels. Its older emitters compile them twice as fast.
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False}
@@ -35,6 +41,7 @@ _OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 _UNOPTIMIZED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 2}
 _CUSTOM_CALL = re.compile(r"custom_call @\"?([\w.$]+)")
 _KERNEL, _LAPACK = "kinegrad_", "lapack_"  # how the names of such calls' targets begin
+_gives_head_starts = ContextVar("gives_head_starts", default=False)
 
 
 def stored_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,11 +68,28 @@ def stored_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
             return jitted(tree, static, *leaves)
         slot = slot_for(tree, static, *leaves)
         if slot.executable is None:
-            lower = functools.partial(jitted_with_all_args.lower, tree, static, *leaves)
-            slot.executable = _load_or_compile((call, tree, static), leaves, lower, optimize)
+            trace = functools.partial(jitted_with_all_args.trace, tree, static, *leaves)
+            slot.executable = _load_or_compile((call, tree, static), leaves, trace, optimize)
         return slot.executable(*leaves)
 
     return call
+
+
+def with_head_start(fn: Callable[[], T]) -> T:
+    """`fn()`. If `stored_jit` is compiling, LLVM starts on its kernels while the trace goes on.
+
+    Call it outside any `vmap` or derivative, which would need other kernels.
+    """
+    if not _gives_head_starts.get():
+        return fn()
+    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    for eqn in to_program(lift_tracers(jaxpr)[0]).equations:
+        if eqn.name == "kernel":
+            with contextlib.suppress(NotCompilableError), native.deferred(wait=False):
+                operands = [Spec(*operand) for operand in eqn.in_types]
+                jax.eval_shape(functools.partial(native.call, **eqn.params), operands)
+    result: T = jax.tree.unflatten(jax.tree.structure(shapes), as_function(jaxpr)())
+    return result
 
 
 def _is_plain_call(leaves: list[Any]) -> bool:
@@ -106,7 +130,7 @@ class _CallEntry(NamedTuple):
 
 
 def _load_or_compile(
-    static_data: Any, leaves: list[Any], lower: Callable[[], Any], optimize: bool
+    static_data: Any, leaves: list[Any], trace: Callable[[], Any], optimize: bool
 ) -> Any:
     """Whatever JAX cannot store or load again costs only a recompile."""
     device = next(iter(jax.device_put(np.zeros(())).devices()))
@@ -118,13 +142,16 @@ def _load_or_compile(
 
     with progress.stage("tracing"):
         fallbacks = lowering.fallback_count()
-        with native.deferred():
-            lowered = lower()
+        is_native = lowering.backend() == "native"  # whose self-check cannot be deferred
+        with _giving_head_starts(is_native):
+            traced = trace()
+        with progress.stage("generating machine code"), native.deferred():
+            lowered = traced.lower()
             text = lowered.as_text()
         # A kernel that runs on XLA has to warn in each process, and so to be lowered in each.
         has_fallback = lowering.fallback_count() > fallbacks
         targets = sorted(set(_CUSTOM_CALL.findall(text)))
-        optimize |= has_fallback or lowering.backend() != "native"
+        optimize |= has_fallback or not is_native
         optimize |= not all(target.startswith(_KERNEL) for target in targets)
         options = _OPTIONS if optimize else _OPTIONS | _UNOPTIMIZED
 
@@ -143,6 +170,15 @@ def _load_or_compile(
             with contextlib.suppress(Exception):
                 cache.write(entry, dump_executable(compiled))
         return compiled
+
+
+@contextlib.contextmanager
+def _giving_head_starts(enabled: bool) -> Iterator[None]:
+    token = _gives_head_starts.set(enabled)
+    try:
+        yield
+    finally:
+        _gives_head_starts.reset(token)
 
 
 def _context(leaves: list[Any], device: Any, optimize: bool) -> tuple[Any, ...] | None:

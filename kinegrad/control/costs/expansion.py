@@ -88,7 +88,8 @@ def _gauss_newton(
     """JᵀWr and JᵀWJ of least-squares terms."""
 
     def residuals(tangent: Array) -> Array:
-        return cat(*(t.residual(sys, *_perturbed(sys, state, ctrl, sizes, tangent)) for t in terms))
+        moved = _perturbed(sys, state, ctrl, sizes, tangent)
+        return cat(*(term.residual(sys, *moved) for term in terms))
 
     zero = jnp.zeros(sum(sizes.values()))
     parts = zip(*(term.reweighted(sys, state, ctrl) for term in terms), strict=True)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad import checks
+from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.constraints.terms import Constraint, ConstraintSet
 from kinegrad.control.mpc.plan_result import Plan, locate, mean_controls, sample
 from kinegrad.control.solvers.problem import Guess, GuessKind, SolverMemory, Status, Trajectory
@@ -84,7 +85,8 @@ def first_guess(
     def hold_at(qpos: Array) -> Array:
         return hold_and_response(sys, state.replace(qpos=qpos), jnp.asarray(dt, float))[0]
 
-    hold, times = jnp.tile(hold_at(state.qpos), (horizon, 1)), dt * jnp.arange(1, horizon + 1)
+    hold = jnp.tile(with_head_start(lambda: hold_at(state.qpos)), (horizon, 1))
+    times = dt * jnp.arange(1, horizon + 1)
     no_gains = jnp.zeros((horizon, sys.nu, 2 * sys.nv + sys.na + sys.nu))
     blank = SolverMemory.blank(horizon, len(constraint_set.equalities))
 

@@ -24,6 +24,7 @@ from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics.arrays import clamp
 from kinegrad.numerics.jax_shims import is_tracer
 from kinegrad.numerics.precision import full_precision
+from kinegrad.numerics.trees import member
 
 _CLOCK_SLACK = 1e-3  # of a knot: a clock that sums time steps may fall just short of one
 
@@ -152,10 +153,10 @@ def sample(plan: Plan, position: Array) -> tuple[State, Array, Array]:
     s, horizon = plan.structure, len(plan.controls)
     position = jnp.clip(position, 0, horizon)
     k = jnp.minimum(jnp.floor(position + _CLOCK_SLACK).astype(jnp.int32), horizon - 1)
-    before, after = plan.states[k], plan.states[k + 1]
+    before, after = member(plan.states, k), member(plan.states, k + 1)
     between = manifold.move(s, before, (position - k) * manifold.difference(s, after, before))
     ctrl = jnp.where(position - k > _CLOCK_SLACK, after.ctrl, before.ctrl)
-    return dataclasses.replace(between, ctrl=ctrl), plan.controls[k], plan.gains[k]
+    return dataclasses.replace(between, ctrl=ctrl), *member((plan.controls, plan.gains), k)
 
 
 def mean_controls(plan: Plan, positions: Array, spacing: float) -> Array:

@@ -42,6 +42,7 @@ from kinegrad.numerics.packing import Bundle, bundle
 from kinegrad.numerics.precision import full_precision
 
 DEFAULT_SOLVER = ILQR()
+_TINY_MODEL = 4  # degrees of freedom
 
 
 def plan(
@@ -110,21 +111,23 @@ def plan(
     functions = cost, final_cost, as_constraints(constraints), as_dynamics(dynamics)
     functions = convert_closures(functions, sys)
     constraint_terms = functions[2]
+    optimize = works_on_xla(sys, solver, constraint_terms, dynamics)
     guess: Any
     if is_eager():
         sizes = {"horizon": horizon, "substeps": substeps}
-        guess = _guess(packed(sys), state, constraint_terms, start, **sizes, optimize=False)
+        guess = _guess(packed(sys), state, constraint_terms, start, **sizes, optimize=optimize)
     else:
         guess = _guess_and_turns(sys, state, constraint_terms, start, horizon, substeps)
-    options = {"substeps": substeps, "optimize": works_on_xla(solver, constraint_terms, dynamics)}
+    options = {"substeps": substeps, "optimize": optimize}
     result: Plan = _solve(packed(sys), state, goal, *functions, solver, guess, **options)
     check_overflow(sys.structure, result.states)
     return result
 
 
-def works_on_xla(solver: Solver, constraints: Any, dynamics: Any) -> bool:
-    """Whether a solve does enough work between its kernels to be worth XLA's optimiser."""
-    return type(solver) is not ILQR or bool(constraints) or dynamics is not None
+def works_on_xla(sys: System, solver: Solver, constraints: Any, dynamics: Any) -> bool:
+    """Whether enough of a solve's time is spent between its kernels to be worth XLA's optimiser."""
+    is_plain = type(solver) is ILQR and not constraints and dynamics is None
+    return not is_plain or sys.structure.nv <= _TINY_MODEL
 
 
 def check_goal(goal: Any, cost: Any) -> None:

@@ -13,6 +13,7 @@ import dataclasses
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -87,7 +88,8 @@ def solve_in_stages(
         )
 
     first = jnp.where(cold, _SaturationStage.NEVER, _SaturationStage.PART_OF_A_KNOT)
-    unsolved = Solution.unsolved(guess, problem.score(guess.trajectory))
+    no_score = jax.tree.map(jnp.zeros_like, jax.eval_shape(problem.score, guess.trajectory))
+    unsolved = Solution.unsolved(guess, no_score)
     start = _SaturationCarry(first.astype(jnp.int32), guess, unsolved, jnp.zeros(()))
     end = while_loop(lambda carry: carry.stage < _SaturationStage.DONE, run_stage, start)
     return end.solution, Physics(end.saturation_time)

@@ -12,7 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kinegrad as kg
 from kinegrad import costs, mpc
-from kinegrad.compiler.cpu import native
+from kinegrad.compiler import executables, kernel
+from kinegrad.compiler.cpu import codegen, native
+from kinegrad.compiler.executables import stored_jit, with_head_start
 from kinegrad.compiler.static_data import ForeignDataError, StaticData
 from kinegrad.control.costs.terms import least_squares
 from kinegrad.control.mpc import planning
@@ -56,9 +58,9 @@ def test_a_second_start_traces_nothing_and_gives_the_same_plan(sys):
     expected, expected_plan = drive(sys)
     jax.clear_caches()
     native._registered.clear()
-    with calls_of(native, "deferred") as lowerings:
+    with calls_of(executables, "_giving_head_starts") as traces:
         found, plan = drive(sys)
-    assert not lowerings
+    assert not traces
     assert len(native._registered) > 3
     assert_array_equal(found, expected)
     assert jax.tree.structure(plan) == jax.tree.structure(expected_plan)
@@ -69,28 +71,43 @@ def test_an_executable_is_not_used_without_its_kernels_or_under_other_settings(s
     args = packed(sys), sys.state(qpos=[0.3]), (), None
     expected = planning._guess(*args, horizon=3, substeps=1).contents[0].controls
 
-    def lowerings(change):
+    def traces(change):
         jax.clear_caches()
-        with change, calls_of(native, "deferred") as calls:
+        with change, calls_of(executables, "_giving_head_starts") as calls:
             guess = planning._guess(*args, horizon=3, substeps=1)
         assert_allclose(guess.contents[0].controls, expected)
         return len(calls)
 
-    assert lowerings(contextlib.nullcontext()) == 0
-    assert lowerings(mock.patch.object(native, "restore", return_value=False)) == 1
-    assert lowerings(mock.patch.dict(os.environ, KINEGRAD_BACKEND="xla")) == 1
-    assert lowerings(jax.threefry_partitionable(False)) == 1
+    assert traces(contextlib.nullcontext()) == 0
+    assert traces(mock.patch.object(native, "restore", return_value=False)) == 1
+    assert traces(mock.patch.dict(os.environ, KINEGRAD_BACKEND="xla")) == 1
+    assert traces(jax.threefry_partitionable(False)) == 1
 
 
 def test_a_new_cost_or_horizon_compiles_no_physics(sys):
     state, cost = sys.state(qpos=[0.3]), costs.posture([1.0]) + costs.control_rate(0.1)
     drive(sys)
-    with calls_of(native, "source") as sources:
+    with calls_of(native, "source") as sources, calls_of(codegen, "_generate_callee") as steps:
         plan = mpc.plan(sys, state, 9, cost=cost)
+    assert not steps
     names = [row.name for row, *_ in sources]
     assert "expand" in names
-    assert not [name for name in names if "linearize" in name or "step" in name or "hold" in name]
+    assert not {"_linearize", "hold_and_response"}.intersection(names)
     assert plan.status == mpc.Status.CONVERGED
+
+
+def test_a_head_start_compiles_the_kernel_that_is_then_used_and_no_other(sys):
+    twice = kernel(lambda x: 2.125 * x)
+
+    def fn(x):
+        y = with_head_start(lambda: jax.vmap(twice)(x + 1))
+        assert len(sources) == 1
+        return y
+
+    x = np.arange(15.0).reshape(5, 3)
+    with calls_of(native, "source") as sources:
+        assert_allclose(stored_jit(fn)(x), 2.125 * (x + 1))
+    assert len(sources) == 1
 
 
 def test_whatever_a_library_function_can_read_is_in_its_key(sys):

@@ -53,8 +53,8 @@ class PlanningTask:
 
     @property
     def works_on_xla(self) -> bool:
-        options = self.options
-        return planning.works_on_xla(self.solver, *map(options.get, ("constraints", "dynamics")))
+        constraints, dynamics = self.options.get("constraints"), self.options.get("dynamics")
+        return planning.works_on_xla(self.sys, self.solver, constraints, dynamics)
 
     def cost_of(self, state: State) -> Array:
         """A stand-in for the cost of staying at this state, to choose a first reading's turn."""

@@ -19,6 +19,7 @@ from jax import Array
 
 from kinegrad import checks
 from kinegrad.checks import non_negative_float, positive_float
+from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.solvers import augmented_lagrangian, history
 from kinegrad.control.solvers.ilqr import convergence, line_search, regularization
 from kinegrad.control.solvers.ilqr.convergence import Forecast, Tolerances, Verdict
@@ -155,7 +156,9 @@ def _roll_out_if_needed(context: _ILQRContext, carry: _ILQRCarry) -> _ILQRCarry:
 def _linearize(context: _ILQRContext, carry: _ILQRCarry) -> _Linearization:
     kind = context.guess.kind
     simplified = carry.has_gaps & (kind == GuessKind.POSE)
-    jacobian, gaps, initial_gap = context.problem.linearize(carry.solution.trajectory, simplified)
+    jacobian, gaps, initial_gap = with_head_start(
+        lambda: context.problem.linearize(carry.solution.trajectory, simplified)
+    )
     # A plan that is resumed from its own start has no gaps, and goes on as if it had never stopped.
     widest = jnp.maximum(jnp.abs(gaps).max(), jnp.abs(initial_gap).max())
     resumed = (kind == GuessKind.PLAN) & (widest < np.finfo(widest.dtype).eps ** 0.8)
@@ -171,10 +174,12 @@ def _backward_pass(
     """If it fails, the result has no step, the old gains, and NaN for the expected decrease."""
     problem, trajectory, mu = context.problem, solution.trajectory, solution.memory.regularization
     start_has_moved = model.has_gaps & (context.guess.kind == GuessKind.PLAN)
+    running, final = with_head_start(lambda: problem.quadratize(trajectory, solution.memory.duals))
     result = regularization.regularized_backward_pass(
         model.dynamics,
-        *problem.quadratize(trajectory, solution.memory.duals),
-        problem.bounds_along(trajectory),
+        running,
+        final,
+        with_head_start(lambda: problem.bounds_along(trajectory)),
         jnp.where(start_has_moved, jnp.minimum(mu, regularization.MILD), mu),
         clamp=bool(len(problem.equalities)),
     )

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.solvers.ilqr.lq_model import ControlBounds, LinearDynamics, QuadraticCost
 from kinegrad.numerics import loops
 from kinegrad.numerics.box_qp import box_qp, solve_free
@@ -39,7 +40,7 @@ def backward_pass(
     args = dynamics, running, final, bounds, regularization
     if len(final.gradient) > _MAX_STATES or bounds.low.shape[1] > _MAX_CONTROLS:
         return _riccati(*args, in_loops=False)
-    return _riccati_kernel(*args)
+    return with_head_start(lambda: _riccati_kernel(*args))
 
 
 @library_kernel
