@@ -10,7 +10,8 @@ import kinegrad as kg
 from kinegrad.compiler import kernel
 from kinegrad.dynamics import forward
 from kinegrad.dynamics.constants import resolve
-from kinegrad.dynamics.constraint import newton
+from kinegrad.dynamics.constraint import contact_response, newton
+from kinegrad.dynamics.smooth.kinematics import kinematics
 
 FINGER = """<body pos="{x} {y} .12"><joint axis="0 1 0"/>
   <geom type="capsule" size=".03" fromto="0 0 0 {dx} 0 0"/>
@@ -46,6 +47,13 @@ def solved_states(m, count):
         yield d
 
 
+def accelerations(sys, solved):
+    """By a kernel of its own, since the cache would not notice a patched constant."""
+    states = jax.tree.map(lambda *x: np.stack(x), *(kg.State.from_mujoco(sys, d) for d in solved))
+    solve = kernel(lambda sys, state: forward.accelerations(resolve(sys), state)[0][0])
+    return np.asarray(jax.vmap(solve, (None, 0))(sys, states))
+
+
 @pytest.mark.parametrize(
     ("cone", "primal_dual_iterations"),
     [("elliptic", 3), ("pyramidal", 10), ("elliptic", 10), ("pyramidal", 1)],
@@ -53,11 +61,9 @@ def solved_states(m, count):
 @pytest.mark.slow_after(1)
 def test_the_solution_is_mujocos(cone, primal_dual_iterations, monkeypatch):
     monkeypatch.setattr(newton, "_PRIMAL_DUAL_ITERATIONS", primal_dual_iterations)
-    sys = kg.load(m := crowd(cone))
+    m = crowd(cone)
     solved = [*solved_states(m, 120)]
-    states = jax.tree.map(lambda *x: np.stack(x), *(kg.State.from_mujoco(sys, d) for d in solved))
-    solve = kernel(lambda sys, state: forward.accelerations(resolve(sys), state)[0][0])
-    for d, qacc in zip(solved, np.asarray(jax.vmap(solve, (None, 0))(sys, states)), strict=True):
+    for d, qacc in zip(solved, accelerations(kg.load(m), solved), strict=True):
         # MuJoCo's own solver stops sooner, so the sharp test is that no applied force is needed.
         np.testing.assert_allclose(qacc, d.qacc, rtol=0, atol=1e-7 * np.abs(d.qacc).max())
         d.qacc = qacc
@@ -66,3 +72,36 @@ def test_the_solution_is_mujocos(cone, primal_dual_iterations, monkeypatch):
     on_world = np.concatenate([d.contact.geom[:, 0] == 0 for d in solved])
     assert min(on_world.sum(), (~on_world).sum()) > len(solved)
     assert sum(d.nl for d in solved) > len(solved)
+
+
+@pytest.mark.slow
+def test_the_solve_with_the_hessian_has_the_derivative_of_its_differences():
+    """Second derivatives of a step rest on this, through the loops for coupled contacts."""
+    sys = kg.load(m := crowd("elliptic"))
+    d = max(solved_states(m, 8), key=lambda d: np.count_nonzero(d.contact.geom[:, 0]))
+    state, weights = kg.State.from_mujoco(sys, d), np.cos(np.arange(m.nv))
+    keys = forward.solution_at(resolve(sys), state)[2]
+
+    @kernel
+    def response(sys, qpos):
+        model = resolve(sys)
+        kin = kinematics(model, forward.configuration_of(state)._replace(qpos=qpos))
+        hessian = contact_response.hessian_at(model, kin, state.qvel, d.qacc, keys)
+        return weights @ hessian.solve(np.eye(m.nv), weights[::-1])
+
+    direction = 1e-7 * np.sin(np.arange(m.nq))
+    expected = (response(sys, d.qpos + direction) - response(sys, d.qpos - direction)) / 2
+    np.testing.assert_allclose(jax.grad(response, 1)(sys, d.qpos) @ direction, expected, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_single_precision_loses_only_its_rounding():
+    m = crowd("elliptic")
+    solved = [*solved_states(m, 120)]
+    with jax.enable_x64(False):
+        found = accelerations(kg.load(m), solved)
+    errors = [
+        np.abs(x - d.qacc).max() / np.abs(d.qacc).max() for x, d in zip(found, solved, strict=True)
+    ]
+    assert np.median(errors) < 3e-6
+    assert max(errors) < 1e-4
