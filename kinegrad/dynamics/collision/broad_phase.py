@@ -28,7 +28,7 @@ from kinegrad.dynamics.model.enums import GeomType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.smooth.kinematics import Kinematics
 from kinegrad.numerics import loops
-from kinegrad.numerics.arrays import halves, rows, take
+from kinegrad.numerics.arrays import halves, put, rows, take
 from kinegrad.numerics.linalg import dot, matmul, matvec
 
 _SLACK = 1e-3  # of a geom's size: added to its bounds, so that rounding never rules out a contact
@@ -121,7 +121,7 @@ def bounds(model: Model, kin: Kinematics) -> Bounds:
             rot, aabb = _in_world(model, body_pos, body_rot, geom, box)
             is_outside = jnp.stack([aabb[0] < before[0], aabb[1] > before[1]])
             merged = jnp.where(starts_group | is_outside, aabb, before)
-            return ((_put(placed[0], row, rot), _put(placed[1], row, aabb)), merged), merged
+            return ((put(placed[0], row, rot), put(placed[1], row, aabb)), merged), merged
 
         tables = numbers, geoms[numbers], pose_rows, groups.starts_group[numbers]
         (placed, _), group_aabbs = lax.scan(place, (placed, jnp.zeros((2, 3))), tables)
@@ -203,7 +203,7 @@ def _traverse(
             def push() -> Any:
                 (listed, ends), own_list = found, take(lists, k)
                 end = take(ends, own_list)
-                return _put(listed, end, take(blocks.pairs, k)), _put(ends, own_list, end + 1)
+                return put(listed, end, take(blocks.pairs, k)), put(ends, own_list, end + 1)
 
             def confirm() -> Any:
                 if tests.confirm is None:
@@ -223,11 +223,6 @@ def _traverse(
     tables = blocks.owners[blocks.starts], blocks.partners[blocks.starts], *blocks[3:]
     (listed, ends), _ = lax.scan(visit_block, (unread(blocks.pairs), jnp.asarray(starts)), tables)
     return WorkLists(listed, starts, ends)
-
-
-def _put(x: Array, index: Array, value: Array) -> Array:
-    new: Array = lax.dynamic_update_index_in_dim(x, value, index, 0, allow_negative_indices=False)
-    return new
 
 
 def _test_all(
