@@ -67,14 +67,23 @@ def solve_or_replay(
     return _solve(model, state) if known is None else (_replay(model, state, known), known)
 
 
+def _moving(state: State, d_state: State) -> State:
+    """`d_state`, with zeros in place of None for the fields to which any step gives a tangent.
+
+    A loop over steps would otherwise trace the derivative twice: once without them, and once with.
+    """
+    fixed = [name for name in ("qpos", "qvel", "act") if getattr(d_state, name) is None]
+    return dataclasses.replace(d_state, **{n: jnp.zeros_like(getattr(state, n)) for n in fixed})
+
+
 def replayed_kernel(simulate: F) -> F:
-    """A kernel for `simulate(*args)`, which is differentiated as `simulate(*args, known=solution)`.
+    """A kernel for `simulate(sys, state, ...)`, which is differentiated with `known=solution`.
 
     `simulate` takes its steps with `solve_or_replay`, and returns motions and their solution.
     """
 
     def jvp(args: Any, result: Any, tangents: Any) -> Any:
-        solution = result[1]
+        solution, tangents = result[1], (tangents[0], _moving(args[1], tangents[1]), *tangents[2:])
         d_motions = partial_jvp(lambda *args: simulate(*args, known=solution)[0], args, tangents)
         d_floats = jax.tree.map(lambda x: None if x.dtype == jax.dtypes.float0 else x, d_motions)
         return d_floats, (None, None, None)
