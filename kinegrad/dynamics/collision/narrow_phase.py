@@ -6,7 +6,7 @@ A model's code holds each collider that it needs once, as a branch of a `switch`
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from kinegrad.dynamics.model.enums import GeomType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Kinematics
-from kinegrad.numerics.arrays import take
+from kinegrad.numerics.arrays import jit, take
 from kinegrad.numerics.linalg import matmul, matvec
 
 
@@ -71,14 +71,19 @@ def candidates(
     return points
 
 
+@functools.lru_cache(64)
+def rebuilders(s: Structure) -> Sequence[Callable[[PlacedGeom, PlacedGeom, Array], ContactPoints]]:
+    """The `rebuild` of each of `colliders_of(s)`, traced once for a step and its derivatives."""
+    return tuple(jit(functools.partial(collider.rebuild, s)) for collider in colliders_of(s)[0])
+
+
 def rebuild(
     model: Model, kin: Kinematics, pair: Array, geoms: tuple[Array, Array], feature: Array
 ) -> ContactPoints:
     """One point of the pair with this number and these geoms, differentiably."""
-    colliders, collider_of_pair = colliders_of(model.structure)
     point: ContactPoints = jax.lax.switch(
-        take(collider_of_pair, pair),
-        [functools.partial(collider.rebuild, model.structure) for collider in colliders],
+        take(colliders_of(model.structure)[1], pair),
+        rebuilders(model.structure),
         *(place_geom(model, kin, geom) for geom in geoms),
         feature,
     )

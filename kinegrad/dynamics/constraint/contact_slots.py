@@ -19,7 +19,7 @@ from kinegrad.dynamics.constraint.friction_cones import FrictionCone
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Kinematics, at_point, body_twists
-from kinegrad.numerics.arrays import cat, halves, take
+from kinegrad.numerics.arrays import cat, halves, jit, take
 from kinegrad.numerics.linalg import dot, matvec
 from kinegrad.numerics.loops import fold
 from kinegrad.numerics.rotations import cross
@@ -53,6 +53,7 @@ def _relative_motion(s: Structure, kin: Kinematics, contact: Contact, twists: Ar
     return in_frame(s, contact.frame, second[0] - first[0], second[1] - first[1])
 
 
+@jit
 def friction_cone(model: Model, pair: Array, distance: Array, velocity: Array) -> FrictionCone:
     """The cone of a contact of this geom pair, whose `velocity` is given by `in_frame`."""
     s = model.structure
@@ -94,22 +95,16 @@ def wrenches(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: 
     s = model.structure
     twists = body_twists(s, kin, qvel), body_twists(s, kin, qacc)
 
-    def add(totals: list[Array], key: Array) -> list[Array]:
+    def add(totals: Array, key: Array) -> Array:
         contact, local = force_in_frame(model, kin, twists, key)
         force, torque = (matvec(contact.frame.T, part) for part in halves(local))
-        arms = (contact.pos - take(kin.origin, body) for body in contact.bodies)
-        return [
-            total.at[body].add(
-                cat(torque + cross(arm, force), force), mode="drop", wrap_negative_indices=False
-            )
-            for total, body, arm in zip(totals, contact.bodies, arms, strict=True)
-        ]
+        for body, sign in zip(contact.bodies, (-1, 1), strict=True):
+            wrench = cat(torque + cross(contact.pos - take(kin.origin, body), force), force)
+            totals = totals.at[body].add(sign * wrench, mode="drop", wrap_negative_indices=False)
+        return totals
 
-    # First and second bodies have separate sums. Each is then written once per slot, which lets the
-    # compiler update it in place.
-    zeros = [jnp.zeros((s.nbody, 6))] * 2
-    on_first, on_second = fold(keys.count(all_keys), add, zeros, all_keys)
-    return capacity.propagate_overflow(s, qacc, on_second - on_first)
+    totals = fold(keys.count(all_keys), add, jnp.zeros((s.nbody, 6)), all_keys)
+    return capacity.propagate_overflow(s, qacc, totals)
 
 
 def joint_force(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: Array) -> Array:

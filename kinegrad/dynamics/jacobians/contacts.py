@@ -7,6 +7,7 @@ short loops: one over the ways to move a geom, and one over the inputs of the fo
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,6 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.collision import keys, narrow_phase
-from kinegrad.dynamics.collision.colliders.interface import Collider
 from kinegrad.dynamics.collision.shapes.geometry import ContactPoints
 from kinegrad.dynamics.constraint import contact_slots, friction_cones
 from kinegrad.dynamics.jacobians.spatial import cross_motion, shifted
@@ -67,9 +67,9 @@ def _point_and_rates(
     s, (pair, feature) = model.structure, keys.split(key)
     a, b = (narrow_phase.place_geom(model, kin, geom) for geom in take(s.contact_pairs, pair)[:2])
 
-    def of_collider(collider: Collider) -> tuple[ContactPoints, ContactPoints]:
+    def of_collider(rebuild: Callable[..., ContactPoints]) -> tuple[ContactPoints, ContactPoints]:
         def point(pos: Array, rot: Array) -> ContactPoints:
-            return collider.rebuild(s, a, b._replace(pos=pos, rot=rot), feature)
+            return rebuild(a, b._replace(pos=pos, rot=rot), feature)
 
         def along(twist: Array) -> Any:
             omega, velocity = at_point(twist, b.pos - origin)
@@ -79,10 +79,9 @@ def _point_and_rates(
         return jax.tree.map(lambda x: x[0], points), rates
 
     # The loop is inside the switch, or else each collider's invariant part would be hoisted out.
-    colliders, collider_of_pair = narrow_phase.colliders_of(s)
-    branches = [functools.partial(of_collider, collider) for collider in colliders]
+    branches = [functools.partial(of_collider, rebuild) for rebuild in narrow_phase.rebuilders(s)]
     result: tuple[ContactPoints, ContactPoints]
-    result = jax.lax.switch(take(collider_of_pair, pair), branches)
+    result = jax.lax.switch(take(narrow_phase.colliders_of(s)[1], pair), branches)
     return result
 
 

@@ -1,5 +1,7 @@
 """`linearize` against finite differences of MuJoCo, and against the Jacobian of `step`."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import mujoco
@@ -31,6 +33,15 @@ TANGLE = """<mujoco><option integrator="{integrator}" cone="{cone}" impratio="2"
   <contact><pair geom1="floor" geom2="tip" condim="{condim}" margin=".4" solref=".06 .9"
     solreffriction=".1 1" friction=".6 .5 .02 .01 .01"/></contact>
   <actuator><position joint="arm" kp="5" kv=".3" timeconst=".05"/></actuator></mujoco>"""
+
+# Convex shapes on terrain and on each other. Against the wall, the moving geom is the first.
+HEAP = """<mujoco><asset><hfield name="h" nrow="2" ncol="2" size="1 1 .02 .1" elevation="0 .2 .1 1"/>
+    <mesh name="m" vertex=".1 0 -.05  -.1 .1 -.05  -.1 -.1 -.05  0 .02 .1"/></asset>
+  <worldbody><geom type="hfield" hfield="h"/><geom type="box" size=".1 .3 .3" pos="-.17 0 0"/>
+    <body pos="0 0 .05"><freejoint/><geom type="ellipsoid" size=".08 .06 .05"/></body>
+    <body pos=".12 0 .05"><freejoint/><geom type="cylinder" size=".05 .05"/></body>
+    <body pos=".05 0 .14"><freejoint name="top"/><geom type="mesh" mesh="m"/></body></worldbody>
+  <actuator><motor joint="top"/></actuator></mujoco>"""
 
 
 def tangle(integrator="Euler", cone="pyramidal", condim=3):
@@ -78,11 +89,16 @@ def test_every_kind_of_contact_in_lanes_that_diverge(options):
         np.testing.assert_allclose(found, np.hstack(centred_jacobians(m, d)), 1e-6, 1e-6)
 
 
-@pytest.mark.parametrize("name", ["tangle", "softened", "implicitfast", "implicit", "explicit"])
+@pytest.mark.parametrize(
+    "name", ["tangle", "softened", "heap", "implicitfast", "implicit", "explicit"]
+)
 @pytest.mark.slow
 def test_linearize_equals_the_jacobian_of_step_to_rounding(name):
     if name in ("tangle", "softened"):
         d = tangled_data(m := tangle(cone="elliptic", condim=6), 0)
+    elif name == "heap":
+        d = random_data(m := mujoco.MjModel.from_xml_string(HEAP), 0, 0.003)
+        assert {(0, 2), (0, 3), (2, 1), (2, 3), (3, 4)} <= {*map(tuple, stepped(m, d).contact.geom)}
     elif name == "explicit":
         d = random_data(m := random_model(6, "Euler", coupled=True, eulerdamp="disable"), 0, 0.1)
     else:
@@ -111,3 +127,14 @@ def test_float32_and_xla_agree_with_differences(use_xla):
         np.testing.assert_allclose(jacobians(), expected, atol=1e-4 * np.abs(expected).max())
     use_xla()
     np.testing.assert_allclose(jacobians(), expected, 1e-6, 1e-6)
+
+
+@pytest.mark.slow
+def test_the_jacobians_have_a_derivative_in_a_fluid_that_they_leave_out():
+    sys = kg.load("cartpole")
+    state = sys.state(qpos=[0.1, 1], qvel=[0.5, -1])
+    along_viscosity = dataclasses.replace(jax.tree.map(jnp.zeros_like, sys), viscosity=jnp.ones(()))
+    a, found = jax.jvp(lambda sys: kg.linearize(sys, state)[0], (sys,), (along_viscosity,))
+    expected = (kg.linearize(sys.replace(viscosity=1e-5), state)[0] - a) / 1e-5
+    assert np.abs(expected).max() > 1e-3
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-8)
