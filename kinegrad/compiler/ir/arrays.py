@@ -19,6 +19,7 @@ from kinegrad.compiler.ir.builder import GraphBuilder
 from kinegrad.compiler.ir.graph import BOOL, INDEX, dtype_code
 
 LONG = 1024  # lazy arrays with more elements than this are handled by loops
+_MAX_EAGER_SELECTION = 64  # elements
 MAX_UNROLLED = 1 << 17  # elements
 _ELEMENTS_PER_ITERATION = 32  # elements that one iteration of such a loop handles
 _MAX_INDEX = 1 << 30  # indices saturate here, beyond any buffer but within 32 bits
@@ -233,6 +234,15 @@ def view(
     """The array whose elements `at` reads from `sources`. It is lazy if they need a loop."""
     result = LazyArray(shape, at)
     return result if result.size > LONG and needs_loop(*sources) else unroll(g, result)
+
+
+def selection(
+    g: GraphBuilder, shape: Shape, at: Callable[[Sequence[Index]], Ids], *sources: Array
+) -> Array:
+    """A `view` that computes nothing. A loop reads it from the first source's memory, uncopied."""
+    if isinstance(sources[0], LazyArray) and math.prod(shape) > _MAX_EAGER_SELECTION:
+        return LazyArray(shape, at)
+    return view(g, shape, at, *sources)
 
 
 def needs_loop(*arrays: Array) -> bool:

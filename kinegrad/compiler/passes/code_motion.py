@@ -133,6 +133,6 @@ class Placement:
             inner = region.path[common.depth + 1 :]
             if reader > writer and not any(r.bit & g.loop_mask[i] for r in inner):
                 region, reader = common, i
-            if reader < writer:
+            if 0 <= reader < writer:  # the loop over blocks of rows has no node, and runs last
                 self.runs_after[writer].append(reader)
         return region

@@ -88,6 +88,22 @@ def _carry(g: GraphBuilder, loop: Loop, initial: Sequence[int]) -> list[int]:
     return [g.carry(loop, i) for i in initial]
 
 
+def _stacked(g: GraphBuilder, buffer: int, count: int, row: Array) -> Array:
+    """The rows that a loop has stored. An element that is a constant in all of them stays one."""
+    stored = arrays.in_memory(g, buffer, (count, *row.shape))
+    if isinstance(row, arrays.LazyArray) or not row.ndim:
+        return stored
+    is_constant = arrays.map_nodes(g.value.__contains__, row).astype(bool)
+
+    def at(index: Sequence[Index]) -> Ids:
+        within = tuple(index[1:])
+        if any(isinstance(i, DynamicIndex) for i in within):
+            return stored.at(index)
+        return np.where(is_constant[within], row[within], stored.at(index))
+
+    return arrays.LazyArray(stored.shape, at, buffer) if is_constant.any() else stored
+
+
 def _counted_loop(
     g: GraphBuilder,
     count: int,
@@ -110,7 +126,7 @@ def _counted_loop(
     row_buffers = {k: arrays.buffer_of(g, y, dtypes[k]) for k, y in enumerate(rows) if y.size}
     loop_node = g.close_loop(loop, next_values, list(row_buffers.values()))
     return _unflatten(g, [g.final(loop_node, i) for i in carries], layouts) + [
-        arrays.in_memory(g, g.stack(loop_node, row_buffers[k]), (count, *y.shape))
+        _stacked(g, g.stack(loop_node, row_buffers[k]), count, y)
         if y.size
         else arrays.empty((count, *y.shape))
         for k, y in enumerate(rows)
@@ -157,7 +173,7 @@ def _name(g: GraphBuilder, eqn: Equation, x: Array) -> Array:
         return arrays.ResidentArray(x.shape, arrays.in_memory(g, buffer, x.shape).at, buffer)
     if eqn.params["name"] != UNREAD or eqn.out_types[0].dtype.kind not in "fi":
         return x
-    return np.full(x.shape, g.undefined(dtype_code(eqn.out_types[0].dtype)))
+    return np.broadcast_to(g.undefined(dtype_code(eqn.out_types[0].dtype)), x.shape)
 
 
 @lowers("scan")

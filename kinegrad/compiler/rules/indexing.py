@@ -21,6 +21,7 @@ from kinegrad.compiler.rules.shapes import overlay, window
 _MIN_BRANCHED_WINDOW = 6  # elements from which skipping a write is cheaper than masking it
 _MAX_SELECTS = 1024  # beyond this, a scatter at run-time indices goes through memory
 _MAX_UNROLLED_WINDOWS = 4
+_MANY_WINDOWS = 48  # beyond this, so does one at constant indices whose updates are in memory
 _COMBINE: dict[str, Callable[[GraphBuilder, int, int], int]] = {
     "scatter": lambda g, old, new: new,
     "scatter-add": GraphBuilder.add,
@@ -109,7 +110,7 @@ def _gather(g: GraphBuilder, eqn: Equation, x: Array, indices: Array) -> Array:
         fill_value = g.const(eqn.params["fill_value"], dtype_code(eqn.out_types[0].dtype))
         return arrays.map_nodes(g.select, in_bounds, gathered, fill_value)
 
-    return arrays.view(g, eqn.out_types[0].shape, at, x, indices)
+    return arrays.selection(g, eqn.out_types[0].shape, at, x, indices)
 
 
 @lowers(*_COMBINE)
@@ -123,7 +124,8 @@ def _scatter(g: GraphBuilder, eqn: Equation, x: Array, indices: Array, updates: 
     if isinstance(indices, arrays.LazyArray) or not g.value.keys() >= set(indices.flat):
         in_memory = x.size * windows > _MAX_SELECTS
     else:
-        in_memory = arrays.needs_loop(x, updates)
+        is_many = isinstance(updates, arrays.LazyArray) and windows > _MANY_WINDOWS
+        in_memory = is_many or arrays.needs_loop(x, updates)
     if in_memory or arrays.is_writable(g, x):
         return _scatter_in_memory(g, eqn, x, indices, updates)
     return _scatter_unrolled(g, eqn, x, indices, updates)

@@ -21,7 +21,8 @@ _MANY_ROWS = 8  # a loop over this many is shorter than their unrolled code
 
 
 def remap(g: GraphBuilder, x: Array, shape: Shape, source: IndexMap) -> Array:
-    return arrays.view(g, shape, lambda index: arrays.take(g, x, source(index)), x)
+    view = arrays.selection if len(x.shape) == 1 else arrays.view
+    return view(g, shape, lambda index: arrays.take(g, x, source(index)), x)
 
 
 def transpose(g: GraphBuilder, x: Array, order: Sequence[int]) -> Array:
@@ -43,6 +44,8 @@ def reshape(g: GraphBuilder, x: Array, shape: Shape) -> Array:
         if [n for n in shape if n != 1] == [n for n in x.shape if n != 1]:
             nontrivial = (i for n, i in zip(shape, index, strict=True) if n != 1)
             return [0 if n == 1 else next(nontrivial) for n in x.shape]
+        if len(x.shape) == 1:
+            return [arrays.ravel(index, shape)]
         remainder, unraveled = arrays.ravel(index, shape), []
         for k in range(len(x.shape)):
             stride = math.prod(x.shape[k + 1 :])
