@@ -20,7 +20,7 @@ LAYERS = {
     "": "errors compiler numerics checks archives/pickling dynamics view envs "
     "control/learning/estimators apg/constraints/costs/filters/mpc/sysid __init__/cli __main__",
     "compiler": "frontend ir rules passes cpu lowering primitive api",
-    "dynamics": "model smooth collision constraint forward simulation queries/io",
+    "dynamics": "model smooth collision constraint islands forward simulation queries/io",
     "dynamics.collision": "shapes convex colliders narrow_phase detection",
     "control": "costs constraints solvers transcription sensitivity mpc",
     "learning": "policy shac training",

@@ -15,6 +15,7 @@ from jax import Array
 
 from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.dynamics.constraint import equalities
+from kinegrad.dynamics.model import mechanisms
 from kinegrad.dynamics.model.parameters import Model, Parameters, pinned_model
 from kinegrad.dynamics.model.simple_bodies import SIMPLE_SLIDER, is_simple
 from kinegrad.dynamics.model.structure import Structure
@@ -23,7 +24,7 @@ from kinegrad.dynamics.smooth import tendons
 from kinegrad.dynamics.smooth.bodies import place_bodies
 from kinegrad.dynamics.smooth.kinematics import at_position, point_jacobians
 from kinegrad.dynamics.smooth.mass_matrix import crba
-from kinegrad.numerics.arrays import rows
+from kinegrad.numerics.arrays import map_leading, rows
 from kinegrad.numerics.linalg import dot, spd_solve
 
 DERIVED = ("dof_invweight0", "body_invweight0", "tendon_invweight0", "eq_data")
@@ -39,8 +40,21 @@ def sources(s: Structure) -> tuple[str, ...]:
     return (*SOURCES, "site_pos") if tendons.has_spatial(s) else SOURCES
 
 
+def _derive_by_mechanism(model: Model) -> dict[str, Array]:
+    s = model.structure
+    parts = [
+        (x, map_leading(_derive, mechanisms.members(x, model))) for x in mechanisms.families(s)
+    ]
+    return {
+        name: mechanisms.gather(s, name.partition("_")[0], ((x, y[name]) for x, y in parts))
+        for name in DERIVED
+    }
+
+
 def _derive(model: Model) -> dict[str, Array]:
     s, t = model.structure, model.structure.topology
+    if mechanisms.is_split(s):
+        return _derive_by_mechanism(model)
     reference = at_position(model, model.qpos0)
     bodies = place_bodies(model, reference)
     inverse_mass = spd_solve(crba(model, bodies), jnp.eye(s.nv))

@@ -23,6 +23,8 @@ from kinegrad.dynamics.collision.keys import is_filled
 from kinegrad.dynamics.constraint import contact_response, contact_slots
 from kinegrad.dynamics.constraint.rows import constraint_rows
 from kinegrad.dynamics.forward import Accelerations, configuration_of, smooth_dynamics, solution_at
+from kinegrad.dynamics.islands import motion
+from kinegrad.dynamics.model import mechanisms
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
@@ -81,6 +83,22 @@ def _implicit_jvp(args: Any, solution: Accelerations, tangents: Any) -> tuple[Ar
     return d_qacc, implicit_damping.solve(s, mass + damping, d_force), None
 
 
+def _split_jvp(args: Any, solution: Accelerations, tangents: Any) -> Any:
+    """`_implicit_jvp` for a scene of many mechanisms."""
+    (model, state, _), (qacc, qacc_damped, keys) = args, solution
+    if len(keys):
+        return *motion.tangents(smooth_dynamics, model, state, qacc, keys, tangents[:2]), None
+
+    def replay(model: Model, state: State, qacc: Array, qacc_damped: Array) -> Any:
+        no_keys = jnp.zeros(keys.shape, keys.dtype)
+        return with_implicit_derivative(model, state, (qacc, qacc_damped, no_keys))[:2]
+
+    def replay_each(model: Model, state: State) -> Any:
+        return mechanisms.map_dofs(replay, model, state, ("dof", qacc), ("dof", qacc_damped))
+
+    return *partial_jvp(replay_each, args[:2], tangents[:2]), None
+
+
 def _is_softened(s: Structure) -> bool:
     return s.derivative_softening is not None and len(s.contact_pairs) > 0
 
@@ -109,8 +127,9 @@ def _softened_jvp(args: Any, solution: Accelerations, tangents: Any) -> Any:
 
 
 def _solution_jvp(args: Any, solution: Accelerations, tangents: Any) -> Any:
-    rule = _softened_jvp if _is_softened(args[0].structure) else _implicit_jvp
-    return rule(args, solution, tangents)
+    s = args[0].structure
+    exact = _split_jvp if mechanisms.is_split(s) else _implicit_jvp
+    return (_softened_jvp if _is_softened(s) else exact)(args, solution, tangents)
 
 
 def _identity(model: Model, state: State, solution: Accelerations) -> Accelerations:

@@ -22,6 +22,8 @@ from kinegrad.dynamics.collision import capacity, detection
 from kinegrad.dynamics.collision.keys import is_filled
 from kinegrad.dynamics.constraint import contact_response, newton
 from kinegrad.dynamics.constraint.rows import constraint_rows
+from kinegrad.dynamics.islands import motion
+from kinegrad.dynamics.model import mechanisms
 from kinegrad.dynamics.model.enums import Disable
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
@@ -100,9 +102,20 @@ def _nan_if_invalid(model: Model, state: State, force: Array) -> Array:
     return force
 
 
+def _split_accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
+    """`accelerations` of a scene of many mechanisms."""
+    validity = _nan_if_invalid(model, state, jnp.ones(()))
+    if len(model.structure.contact_pairs):
+        return motion.accelerations(smooth_dynamics, model, state, validity)
+    qacc, damped = mechanisms.map_dofs(lambda *own: accelerations(*own)[0][:2], model, state)
+    return (validity * qacc, validity * damped, jnp.zeros((0, 1), jnp.int32)), jnp.array(False)
+
+
 def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
     """The converged accelerations, and whether contacts overflowed. This is not differentiable."""
     s = model.structure
+    if mechanisms.is_split(s):
+        return _split_accelerations(model, state)
     bodies, force, damping = smooth_dynamics(model, state, jnp.zeros_like(state.qvel))
     force = _nan_if_invalid(model, state, force)
     mass = crba(model, bodies)

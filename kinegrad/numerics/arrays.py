@@ -10,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from kinegrad.compiler.api import kernel
 from kinegrad.numerics.precision import full_precision
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+_MAX_UNROLLED_ROWS = 28
 
 
 def jit(fn: F) -> F:
@@ -44,6 +47,20 @@ def take(x: Any, index: Array) -> Array:
 def put(x: Array, index: Array, row: Array) -> Array:
     """`x.at[index].set(row)` for such an index. A loop that carries `x` updates it in place."""
     return lax.dynamic_update_index_in_dim(x, row, index, 0, allow_negative_indices=False)
+
+
+def add_at(x: Array, index: Array, row: Array) -> Array:
+    return put(x, index, take(x, index) + row)
+
+
+def map_leading(fn: Callable[..., T], *args: Any) -> T:
+    """`jax.vmap(fn)(*args)`, as a loop in a native kernel. Its derivatives are loops too."""
+    return jax.vmap(kernel(fn))(*args)
+
+
+def map_if_many(fn: Callable[..., T], *args: Array) -> T:
+    """`fn(*args)`, for a function that broadcasts over leading axes. Many rows become a loop."""
+    return map_leading(fn, *args) if len(args[0]) > _MAX_UNROLLED_ROWS else fn(*args)
 
 
 def pick(condition: Any, if_true: T, if_false: T) -> T:

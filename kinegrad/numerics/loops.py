@@ -27,6 +27,7 @@ __all__ = [
     "append",
     "each",
     "fold",
+    "for_range",
     "is_parallel",
     "map_rows",
     "only_if",
@@ -45,6 +46,13 @@ def zeros(like: T) -> T:
 
 def _row_numbers(rows: Any) -> np.ndarray:
     return np.arange(len(jax.tree.leaves(rows)[0]), dtype=np.int32)
+
+
+def for_range(first: Any, end: Any, body: Callable[[Array, T], T], start: T) -> T:
+    """`lax.fori_loop` with an int32 counter, for work that is sequential and not differentiated."""
+    bounds = (np.int32(x) if isinstance(x, int) else x for x in (first, end))
+    result: T = jax.lax.fori_loop(*bounds, body, start)
+    return result
 
 
 def only_if(condition: Array, compute: Callable[..., T], *args: Any, otherwise: Any = unread) -> T:

@@ -16,6 +16,7 @@ from kinegrad import checks
 from kinegrad.dynamics.collision.capacity import default_max_contacts
 from kinegrad.dynamics.collision.pairs import COLLISIONS, pair_table
 from kinegrad.dynamics.collision.shapes.hull_tables import hull_tables
+from kinegrad.dynamics.io import size_limits
 from kinegrad.dynamics.io.includes import model_files
 from kinegrad.dynamics.model import appearance
 from kinegrad.dynamics.model.parameters import FIELDS, find_pins, holder_of
@@ -57,7 +58,8 @@ def load(
     """Load an MJCF or URDF file, a `mujoco.MjModel`, a `mujoco.MjSpec` or a built-in model.
 
     collisions: "all", "world" (none within a robot) or "none".
-    Raises `UnsupportedError` for any feature that would change the motion and is not simulated.
+    Raises `UnsupportedError` for any feature that would change the motion and is not simulated,
+    and for a model of over 1,000 objects or with a mechanism of over 400 dofs.
 
     These apply only to a URDF:
     floating_base: give the base link a free joint.
@@ -77,6 +79,7 @@ def load(
         package_dirs=package_dirs,
         actuated=actuated,
     )
+    size_limits.check_counts(m, collisions)
     if problems := unsupported.unsupported_features(m, collisions):
         if len(problems) > _LISTED_PROBLEMS:
             problems[_LISTED_PROBLEMS:] = [f"There are {len(problems) - _LISTED_PROBLEMS} more."]
@@ -109,6 +112,7 @@ def load(
         noslip=bool(m.opt.noslip_iterations),
         looks=appearance.of_model(m, visuals, leaves, _model_source(source, m, is_urdf)),
     )
+    size_limits.check_mechanisms(structure)
     structure = dataclasses.replace(structure, max_contacts=default_max_contacts(structure))
     return System(structure, **leaves)
 

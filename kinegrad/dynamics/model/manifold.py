@@ -14,7 +14,7 @@ from jax import Array
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics import rotations
-from kinegrad.numerics.arrays import assemble, cat, rows
+from kinegrad.numerics.arrays import assemble, cat, map_if_many, rows
 
 
 def quaternions(s: Structure, qpos: Array) -> Array:
@@ -22,12 +22,20 @@ def quaternions(s: Structure, qpos: Array) -> Array:
     return rotations.normalised(rows(qpos, s.topology.quat_qpos))
 
 
+def _rotate(quat: Array, rotation_vector: Array) -> Array:
+    return rotations.multiply(rotations.normalised(quat), rotations.exp(rotation_vector))
+
+
+def _rotation_between(quat: Array, reference: Array) -> Array:
+    return rotations.difference(rotations.normalised(quat), rotations.normalised(reference))
+
+
 def move_position(s: Structure, qpos: Array, tangent: Array) -> Array:
     """`qpos`, displaced by `tangent` (nv,), as by `mj_integratePos` over one second."""
     t = s.topology
     if not len(t.quat_joint):
         return qpos + tangent
-    rotated = rotations.multiply(quaternions(s, qpos), rotations.exp(rows(tangent, t.quat_dof)))
+    rotated = map_if_many(_rotate, rows(qpos, t.quat_qpos), rows(tangent, t.quat_dof))
     flat = rows(qpos, t.flat_qpos) + rows(tangent, t.flat_dof)
     return assemble(s.nq, 0.0, (t.flat_qpos, flat), (t.quat_qpos, rotated))
 
@@ -37,7 +45,7 @@ def position_difference(s: Structure, qpos: Array, reference: Array) -> Array:
     t = s.topology
     if not len(t.quat_joint):
         return qpos - reference
-    rotvecs = rotations.difference(quaternions(s, qpos), quaternions(s, reference))
+    rotvecs = map_if_many(_rotation_between, rows(qpos, t.quat_qpos), rows(reference, t.quat_qpos))
     return assemble(
         s.nv, 0.0, (t.flat_dof, rows(qpos - reference, t.flat_qpos)), (t.quat_dof, rotvecs)
     )

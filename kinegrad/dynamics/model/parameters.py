@@ -21,8 +21,8 @@ from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.dynamics.model.enums import Disable
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.errors import UnsupportedError
-from kinegrad.numerics import rotations
-from kinegrad.numerics.arrays import rows
+from kinegrad.numerics import loops, rotations
+from kinegrad.numerics.arrays import map_if_many, rows
 from kinegrad.numerics.precision import full_precision
 
 
@@ -140,6 +140,7 @@ _PINNED_ZEROS = (
     *("tendon_dampingpoly", "tendon_armature", "tendon_frictionloss", "tendon_margin"),
 )
 _SOLIMP_POWER = 4  # the index of the exponent, which is pinned if it is 1 or 2
+_MAX_UNROLLED_PINS = 250  # of one field. More are checked in a loop
 _ROUNDING = 4e-16  # what normalising leaves of an exact zero or one
 
 
@@ -199,11 +200,30 @@ def keeps_pins(name: str, value: Any, pins: np.ndarray) -> bool:
 def _normalised(sys: Parameters) -> dict[str, Array]:
     """All fields, with unit axes and quaternions, and the quaternions' rotation matrices."""
     values = {name: jnp.asarray(getattr(sys, name), float) for name in FIELDS}
-    values["jnt_axis"] = rotations.normalised(values["jnt_axis"])
+    values["jnt_axis"] = map_if_many(rotations.normalised, values["jnt_axis"])
     for name, matrix in _MATRIX_OF_QUAT.items():
-        values[name] = rotations.normalised(values[name])
-        values[matrix] = rotations.to_matrix(values[name])
+        values[name], values[matrix] = map_if_many(_unit_rotation, values[name])
     return values
+
+
+def _unit_rotation(quat: Array) -> tuple[Array, Array]:
+    unit = rotations.normalised(quat)
+    return unit, rotations.to_matrix(unit)
+
+
+def _deviation(value: Array, pins: np.ndarray) -> Array:
+    """The sum of the distances of the pinned entries from their pins."""
+
+    def distance(value: Array, is_pinned: Any, pins: Any) -> Array:
+        errors = lax.abs(lax.sub(value, pins))
+        errors = lax.select(is_pinned, errors, np.zeros(pins.shape, value.dtype))
+        return lax.reduce_sum(errors, range(pins.ndim))
+
+    terms = value, ~np.isnan(pins), np.nan_to_num(pins).astype(value.dtype)
+    if terms[1].sum() <= _MAX_UNROLLED_PINS:
+        return distance(*terms)
+    count, zero = jnp.int32(len(value)), jnp.zeros((), value.dtype)
+    return loops.fold(count, lambda total, *row: total + distance(*row), zero, *terms)
 
 
 def _pin(sys: Parameters) -> dict[str, Array]:
@@ -214,9 +234,7 @@ def _pin(sys: Parameters) -> dict[str, Array]:
         if pinned.any():
             value = values[target]  # `lax` traces each new shape far sooner than `jnp` does
             values[target] = lax.select(pinned, pins.astype(value.dtype), value)
-            errors = lax.abs(lax.sub(value, values[target]))
-            errors = lax.select(pinned, errors, np.zeros(pins.shape, value.dtype))
-            deviation = lax.reduce_sum(errors, range(pins.ndim))
+            deviation = _deviation(value, pins)
             pins_intact &= deviation <= (0.0 if name in _PINNED_ZEROS else 1e-6 * pinned.sum())
     return {**values, "pins_intact": pins_intact}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -69,15 +70,27 @@ class Topology:
         self.body_ancestors = _ancestors(parents)
         self.moves = self.body_ancestors[:, m["dof_bodyid"]]
         self.carrier = (self.moves * m["dof_bodyid"]).max(1, initial=0).astype(np.int32)
-        self.dof_ancestors = _ancestors(m["dof_parentid"])
-        self.same_branch = self.dof_ancestors + self.dof_ancestors.T > 0
-        self.moves_axis = np.tril(self.dof_ancestors, -1)
-        for dofs in self.quat_dof:
-            self.moves_axis[np.ix_(dofs, dofs)] = 0
-        free_dofs = span(dadr[self.free], 6)
-        is_lone = [self.dof_ancestors[:, dofs[0]].sum() == 6 for dofs in free_dofs]
-        self.lone_free_dofs = free_dofs[np.array(is_lone, bool)]
+        self._dof_parents, free_dofs = m["dof_parentid"], span(dadr[self.free], 6)
+        self.lone_free_dofs = free_dofs[~np.isin(free_dofs[:, -1], self._dof_parents)]
         self._number_frames(m)
+
+    # These grow with the square of nv, and the step of a scene of many objects needs none of them.
+
+    @cached_property
+    def dof_ancestors(self) -> np.ndarray:
+        return _ancestors(self._dof_parents)
+
+    @cached_property
+    def same_branch(self) -> np.ndarray:
+        table: np.ndarray = self.dof_ancestors + self.dof_ancestors.T > 0
+        return table
+
+    @cached_property
+    def moves_axis(self) -> np.ndarray:
+        table = np.tril(self.dof_ancestors, -1)
+        for dofs in self.quat_dof:
+            table[np.ix_(dofs, dofs)] = 0
+        return table
 
     def _number_frames(self, m: Mapping[str, np.ndarray]) -> None:
         """Number the frames level by level, with the world as frame 0."""
