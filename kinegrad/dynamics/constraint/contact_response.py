@@ -1,9 +1,9 @@
 """The contacts as the solver sees them: their joint force and Hessian J' D J, under linear models.
 
-A contact with the world is *anchored*, and acts on one body. Its Hessian is added to that body like
-a spatial inertia, so it costs O(1) and the total keeps the mass matrix's sparsity. Limbs that touch
-nothing are skipped. A contact between two moving bodies is *coupled*: it stores its rows of
-`efc_J`, and makes the Hessian dense, which is then built and factored by loops.
+A contact with the world, or with a model's only free object, is *anchored* (`contact_layout.py`).
+Its Hessian is added to the other body like a spatial inertia, so it costs O(1) and the total is as
+sparse as a tree. Limbs that touch nothing are skipped. Any other contact is *coupled*: it stores
+its rows of `efc_J`, and makes the Hessian dense, which is then built and factored by loops.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ from kinegrad.dynamics.constraint import (
     friction_cones,
     linearization,
 )
-from kinegrad.dynamics.constraint.contact_layout import Limb, layout_of
+from kinegrad.dynamics.constraint.contact_layout import OBJECT_DOFS, Anchor, Limb, layout_of
 from kinegrad.dynamics.constraint.friction_cones import FrictionCone
 from kinegrad.dynamics.constraint.linearization import Stage
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Kinematics, at_point, body_twists
-from kinegrad.dynamics.smooth.mass_matrix import lower_rows
+from kinegrad.dynamics.smooth.mass_matrix import project_on_ancestors
 from kinegrad.numerics import loops
 from kinegrad.numerics.arrays import cat, rows, take
 from kinegrad.numerics.linalg import (
@@ -51,7 +51,8 @@ class ContactSlots(NamedTuple):
     """What the solver needs of each contact. Each field has a leading axis of slots."""
 
     body: Array  # the later of the two, numbered as in `ContactLayout`
-    other: Array  # the earlier, which is 0 if the contact is anchored
+    other: Array  # the earlier, which is 0 for the world
+    is_coupled: Array  # as an integer
     offset: Array  # (3,): from the origin of `other` to that of `body`
     frame: Array  # (3, 3), reversed if `body` is the first of the pair
     moments: Array  # (3, 3): of the frame's axes, about the origin of `body`
@@ -74,12 +75,13 @@ class CoupledContacts(NamedTuple):
 class SolverContacts(NamedTuple):
     slots: ContactSlots
     filled: Array  # the number of slots in use
-    touching: Array  # (limbs,): whether each moves a body that has an anchored contact
-    coupled: CoupledContacts | None  # None if no two moving bodies can touch
+    touching: list[Array]  # (limbs,) for each anchor: whether each moves a body that touches it
+    coupled: CoupledContacts | None  # None if the model can have none
 
 
-def _is_anchored(s: Structure, slot: ContactSlots) -> Any:
-    return slot.other == 0 if layout_of(s).coupled_rows else True
+def _is_on_object(s: Structure, body: Array, other: Array) -> Array:
+    layout = layout_of(s)
+    return (body == len(layout.bodies) - 1) & (other > 0) & layout.has_object
 
 
 def _coupled_contacts(
@@ -96,7 +98,7 @@ def _coupled_contacts(
         motion = slot.basis()[: layout.coupled_rows] @ axes.T
         return motion * sign, dense_hessian.panel_flags(sign != 0)
 
-    numbers, length = loops.which(filled, slots.other)
+    numbers, length = loops.which(filled, slots.is_coupled)
     return CoupledContacts(length, numbers, *loops.each(length, jacobian, numbers))
 
 
@@ -112,18 +114,25 @@ def solver_contacts(model: Model, kin: Kinematics, qvel: Array, keys: Array) -> 
         origin, other_origin = (take(rows(kin.origin, layout.bodies), b) for b in (body, other))
         frame = jnp.where(first > second, -contact.frame, contact.frame)
         moments = cross(contact.pos - origin, frame)
-        slot = ContactSlots(body, other, origin - other_origin, frame, moments, None, cone)
+        is_coupled = jnp.int32((other > 0) & ~_is_on_object(s, body, other))
+        slot = ContactSlots(
+            body, other, is_coupled, origin - other_origin, frame, moments, None, cone
+        )
         if not s.elliptic:
             return slot
         return slot._replace(gram=pack_lower(linearization.tangential_gram(cone, slot.basis())))
 
-    def add_limbs(touching: Array, slot: ContactSlots) -> Array:
-        limbs: Array = take(layout.below, slot.body) & _is_anchored(s, slot)
-        return touching | limbs
+    def add_limbs(touching: list[Array], slot: ContactSlots) -> list[Array]:
+        ends = (slot.body, slot.other == 0), (slot.other, _is_on_object(s, slot.body, slot.other))
+        return [
+            limbs | (take(anchor.below, body) & touches)
+            for limbs, anchor, (body, touches) in zip(touching, layout.anchors, ends, strict=False)
+        ]
 
     filled = count(keys)
     slots = loops.each(filled, prepare_slot, keys)
-    touching = loops.fold(filled, add_limbs, jnp.zeros(len(layout.limbs), bool), slots)
+    untouched = [jnp.zeros(len(anchor.limbs), bool) for anchor in layout.anchors]
+    touching = loops.fold(filled, add_limbs, untouched, slots)
     coupled = _coupled_contacts(s, kin, slots, filled) if layout.coupled_rows else None
     return SolverContacts(slots, filled, touching, coupled)
 
@@ -135,7 +144,7 @@ def _twists(s: Structure, kin: Kinematics, rates: Array) -> Array:
 def _motion(s: Structure, twists: Array, slot: ContactSlots) -> Array:
     """(dimension,): J @ rates for one contact, given the `_twists` of those rates."""
     layout, twist = layout_of(s), take(twists, slot.body)
-    if layout.coupled_rows:
+    if layout.coupled_rows or layout.has_object:
         other = take(twists, slot.other)
         twist -= other if layout.has_one_origin else cat(*at_point(other, slot.offset))
     return matvec(slot.basis(), twist)
@@ -183,24 +192,65 @@ def relinearize(
 
 
 def _per_body(s: Structure, contacts: SolverContacts, models: Array) -> Array:
-    """(bodies, 27): the wrench and the spatial Hessian of each body's anchored contacts."""
+    """(anchors, bodies, 27): the wrench and the spatial Hessian of each body's contacts."""
+    layout = layout_of(s)
+    shape = len(layout.anchors), len(layout.bodies), _PER_BODY
 
     def add(totals: Array, slot: ContactSlots, row: Array) -> Array:
         (acceleration, model), basis = split_model(s, row), slot.basis()
         gram = None if slot.gram is None else unpack_lower(slot.gram)
         wrench = dot(basis.T, linearization.cone_force(s, slot.cone, model, acceleration))
         spatial = pack_lower(linearization.cone_hessian(s, slot.cone, model, basis, gram))
-        return totals.at[slot.body].add(
+        on_object = _is_on_object(s, slot.body, slot.other)
+        return totals.at[jnp.where(on_object, shape[1] + slot.other, slot.body)].add(
             cat(wrench, spatial), mode="drop", wrap_negative_indices=False
         )
 
     def visit(totals: Array, slot: ContactSlots, row: Array) -> Any:
-        if (anchored := _is_anchored(s, slot)) is True:
+        if not layout.coupled_rows:
             return add(totals, slot, row)
-        return jax.lax.cond(anchored, lambda: add(totals, slot, row), lambda: totals)
+        return jax.lax.cond(slot.is_coupled == 0, lambda: add(totals, slot, row), lambda: totals)
 
-    start = jnp.zeros((len(layout_of(s).bodies), _PER_BODY))
-    return loops.fold(contacts.filled, visit, start, contacts.slots, models)
+    start = jnp.zeros((shape[0] * shape[1], _PER_BODY))
+    return loops.fold(contacts.filled, visit, start, contacts.slots, models).reshape(shape)
+
+
+def _add_limbs(
+    anchor: Anchor, axes: Array, per_body: Array, touching: Array, system: Array
+) -> Array:
+    """CRBA's backward pass, limb by limb, on the lower triangle and last column of `system`."""
+    subtotals: dict[int, Array] = {}
+
+    def add_limb(limb: Limb, equations: Array) -> tuple[Array, Array]:
+        composite = sum((subtotals[k] for k in limb.children), limb.moves @ per_body)
+        (wrench, spatial), own_axes = jnp.split(composite, [6], 1), axes[limb.dofs]
+        momenta = matvec(unpack_lower(spatial), own_axes)
+        hessian = project_on_ancestors(anchor.ancestors[limb.dofs], axes, momenta)
+        return equations + cat(hessian, dot(own_axes, wrench)[:, None]), composite[0]
+
+    for k, limb in reversed([*enumerate(anchor.limbs)]):
+        equations, subtotals[k] = jax.lax.cond(
+            touching[k],
+            functools.partial(add_limb, limb),
+            lambda equations: (equations, jnp.zeros(_PER_BODY)),
+            system[limb.dofs],
+        )
+        system = jnp.concatenate([system[: limb.dofs.start], equations, system[limb.dofs.stop :]])
+    return system
+
+
+def _axes_from_object(s: Structure, kin: Kinematics) -> Array:
+    """(nv, 6), in its anchor's order: the object's twist relative to a body, about its origin."""
+    layout = layout_of(s)
+    own, others = np.split(layout.anchors[1].order, [OBJECT_DOFS])
+    offsets = kin.origin[layout.bodies[-1]] - rows(kin.origin, s.dof_bodyid[others])
+    return jnp.concatenate([rows(kin.axes, own), -cat(*at_point(rows(kin.axes, others), offsets))])
+
+
+def _reordered(matrix: Array, vector: Array, order: np.ndarray) -> tuple[Array, Array]:
+    if np.all(np.diff(order) == 1):
+        return matrix, vector
+    return rows(rows(matrix, order).T, order), rows(vector, order)
 
 
 def add_anchored(
@@ -211,31 +261,22 @@ def add_anchored(
     matrix: Array,
     force: Array,
 ) -> tuple[Array, Array]:
-    """A symmetric `matrix` plus the anchored contacts' Hessian, and `force` plus their force.
+    """A symmetric `matrix` plus the anchored contacts' Hessian, and `force` plus their force."""
+    per_body = _per_body(s, contacts, models)
+    for k, anchor in enumerate(layout_of(s).anchors):
+        matrix, force = _reordered(matrix, force, anchor.order)
+        axes = _axes_from_object(s, kin) if k else kin.axes
+        system = cat(matrix, force[:, None])
+        system = _add_limbs(anchor, axes, per_body[k], contacts.touching[k], system)
+        inverse = np.argsort(anchor.order)
+        matrix, force = _reordered(symmetric(system[:, :-1]), system[:, -1], inverse)
+    return matrix, force
 
-    This is CRBA's backward pass, one limb at a time.
-    """
-    limbs = layout_of(s).limbs
-    if not limbs:
-        return matrix, force
-    per_body, system = _per_body(s, contacts, models), cat(matrix, force[:, None])
-    subtotals: dict[int, Array] = {}
 
-    def add_limb(limb: Limb, equations: Array) -> tuple[Array, Array]:
-        composite = sum((subtotals[k] for k in limb.children), limb.moves @ per_body)
-        (wrench, spatial), axes = jnp.split(composite, [6], 1), kin.axes[limb.dofs]
-        hessian = lower_rows(s, kin, matvec(unpack_lower(spatial), axes), limb.dofs)
-        return equations + cat(hessian, dot(axes, wrench)[:, None]), composite[0]
-
-    for k, limb in reversed([*enumerate(limbs)]):
-        equations, subtotals[k] = jax.lax.cond(
-            contacts.touching[k],
-            functools.partial(add_limb, limb),
-            lambda equations: (equations, jnp.zeros(_PER_BODY)),
-            system[limb.dofs],
-        )
-        system = jnp.concatenate([system[: limb.dofs.start], equations, system[limb.dofs.stop :]])
-    return symmetric(system[:, :-1]), system[:, -1]
+def sparse_solve(s: Structure, matrix: Array, b: Array) -> Array:
+    """Solve with the result of `add_anchored`, in the order that causes no fill-in."""
+    order = layout_of(s).anchors[-1].order
+    return rows(spd_solve(*_reordered(matrix, b, order)), np.argsort(order))
 
 
 def add_coupled(
@@ -261,7 +302,8 @@ def add_coupled(
 class ContactHessian(NamedTuple):
     """The Hessian of the contacts' cost, which is minus the Jacobian of their joint force."""
 
-    anchored: Array  # (nv, nv), as sparse as the mass matrix
+    structure: Structure
+    anchored: Array  # (nv, nv), as sparse as a tree
     coupled: Array | None  # (nv, nv)
     any_coupled: Any
 
@@ -269,11 +311,11 @@ class ContactHessian(NamedTuple):
         """Solve `(matrix + self) x = b`, with a sparse factor unless a contact is coupled."""
         sparse, coupled = matrix + self.anchored, self.coupled
         if coupled is None:
-            return spd_solve(sparse, b)
+            return sparse_solve(self.structure, sparse, b)
         x: Array = jax.lax.cond(
             self.any_coupled,
             lambda: dense_spd_solve(symmetric(sparse + coupled), b),
-            lambda: spd_solve(sparse, b),
+            lambda: sparse_solve(self.structure, sparse, b),
         )
         return x
 
@@ -298,4 +340,4 @@ def hessian_at(
     model: Model, kin: Kinematics, qvel: Array, qacc: Array, keys: Array
 ) -> ContactHessian:
     """The contacts' Hessian at the solution `qacc`, for implicit differentiation."""
-    return ContactHessian(*_hessian(model, kin, qvel, qacc, keys))
+    return ContactHessian(model.structure, *_hessian(model, kin, qvel, qacc, keys))

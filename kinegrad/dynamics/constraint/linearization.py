@@ -57,14 +57,12 @@ def relinearize_rows(
     weight = jnp.where(stage.dual, rows.compliance, 1.0)
     force = weight * rows.unclamped_force(qacc) + (1 - weight) * last.force(rows, qacc)
     force = jnp.where(stage.first, rows.efc_d * earlier, force)
-    below, above = force < rows.low, force > rows.high
+    below, above, is_on = force < rows.low, force > rows.high, rows.low < rows.high
     model = RowModel(
         jnp.where(below, rows.low, jnp.where(above, rows.high, 0.0)),
-        jnp.where((rows.low < rows.high) & ~(below | above), rows.efc_d, 0.0),
+        jnp.where(below | above, 0.0, jnp.where(is_on, rows.efc_d, 0.0)),
     )
-    differs = (model.bound < last.bound) | (model.bound > last.bound)
-    differs |= (model.efc_d > 0) != (last.efc_d > 0)
-    return model, jnp.any(differs & (rows.low < rows.high))
+    return model, jnp.any(is_on & ((model.bound != last.bound) | (model.efc_d != last.efc_d)))
 
 
 # A cone's force is its Hessian times its residual, so a model of it is a few coefficients.

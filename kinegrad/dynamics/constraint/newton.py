@@ -104,7 +104,10 @@ def _direction(p: _Problem, models: Array, hessian: Array, force: Array) -> tupl
         hessian, force = contact_response.add_anchored(p.s, p.kin, contacts, models, hessian, force)
 
     def sparse() -> tuple[Array, Array]:
-        direction = spd_solve(hessian, force)
+        if contacts is None:
+            direction = spd_solve(hessian, force)
+        else:
+            direction = contact_response.sparse_solve(p.s, hessian, force)
         return direction, dot(direction, force)
 
     if contacts is None or contacts.coupled is None:

@@ -46,28 +46,28 @@ def crba(model: Model, bodies: Bodies) -> Array:
         matvec(inertia, angular) + cross(moment, linear),
         mass[:, None] * linear + cross(angular, moment),
     )
-    without_armature = _project_on_ancestors(model.structure, bodies.kin, momenta)
+    without_armature = _symmetric_projection(model.structure, bodies.kin, momenta)
     return without_armature + tendons.armature(model, bodies.kin)
 
 
-def _project_on_ancestors(s: Structure, kin: Kinematics, momenta: Array) -> Array:
+def _symmetric_projection(s: Structure, kin: Kinematics, momenta: Array) -> Array:
     """The symmetric matrix (nv, nv) of S_j' I_i S_i, given the `momenta` I_i S_i (nv, 6)."""
-    return symmetric(lower_rows(s, kin, momenta, slice(None)))
+    return symmetric(project_on_ancestors(s.topology.dof_ancestors, kin.axes, momenta))
 
 
-def lower_rows(s: Structure, kin: Kinematics, momenta: Array, dofs: slice) -> Array:
-    """Some rows of the lower triangle of S_j' I_i S_i, given their `momenta` I_i S_i."""
-    ancestors = s.topology.dof_ancestors[dofs]
+def project_on_ancestors(ancestors: np.ndarray, axes: Array, momenta: Array) -> Array:
+    """(n, nv): S_j' I_i S_i for n dofs i with these `momenta`, and each of their `ancestors` j."""
     # A kernel runs a dense product as a loop, which beats unrolled code on a long chain.
-    is_long_chain = np.count_nonzero(ancestors) > max(_MAX_UNROLLED_ENTRIES, s.nv**2 / 4)
-    products = momenta @ kin.axes.T if is_long_chain else dot(momenta[:, None], kin.axes)
-    return jnp.where(ancestors, products, 0)
+    is_long_chain = np.count_nonzero(ancestors) > max(_MAX_UNROLLED_ENTRIES, len(axes) ** 2 / 4)
+    return jnp.where(
+        ancestors, momenta @ axes.T if is_long_chain else dot(momenta[:, None], axes), 0
+    )
 
 
 def to_joint_space(s: Structure, kin: Kinematics, spatial: Array) -> Array:
     """The sum of J' K J (nv, nv), for a symmetric K (nbody, 6, 6) about each body's origin."""
     composite = jnp.tensordot(s.topology.moves.T, spatial, 1)
-    return _project_on_ancestors(s, kin, matvec(composite, kin.axes))
+    return _symmetric_projection(s, kin, matvec(composite, kin.axes))
 
 
 def com_to_joint_space(s: Structure, kin: Kinematics, angular: Array, linear: Array) -> Array:

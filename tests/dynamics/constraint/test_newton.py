@@ -69,8 +69,10 @@ def test_the_solution_is_mujocos(cone, primal_dual_iterations, monkeypatch):
         d.qacc = qacc
         mujoco.mj_inverse(m, d)
         assert np.abs(d.qfrc_inverse).max() < 1e-11 * np.abs(d.qfrc_constraint).max()
-    on_world = np.concatenate([d.contact.geom[:, 0] == 0 for d in solved])
-    assert min(on_world.sum(), (~on_world).sum()) > len(solved)
+    geoms = np.concatenate([np.sort(d.contact.geom) for d in solved])
+    on_world, on_ball = geoms[:, 0] == 0, geoms[:, 1] == m.ngeom - 1
+    for kind in (on_world, on_ball & ~on_world, ~on_ball & ~on_world):
+        assert kind.sum() > len(solved) / 2
     assert sum(d.nl for d in solved) > len(solved)
 
 
