@@ -15,7 +15,12 @@ from kinegrad.dynamics.collision.colliders.interface import Collider, to_world
 from kinegrad.dynamics.collision.convex import witness_points
 from kinegrad.dynamics.collision.convex.separation import separate
 from kinegrad.dynamics.collision.shapes.geometry import ContactPoints, PlacedGeom
-from kinegrad.dynamics.collision.shapes.support import PairTypes, pair_types, shape_pair
+from kinegrad.dynamics.collision.shapes.support import (
+    PairTypes,
+    hull_resolution,
+    pair_types,
+    shape_pair,
+)
 from kinegrad.dynamics.model.structure import Structure
 
 
@@ -35,7 +40,9 @@ class ConvexConvex(Collider):
     ) -> tuple[Array, Array]:
         pair = shape_pair(s, a, b, self.types)
         cutoff = margin + pair.first.radius + pair.second.radius
-        separation = separate(s, pair, cutoff)
+        # A hull's faces are flat only to single precision. A patch does not depend on their ripples.
+        resolution = sum(hull_resolution(s, shape) for shape in pair[:2]) * (self.max_points > 1)
+        separation = separate(s, pair, cutoff, resolution)
         points: tuple[Array, Array] = jax.lax.cond(
             separation.gap < cutoff,
             lambda: manifolds.from_separation(s, pair, separation, margin, self.max_points)[:2],

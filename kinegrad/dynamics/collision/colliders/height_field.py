@@ -21,13 +21,16 @@ from jax import Array
 from kinegrad.compiler.api import unread
 from kinegrad.dynamics.collision.colliders import manifolds
 from kinegrad.dynamics.collision.colliders.interface import Collider, to_world
+from kinegrad.dynamics.collision.convex.gjk import nearest_on_triangle
 from kinegrad.dynamics.collision.convex.separation import Separation, separate
 from kinegrad.dynamics.collision.shapes import support
 from kinegrad.dynamics.collision.shapes.geometry import FAR, ContactPoints, PlacedGeom, normalize_or
 from kinegrad.dynamics.collision.shapes.support import PairTypes, ShapePair
+from kinegrad.dynamics.model.enums import GeomType
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics.arrays import pick, put, take
 from kinegrad.numerics.linalg import dot, length, matvec
+from kinegrad.numerics.rotations import cross
 
 T = TypeVar("T")
 # The column and the row of each top vertex of a cell's two prisms, from the cell's first node.
@@ -121,6 +124,22 @@ def bounds(s: Structure, field_pair: ShapePair) -> tuple[Array, Array]:
     return centre - reach, centre + reach
 
 
+def _to_point(pair: ShapePair) -> tuple[Separation, Array, Array]:
+    """The separation of a prism's top and a sphere's centre, in closed form.
+
+    Also returns whether that is the separation of the whole prism, and whether it is within the top.
+    """
+    assert pair.first.prism is not None
+    top, vectors = support.prism_normal(pair.first.prism), pair.pos - pair.first.prism[:3]
+    # The vertex with the largest barycentric weight always has a share in the nearest point.
+    areas = dot(cross(jnp.roll(vectors, -1, 0), jnp.roll(vectors, 1, 0)), top)
+    vectors = support.starting_from(vectors, areas.argmax().astype(jnp.int32))
+    offset = nearest_on_triangle(vectors[1:], vectors[0])[0]
+    gap, least = length(offset), np.finfo(top.dtype).eps ** (1 / 3) * pair.second.radius
+    is_above = (dot(offset, top) > least) & (offset[2] > least)
+    return Separation(offset / gap, gap, pair.pos - offset), is_above, (areas > -(least**2)).all()
+
+
 def _is_exposed(field: HeightGrid, separation: Separation, pair: ShapePair, centre: Array) -> Array:
     """Whether a prism's normal belongs to the field's outer surface, and not to an internal edge.
 
@@ -192,18 +211,20 @@ def _add_point(
 
 
 def _collide(
-    s: Structure, field_pair: ShapePair, margin: Array, per_prism: int, max_points: int
+    s: Structure, field_pair: ShapePair, margin: Array, collider: HeightFieldConvex
 ) -> tuple[Array, Array]:
     """The distances and the features of the second shape's points on the height field."""
     field, (low, high) = HeightGrid(s, field_pair.first.geom), bounds(s, field_pair)
+    per_prism, max_points = collider.points_per_prism, collider.max_points
+    has_spheres = GeomType.SPHERE in collider.types[1]
     cutoff = margin + field_pair.second.radius
+    is_sphere = take(s.geom_type, field_pair.second.geom) == GeomType.SPHERE.value
     merge_distance = _SAME_PLACE * support.extent(s, field_pair.second)
 
     def visit(found: _PointList, prism: Array) -> _PointList:
         pair, centre = prism_pair(s, field_pair, prism)
 
-        def add_manifold(separation: Separation) -> _PointList:
-            exposed = _is_exposed(field, separation, pair, centre)
+        def add_manifold(separation: Separation, exposed: Array) -> _PointList:
             manifold = manifolds.from_separation(s, pair, separation, margin, per_prism, ~exposed)
 
             def add(k: Array, found: _PointList) -> _PointList:
@@ -216,15 +237,31 @@ def _collide(
             extended: _PointList = jax.lax.fori_loop(jnp.int32(0), count, add, found)
             return extended
 
-        def search() -> Any:
-            separation = separate(s, pair, cutoff)
-            return jax.lax.cond(separation.gap < cutoff, add_manifold, lambda _: found, separation)
+        def search() -> tuple[Separation, Array]:
+            apart = Separation(jnp.zeros(3), cutoff, jnp.zeros(3))
+            near = _may_touch(s, pair, cutoff)
+            return jax.lax.cond(near, lambda: separate(s, pair, cutoff), lambda: apart), jnp.array(
+                True
+            )
 
-        def test_box() -> Any:
-            return jax.lax.cond(_may_touch(s, pair, cutoff), search, lambda: found)
+        def search_unless_sphere() -> Any:
+            separation, is_right, over_top = jax.lax.cond(is_sphere, _to_point, unsolved, pair)
+            return jax.lax.cond(is_right, lambda: (separation, over_top), search)
+
+        def unsolved(pair: ShapePair) -> Any:
+            return Separation(pair.pos, cutoff, pair.pos), jnp.array(False), jnp.array(False)
+
+        def test() -> Any:
+            separation, over_top = search_unless_sphere() if has_spheres else search()
+            touches = separation.gap < cutoff
+            exposed = jax.lax.cond(
+                touches, lambda: _is_exposed(field, separation, pair, centre), lambda: touches
+            )
+            adds = exposed | (touches & over_top)
+            return jax.lax.cond(adds, add_manifold, lambda *_: found, separation, exposed)
 
         reaches_up = (field.corners(prism)[:, 2] > low[2] - margin).any()
-        updated: _PointList = jax.lax.cond(reaches_up, test_box, lambda: found)
+        updated: _PointList = jax.lax.cond(reaches_up, test, lambda: found)
         return updated
 
     rows = jax.ShapeDtypeStruct((max_points + 1, 7), margin.dtype)
@@ -251,7 +288,7 @@ class HeightFieldConvex(Collider):
         self, s: Structure, a: PlacedGeom, b: PlacedGeom, margin: Array
     ) -> tuple[Array, Array]:
         field_pair = support.shape_pair(s, a, b, self.types)
-        return _collide(s, field_pair, margin, self.points_per_prism, self.max_points)
+        return _collide(s, field_pair, margin, self)
 
     def rebuild(self, s: Structure, a: PlacedGeom, b: PlacedGeom, feature: Array) -> ContactPoints:
         field_pair = support.shape_pair(s, a, b, self.types)

@@ -9,14 +9,14 @@ nearest point of a polytope, so each iteration has only one triangle to solve.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.numerics.arrays import clamp, pick, rows
+from kinegrad.numerics.arrays import clamp, jit, pick, rows
 from kinegrad.numerics.linalg import dot
 from kinegrad.numerics.rotations import cross
 
@@ -27,11 +27,12 @@ Support = Callable[[Array], Array]
 
 
 class Tolerance(NamedTuple):
-    absolute: Array
-    relative: Array  # to the gap
+    absolute: Array  # a little more than the rounding of a gap
+    relative: Any  # to the gap
+    resolution: Any = 0.0  # of the shapes themselves
 
     def at(self, gap: Array) -> Array:
-        return self.absolute + self.relative * jnp.abs(gap)
+        return self.absolute + self.resolution + self.relative * jnp.abs(gap)
 
 
 class Estimate(NamedTuple):
@@ -61,7 +62,8 @@ def _vertex_to_drop(old: Estimate, new: Array, normal: Array) -> tuple[Array, Ar
     return urgency.argmax().astype(jnp.int32), (outside <= 0).all()
 
 
-def _nearest_on_triangle(old: Array, new: Array) -> tuple[Array, Array, Array]:
+@jit
+def nearest_on_triangle(old: Array, new: Array) -> tuple[Array, Array, Array]:
     """The point of a triangle that is nearest to the origin, given that `new` has a share in it.
 
     Returns that point, whether the `old` vertices (2, 3) change places, and then their weights
@@ -116,7 +118,7 @@ def nearest_point(
             keeps_middle = (dropped == np.array([0, 2]))[:, None, None]
             kept = jnp.where(keeps_middle, old.vertices[1], old.vertices[::2])
             kept = jnp.where(iteration == 0, vertex, kept)
-            point, swap, weights = _nearest_on_triangle(kept[:, 0], vertex[0])
+            point, swap, weights = nearest_on_triangle(kept[:, 0], vertex[0])
             distance = jnp.sqrt(dot(point, point))
             progresses = (distance < old.upper_bound) & (distance > tolerance.absolute / 2)
             vertices = jnp.concatenate([jnp.where(swap, kept[::-1], kept), vertex[None]])

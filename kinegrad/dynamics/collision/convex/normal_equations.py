@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.compiler.api import library_kernel, partial_jvp
+from kinegrad.dynamics.collision.shapes.geometry import tangent_basis
 from kinegrad.dynamics.collision.shapes.support import ellipsoid_support, support_derivative
 from kinegrad.numerics.arrays import jit
 from kinegrad.numerics.linalg import dot
@@ -51,6 +52,13 @@ def edge_coordinates(edges: Array, normal: Array, vector: Array) -> Array:
     """(2,): the multiples of the edges whose sum differs from `vector` only along the normal."""
     area, swept = dot(cross(*edges), normal), cross(normal, vector)
     return dot(edges[::-1], swept) * np.array([1, -1]) / area
+
+
+@jit
+def completed(edges: Array, slides: Array, normal: Array) -> Array:
+    """The edges (2, 3), with tangents in place of those that are missing."""
+    first = jnp.where(slides[0], edges[0], tangent_basis(normal)[0])
+    return jnp.stack([first, jnp.where(slides[1], edges[1], cross(normal, first))])
 
 
 def _tangents(features: Features, normal: Array) -> Array:

@@ -24,6 +24,7 @@ from jax import Array
 from kinegrad.dynamics.collision.convex.normal_equations import (
     Features,
     angle_tolerance,
+    completed,
     edge_coordinates,
     not_parallel,
     refined,
@@ -35,7 +36,6 @@ from kinegrad.dynamics.collision.shapes.support import ConvexShape, ShapePair
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics.arrays import clamp, pick, take
 from kinegrad.numerics.linalg import dot, length, matvec
-from kinegrad.numerics.rotations import cross
 
 WIDTH = 6
 # A primitive's anchor has two bits for each unit coordinate plus one, then a bit for a cylinder's cap.
@@ -130,12 +130,6 @@ def _holds(shape: ConvexShape, in_plane: Array, point: Array) -> Array:
     return (within | ~in_plane).all() & jnp.logical_not(_is_polytope(shape))
 
 
-def _completed(edges: Array, slides: Array, normal: Array) -> Array:
-    """The edges (2, 3), with tangents in place of those that are missing."""
-    first = jnp.where(slides[0], edges[0], tangent_basis(normal)[0])
-    return jnp.stack([first, jnp.where(slides[1], edges[1], cross(normal, first))])
-
-
 def _slide(edges: Array, on_first: Array, normal: Array, vector: Array) -> Array:
     """How far (3,) the first point slides along its own edges, to face the second across `vector`."""
     return jnp.where(on_first, edge_coordinates(edges, normal, vector), 0.0) @ edges
@@ -175,6 +169,9 @@ def identify(
 
     is_round = [x.semi_axes is not None and x.semi_axes[0] > 0 for x in shapes]
     on_cap = jnp.stack(is_round) & (in_plane | used)[:, :2].any(1)
+    # A hull's faces are flat only to single precision.
+    is_polytope = jnp.stack([*map(_is_polytope, shapes)])[:, None]
+    in_plane |= is_polytope & (cosines < angle_tolerance(normal))
     in_plane |= used | (on_cap[:, None] & _RADIAL)
     coordinates = jnp.where(in_plane, 1, jnp.where(outward < 0, jnp.int32(0), 2))
     of_primitives = (coordinates << _COORDINATE_SHIFTS).sum(1, jnp.int32) + jnp.int32(
@@ -185,7 +182,7 @@ def identify(
 
     def shift_into_overlap() -> Array:
         first, second = (_anchor_point(s, shapes[k], anchors[k]) for k in range(2))
-        edges = _completed(jnp.stack([take(directions, k) for k in chosen]), slides, normal)
+        edges = completed(jnp.stack([take(directions, k) for k in chosen]), slides, normal)
         vector = pair.pos + matvec(pair.rot, second) - first
         point = first + _slide(edges, slides & (chosen < 3), normal, vector)
         fits = _holds(pair.first, in_plane[0], point)
@@ -231,7 +228,7 @@ def rebuild_point(s: Structure, pair: ShapePair, row: Array) -> tuple[Array, Arr
     first, second = first + shift, second + shift @ rot
 
     slides = codes & 3 > 0
-    edges = _completed(jnp.stack([_edge(s, pair, anchors, code) for code in codes]), slides, start)
+    edges = completed(jnp.stack([_edge(s, pair, anchors, code) for code in codes]), slides, start)
     curved = ShapePair(*map(_without_caps, pair[:2], anchors), pair.pos, pair.rot)  # type: ignore[call-arg]
     offset = pair.pos + matvec(pair.rot, second) - first
     features = Features(offset, edges, slides, support.ellipsoids(curved))

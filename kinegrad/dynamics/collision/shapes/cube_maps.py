@@ -17,6 +17,7 @@ import numpy as np
 
 from kinegrad.dynamics.collision.shapes.hull_tables import concatenated_ranges
 
+BATCH = 4  # entries that are read at once, so a list may be read beyond its end
 _QUARTERS = np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]], np.float32)
 _MARGIN = 1e-5  # rad: more than the rounding of a direction, or of the tests here
 
@@ -81,7 +82,8 @@ def cube_maps(tables: Mapping[str, np.ndarray]) -> CubeMaps:
         neighbours = tables["edge"][edgeadr[first] : edgeadr[end]] - first
         degree = np.diff(edgeadr[first : end + 1])
         counts, numbers = _cell_lists(vertices[first:end], degree, neighbours, levels)
-        lengths.append(counts)
+        numbers = np.pad(numbers, (0, BATCH - 1), mode="edge")  # a spare cell of the same hull
+        lengths.append(np.append(counts, BATCH - 1))
         entries.append(3 * (first + numbers))
         sides.append(2**levels)
     first_cells, of_geom = np.cumsum([0, *map(len, lengths)]), tables["of_geom"] + 1

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.dynamics.collision.shapes.cube_maps import CubeMaps, cube_maps
+from kinegrad.dynamics.collision.shapes.cube_maps import BATCH, CubeMaps, cube_maps
 from kinegrad.dynamics.collision.shapes.hull_tables import ORIGIN
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics.arrays import jit, pick, take
@@ -73,13 +73,19 @@ def support_vertex(s: Structure, geom: Array, direction: Array) -> Array:
     column, row = jnp.minimum(place.astype(jnp.int32), side - 1)
     cell = take(maps.first_cell, geom) + ((face + (rolled[2] > 0)) * side + column) * side + row
 
-    def visit(entry: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        address = take(maps.entries, entry)
-        height = dot(_run(s.hulls["vert"], address, 3).astype(float), direction)
-        return pick(height > best[1], (address, height), best)
+    def visit(carry: tuple[Array, tuple[Array, Array]]) -> tuple[Array, tuple[Array, Array]]:
+        entry, best = carry
+        addresses = _run(maps.entries, entry, BATCH)
+        points = jnp.stack([_run(s.hulls["vert"], address, 3) for address in addresses])
+        options = addresses, dot(points.astype(float), direction)
+        while len(options[0]) > 1:  # a tournament, whose matches do not wait for each other
+            even, odd = zip(*(x.reshape(-1, 2).T for x in options), strict=True)
+            options = pick(odd[1] > even[1], odd, even)
+        return entry + BATCH, pick(options[1][0] > best[1], (options[0][0], options[1][0]), best)
 
+    first, end = span(maps.celladr, cell)
     none = jnp.int32(3 * ORIGIN), jnp.full((), -jnp.inf, direction.dtype)
-    address: Array = jax.lax.fori_loop(*span(maps.celladr, cell), visit, none)[0]
+    address: Array = jax.lax.while_loop(lambda carry: carry[0] < end, visit, (first, none))[1][0]
     return jax.lax.div(address, jnp.int32(3))
 
 

@@ -22,7 +22,7 @@ from kinegrad.dynamics.collision.shapes import hulls
 from kinegrad.dynamics.collision.shapes.geometry import PlacedGeom, normalize_or
 from kinegrad.dynamics.model.enums import GeomType
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.numerics.arrays import halves, jit, take
+from kinegrad.numerics.arrays import halves, jit, rows, take
 from kinegrad.numerics.linalg import dot, matmul, matvec
 from kinegrad.numerics.rotations import cross
 
@@ -104,6 +104,14 @@ def extent(s: Structure, shape: ConvexShape) -> Array:
     return reach + take(np.abs(s.hulls["box"]).max(1), shape.geom)
 
 
+def hull_resolution(s: Structure, shape: ConvexShape) -> Any:
+    """() [m]: the rounding error of a hull's vertices, which MuJoCo stores in single precision."""
+    if shape.is_hull is None:
+        return 0.0
+    return take(np.finfo(np.float32).eps * np.abs(s.hulls["box"]).sum(1), shape.geom).astype(float)
+
+
+@jit
 def prism_normal(prism: Array) -> Array:
     """(3,): of a prism's top."""
     return normalize_or(cross(prism[1] - prism[0], prism[2] - prism[0]), 0.0)
@@ -119,11 +127,14 @@ def _prism_support(prism: Array, direction: Array) -> Array:
     return heights.argmax().astype(jnp.int32) + jnp.int32(4) * (direction[2] < 0)
 
 
+def starting_from(triangle: Array, first: Array) -> Array:
+    """The vertices (3, 3) in the same cyclic order, from the one with this index modulo 4."""
+    rolled = jnp.where(first & 1 == 1, rows(triangle, [1, 2, 0]), triangle)
+    return jnp.where(first & 2 == 2, rows(triangle, [2, 0, 1]), rolled)
+
+
 def _rolled_triangle(prism: Array, number: Array) -> Array:
-    """(3, 3): the top or the base, starting from the vertex with this number."""
-    triangle = _prism_triangle(prism, number >= 4)
-    rolled = jnp.where(number & 1 == 1, jnp.roll(triangle, -1, 0), triangle)
-    return jnp.where(number & 2 == 2, jnp.roll(triangle, 1, 0), rolled)
+    return starting_from(_prism_triangle(prism, number >= 4), number)
 
 
 def prism_vertex(prism: Array, number: Array) -> Array:
