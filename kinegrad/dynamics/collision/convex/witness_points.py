@@ -36,6 +36,7 @@ from kinegrad.dynamics.collision.shapes.support import ConvexShape, ShapePair
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics.arrays import clamp, pick, take
 from kinegrad.numerics.linalg import dot, length, matvec
+from kinegrad.numerics.rotations import cross
 
 WIDTH = 6
 # A primitive's anchor has two bits for each unit coordinate plus one, then a bit for a cylinder's cap.
@@ -148,7 +149,7 @@ def identify(
     sides = [_straight_directions(s, shapes[k], outward[k], vertices[k]) for k in range(2)]
     directions, indices, cosines = (jnp.stack(x) for x in zip(*sides, strict=True))
     directions = jnp.concatenate([directions[0], directions[1] @ pair.rot.T])
-    rounding = np.sqrt(np.finfo(normal.dtype).eps)
+    rounding = 1e-8 + 64 * np.finfo(normal.dtype).eps
     in_plane = cosines < rounding
     spans = [
         jnp.where(_is_polytope(shape), jnp.inf, dot(_half_sizes(shape), axes))
@@ -160,7 +161,10 @@ def identify(
     # slides along them only if they are perpendicular within the tolerance.
     ranks = jnp.where(in_plane, jnp.where(is_larger, 0.0, rounding), cosines).ravel()
     best = ranks.argmin().astype(jnp.int32)
-    others = jnp.where(not_parallel(directions, take(directions, best)), ranks, 1.0)
+    # The normal would have to turn further for the second, the more nearly it lies along the first.
+    products = cross(directions, take(directions, best))
+    turns = jnp.where(in_plane.ravel(), ranks, ranks * jax.lax.rsqrt(dot(products, products)))
+    others = jnp.where(not_parallel(directions, take(directions, best)), turns, 1.0)
     chosen = jnp.stack([best, others.argmin().astype(jnp.int32)])
     slides = jnp.stack([ranks.min(), others.min()]) < angle_tolerance(normal)
     used = ((chosen[:, None] == np.arange(6)) & slides[:, None]).any(0).reshape(2, 3)
@@ -172,7 +176,7 @@ def identify(
     # A hull's faces are flat only to single precision.
     is_polytope = jnp.stack([*map(_is_polytope, shapes)])[:, None]
     in_plane |= is_polytope & (cosines < angle_tolerance(normal))
-    in_plane |= used | (on_cap[:, None] & _RADIAL)
+    in_plane |= on_cap[:, None] & _RADIAL
     coordinates = jnp.where(in_plane, 1, jnp.where(outward < 0, jnp.int32(0), 2))
     of_primitives = (coordinates << _COORDINATE_SHIFTS).sum(1, jnp.int32) + jnp.int32(
         _ON_CAP
@@ -185,8 +189,8 @@ def identify(
         edges = completed(jnp.stack([take(directions, k) for k in chosen]), slides, normal)
         vector = pair.pos + matvec(pair.rot, second) - first
         point = first + _slide(edges, slides & (chosen < 3), normal, vector)
-        fits = _holds(pair.first, in_plane[0], point)
-        fits &= _holds(pair.second, in_plane[1], (point - pair.pos) @ pair.rot)
+        fits = _holds(pair.first, in_plane[0] | used[0], point)
+        fits &= _holds(pair.second, in_plane[1] | used[1], (point - pair.pos) @ pair.rot)
         # On a cylinder's side, only the place along the axis is free.
         is_fixed = fits | (is_round[0] & ~on_cap[0] & _RADIAL)
         shift = jnp.where(is_fixed, 0.0, separation.witness - point)

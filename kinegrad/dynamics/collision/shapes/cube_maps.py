@@ -19,6 +19,8 @@ from kinegrad.dynamics.collision.shapes.hull_tables import concatenated_ranges
 
 BATCH = 4  # entries that are read at once, so a list may be read beyond its end
 _QUARTERS = np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]], np.float32)
+# Directions near the normal of a large face have long lists, unless the cells are small.
+_CELLS_PER_VERTEX, _CHEAP_CELLS = 8, 6 * 32**2
 _MARGIN = 1e-5  # rad: more than the rounding of a direction, or of the tests here
 
 
@@ -78,7 +80,8 @@ def cube_maps(tables: Mapping[str, np.ndarray]) -> CubeMaps:
     vertices, edgeadr = tables["vert"].reshape(-1, 3).astype(float), tables["edgeadr"]
     lengths, entries, sides = [np.zeros(6, int)], [], [1]
     for first, end in zip(tables["vertadr"][:-1], tables["vertadr"][1:], strict=True):
-        levels = max(2, int(np.ceil(np.log2((end - first) / 6) / 2)))
+        wanted = max(end - first, min(_CELLS_PER_VERTEX * (end - first), _CHEAP_CELLS))
+        levels = int(np.ceil(np.log2(wanted / 6) / 2))
         neighbours = tables["edge"][edgeadr[first] : edgeadr[end]] - first
         degree = np.diff(edgeadr[first : end + 1])
         counts, numbers = _cell_lists(vertices[first:end], degree, neighbours, levels)

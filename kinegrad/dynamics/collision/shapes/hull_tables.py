@@ -7,11 +7,12 @@ next corner, anticlockwise as seen from outside. The tables, with their rows fla
     vert, normal         the position of each vertex, and the normal of each face
     edge, edgeadr        the neighbours of each vertex, and where each vertex's list starts
     face, faceadr        the faces that meet at each vertex, likewise
-    rests                for each entry of `face`, three more of its vertices to rest on, or -1
     outline, outlineadr  the vertex of each corner, and the first corner of each face
     vertadr              the first vertex of each hull
     of_geom              the hull of each geom, or -1
     box                  (ngeom, 6): the centre and half sizes of a hull's or a height field's box
+
+The tables that take long to derive from these are left until a kernel is traced.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ SQUARE = np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]])
 ORIGIN = 6 * len(SQUARE) + 2 * _CAP_CORNERS + 2  # the vertex of the face `POINT`
 _FLOATS = ("vert", "normal", "box")
 # The tables that hold indices, each with the table that it points into.
-_INDEXES = {"edge": "vert", "rests": "vert", "outline": "vert", "face": "normal"}
+_INDEXES = {"edge": "vert", "outline": "vert", "face": "normal"}
 # The tables of addresses, each with the counts whose running sum it is.
 _ADDRESSES = {"edgeadr": "degree", "faceadr": "facenum", "outlineadr": "sides"}
 
@@ -121,15 +122,15 @@ def _of_mesh(m: Any, mesh: int) -> Tables:
     )
     number = np.full(m.mesh_vertnum[mesh], -1)
     number[hull_vertices] = np.arange(vertex_count)
-    facenum, faces, rests = _faces_at(m, mesh, hull_vertices)
+    addresses = m.mesh_vertadr[mesh] + hull_vertices
+    facenum = m.mesh_polymapnum[addresses]
     polygons = m.mesh_polyadr[mesh] + np.arange(m.mesh_polynum[mesh])
     return {
         "vert": m.mesh_vert[m.mesh_vertadr[mesh] + hull_vertices],
         "degree": np.diff(np.flatnonzero(edges < 0), prepend=-1) - 1,
         "edge": edges[edges >= 0],
         "facenum": facenum,
-        "face": faces - m.mesh_polyadr[mesh],
-        "rests": np.where(rests < 0, -1, number[rests]),
+        "face": m.mesh_polymap[concatenated_ranges(m.mesh_polymapadr[addresses], facenum)],
         "normal": m.mesh_polynormal[polygons],
         "sides": m.mesh_polyvertnum[polygons],
         "outline": number[
@@ -140,44 +141,36 @@ def _of_mesh(m: Any, mesh: int) -> Tables:
     }
 
 
-def _faces_at(m: Any, mesh: int, vertices: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The number of faces at each vertex, those faces, and up to three more vertices of each."""
-    first_vertex = m.mesh_vertadr[mesh]
-    counts = m.mesh_polymapnum[first_vertex + vertices]
-    faces = (
-        m.mesh_polyadr[mesh]
-        + m.mesh_polymap[concatenated_ranges(m.mesh_polymapadr[first_vertex + vertices], counts)]
-    )
-    start, sides = m.mesh_polyvertadr[faces, None], m.mesh_polyvertnum[faces, None]
-    all_corners = concatenated_ranges(start[:, 0], sides[:, 0])
-    row = np.repeat(np.arange(len(faces)), sides[:, 0])
-    hits = np.flatnonzero(m.mesh_polyvert[all_corners] == np.repeat(vertices, counts)[row])
-    own_corner, (matched, first) = start[:, 0].copy(), np.unique(row[hits], return_index=True)
+def resting_vertices(tables: Mapping[str, np.ndarray]) -> np.ndarray:
+    """For each entry of `face`, three more of that face's vertices to rest on, or -1. Flattened."""
+    faces, outline = tables["face"], tables["outline"]
+    own_vertex = np.repeat(np.arange(len(tables["faceadr"]) - 1), np.diff(tables["faceadr"]))
+    start, sides = tables["outlineadr"][faces], np.diff(tables["outlineadr"])[faces]
+    all_corners, row = concatenated_ranges(start, sides), np.repeat(np.arange(len(faces)), sides)
+    hits = np.flatnonzero(outline[all_corners] == own_vertex[row])
+    own_corner, (matched, first) = start.copy(), np.unique(row[hits], return_index=True)
     own_corner[matched] = all_corners[hits[first]]  # a face of a real mesh may list a vertex twice
-    quads = own_corner[:, None] - start + np.arange(4)
-
-    def corners(rows: Any, quads: np.ndarray) -> Any:
-        return m.mesh_polyvert[start[rows] + quads % sides[rows]]
+    quads = own_corner - start + np.arange(4)[:, None]
+    points = tables["vert"].reshape(-1, 3)[outline].T.astype(float)
 
     def area(rows: np.ndarray, quads: np.ndarray) -> Any:
-        a, b, c, d = m.mesh_vert[first_vertex + corners(rows, quads).T].astype(float)
-        return np.sqrt(np.sum(np.cross(a - c, b - d) ** 2, 1))
+        corners = points.take(start[rows] + quads % sides[rows], 1)
+        (x, y, z), (u, v, w) = (corners[:, k] - corners[:, k + 2] for k in range(2))
+        return np.sqrt((y * w - z * v) ** 2 + (z * u - x * w) ** 2 + (x * v - y * u) ** 2)
 
-    def widen(rows: np.ndarray, corner: int) -> Any:
-        """Advance one corner in the rows where that adds area, and return those rows."""
-        grows = area(rows, quads[rows] + (np.arange(4) == corner)) > area(rows, quads[rows])
-        quads[rows[grows], corner] += 1
-        return rows[grows]
-
-    # A face of many sides rests on the quadrilateral that MuJoCo's greedy search finds.
-    growing = np.flatnonzero(sides > 4)
-    while len(growing := widen(growing, 3)):
-        for corner in (2, 1):
-            rows = growing
-            while len(rows):
-                rows = widen(rows, corner)
-    others = np.where(np.arange(1, 4) < sides, corners(slice(None), quads[:, 1:]), -1)
-    return counts, faces, others
+    # A face of many sides rests on the quadrilateral that MuJoCo's greedy search finds. While the area
+    # grows, that advances the last corner once, and then the two before it as far as they will go.
+    rows = np.flatnonzero(sides > 4)
+    moving, best = np.full(len(rows), 3), area(rows, quads[:, rows])
+    while len(rows):
+        widened = area(rows, quads[:, rows] + (np.arange(4)[:, None] == moving))
+        grows = widened > best
+        quads[moving[grows], rows[grows]] += 1
+        goes_on, moving = grows | (moving < 3), np.where(grows == (moving < 3), moving, moving - 1)
+        moving[moving == 0] = 3
+        rows, moving, best = rows[goes_on], moving[goes_on], np.maximum(best, widened)[goes_on]
+    others = np.where(np.arange(1, 4)[:, None] < sides, outline[start + quads[1:] % sides], -1)
+    return others.T.astype(np.int32).ravel()
 
 
 class Outlines(NamedTuple):

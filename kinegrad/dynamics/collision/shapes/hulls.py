@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad.dynamics.collision.shapes import hull_tables
 from kinegrad.dynamics.collision.shapes.cube_maps import BATCH, CubeMaps, cube_maps
 from kinegrad.dynamics.collision.shapes.hull_tables import ORIGIN
 from kinegrad.dynamics.model.structure import Structure
@@ -112,7 +113,12 @@ def aligned_face(s: Structure, number: Array, direction: Array) -> Array:
     return take(s.hulls["face"], _most_aligned_face(s, number, direction))
 
 
+@functools.lru_cache(16)
+def _resting_table(s: Structure) -> np.ndarray:
+    return hull_tables.resting_vertices(s.hulls)
+
+
 def resting_vertices(s: Structure, lowest: Array, down: Array) -> Array:
     """(3,): up to three more vertices of the lowest face at the lowest vertex, padded with -1."""
     entry = _most_aligned_face(s, lowest, down)
-    return jnp.where(entry >= 0, _run(s.hulls["rests"], 3 * entry, 3), -1)
+    return jnp.where(entry >= 0, _run(_resting_table(s), 3 * entry, 3), -1)
