@@ -6,6 +6,8 @@ few rows that hold those dofs, so the size of the code hardly depends on the num
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,9 +58,9 @@ def accumulate(
         matrix = _add_window(totals[0], start, resident(left) @ weighted)
         return matrix, _add_window(totals[1], start, matvec(left, force))
 
-    def visit(totals: tuple[Array, Array], panel: tuple[Array, ...]) -> tuple[object, None]:
+    def visit(totals: tuple[Array, Array], panel: Any) -> tuple[Any, None]:
         return lax.cond(panel[0] != 0, lambda: add(totals, *panel[1:]), lambda: totals), None
 
-    added: tuple[Array, Array]
-    added, _ = lax.scan(visit, jax.tree.map(resident, totals), (flags, dofs[:, 0], is_new))
+    panels = flags, dofs[:, 0], is_new
+    added: tuple[Array, Array] = lax.scan(visit, jax.tree.map(resident, totals), panels)[0]
     return added

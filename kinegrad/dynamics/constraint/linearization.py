@@ -145,13 +145,16 @@ def tangential_gram(cone: FrictionCone, basis: Array) -> Array:
     return matmul(basis[1:].T, (cone.friction**2)[:, None] * basis[1:])
 
 
-def cone_hessian(s: Structure, cone: FrictionCone, model: Array, basis: Array, gram: Any) -> Array:
+def cone_hessian(
+    s: Structure, cone: FrictionCone, model: Array, basis: Array, gram: Array | None
+) -> Array:
     """(n, n): the model's Hessian, in coordinates that `basis` (dimension, n) takes to the cone's.
 
     Only an elliptic cone needs `gram`, which is its `tangential_gram`.
     """
     normal, tangents = basis[0], basis[1:]
     if s.elliptic:
+        assert gram is not None
         k, g = model[0], model[1]
         slip = dot(tangents.T, cone.friction * model[2:])
         return outer(normal + slip, k * (normal + slip)) + g * gram - outer(slip, g * slip)

@@ -176,10 +176,9 @@ def solve(
         step = jax.lax.cond(running, newton_step, lambda: step)
         return running, iteration + 1, step, models, inertial
 
-    blank = _Models(
-        *(RowModel(*[jnp.zeros_like(rows.low)] * 2) for rows in constraints[1:]),
-        None if contacts is None else contact_response.blank_models(s, contacts),
-    )
+    friction, limits = (RowModel(*[jnp.zeros_like(rows.low)] * 2) for rows in constraints[1:])
+    of_contacts = None if contacts is None else contact_response.blank_models(s, contacts)
+    blank = _Models(friction, limits, of_contacts)
     first = _Step(guess, np.False_, np.False_)
     start = np.True_, np.int32(0), first, blank, jnp.zeros_like(guess)
     _, _, step, _, inertial = jax.lax.while_loop(lambda carry: carry[0], iterate, start)

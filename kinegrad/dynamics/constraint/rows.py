@@ -149,7 +149,7 @@ def _impedance(solimp: Array, violation: Any) -> tuple[Array, Array]:
 
 
 def softness(
-    s: Structure, parameters: SolverParameters, error: Any, violation: Any, velocity: Array
+    s: Structure, parameters: SolverParameters, error: Any, violation: Any, velocity: Any
 ) -> Softness:
     """The reference acceleration aref and D = 1 / R of rows with this error and this velocity.
 
