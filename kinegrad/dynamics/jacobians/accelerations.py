@@ -90,8 +90,11 @@ def _right_hand_sides(
         return force, armature @ (qacc - qacc_damped) - damping @ qacc_damped
 
     primals = bodies, state.qpos, state.qvel, cat(state.act, state.ctrl)
-    push = jit(lambda *tangents: jax.jvp(other_forces, primals, tangents)[1])
     no_bodies, no_qpos, no_qvel, no_inputs = loops.zeros(primals)
+
+    @jit
+    def push(*tangents: Any) -> Any:
+        return jax.jvp(other_forces, primals, tangents)[1]
 
     def of_position(k: Array) -> Any:
         move = functools.partial(manifold.move_position, s, state.qpos)

@@ -138,7 +138,7 @@ def _subtree_sums(s: Structure, of_bodies: Array) -> Array:
         return sums.at[link[1]].add(child, mode="drop", wrap_negative_indices=False), None
 
     links = np.stack([np.arange(s.nbody), s.body_parentid], 1)[:0:-1].astype(np.int32)
-    return jax.lax.scan(add_to_parent, of_bodies, links)[0]
+    return jax.lax.scan(add_to_parent, of_bodies, jnp.asarray(links))[0]
 
 
 def _body_terms(
@@ -162,7 +162,10 @@ def _body_terms(
 def _inputs(twists: Array) -> Array:
     """(5, 24): for each Jacobian, the twists by which a dof's column multiplies composite matrices.
 
-    They are the changes in the subtree's acceleration, velocity, pose and J qacc.
+    They are the changes in the subtree's acceleration, velocity, pose and J qacc, beyond what a
+    rigid displacement carries along. With v and a the velocity and acceleration above the dof's
+    joint, `twists` are its axis S, the rate v x S, the same with J qacc and with J `vector` for v,
+    the axis's acceleration a x S + v x v x S, and (v + the velocity below the joint) x S.
     """
     axis, axis_rate, axis_drift, vector_drift, axis_acceleration, per_velocity = twists
     zero = jnp.zeros(6)
@@ -228,7 +231,10 @@ def _add_coupled(
     dof: tuple[Array, _Subtree, Array, Array],
     columns: Array,
 ) -> Array:
-    """Add the contacts between two moving bodies to one dof's first three `columns` (3, nv)."""
+    """Add the contacts between two moving bodies to one dof's first three `columns` (3, nv).
+
+    dof: its twists, its subtree, its origin, and the relation (nv,) of each other dof to it.
+    """
     twists, subtree, dof_origin, relations = dof
     origins = rows(kin.origin, s.dof_bodyid)
 

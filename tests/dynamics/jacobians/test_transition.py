@@ -35,7 +35,8 @@ TANGLE = """<mujoco><option integrator="{integrator}" cone="{cone}" impratio="2"
   <actuator><position joint="arm" kp="5" kv=".3" timeconst=".05"/></actuator></mujoco>"""
 
 # Convex shapes on terrain and on each other. Against the wall, the moving geom is the first.
-HEAP = """<mujoco><asset><hfield name="h" nrow="2" ncol="2" size="1 1 .02 .1" elevation="0 .2 .1 1"/>
+HEAP = """<mujoco><asset>
+    <hfield name="h" nrow="2" ncol="2" size="1 1 .02 .1" elevation="0 .2 .1 1"/>
     <mesh name="m" vertex=".1 0 -.05  -.1 .1 -.05  -.1 -.1 -.05  0 .02 .1"/></asset>
   <worldbody><geom type="hfield" hfield="h"/><geom type="box" size=".1 .3 .3" pos="-.17 0 0"/>
     <body pos="0 0 .05"><freejoint/><geom type="ellipsoid" size=".08 .06 .05"/></body>
