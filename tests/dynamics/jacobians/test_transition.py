@@ -12,7 +12,7 @@ from random_models import random_data, random_model
 
 import kinegrad as kg
 from kinegrad.dynamics.jacobians import transition
-from kinegrad.dynamics.model import manifold
+from kinegrad.dynamics.model import manifold, mechanisms
 
 # The wide margin makes contacts with the floor, with a mocap body, within a tree and between trees.
 # The two arms of the carriage have different origins, and the puck is on a body without a joint.
@@ -139,3 +139,19 @@ def test_the_jacobians_have_a_derivative_in_a_fluid_that_they_leave_out():
     expected = (kg.linearize(sys.replace(viscosity=1e-5), state)[0] - a) / 1e-5
     assert np.abs(expected).max() > 1e-3
     np.testing.assert_allclose(found, expected, 1e-4, 1e-8)
+
+
+@pytest.mark.slow
+def test_a_small_scene_that_is_solved_by_islands():
+    balls = "".join(
+        f'<body pos="{0.195 * k + (k > 2)} {0.01 * k} .098"><freejoint/><geom size=".1"/></body>'
+        for k in range(5)
+    )
+    xml = f'<mujoco><worldbody><geom type="plane" size="1 1 1"/>{balls}</worldbody></mujoco>'
+    d = random_data(m := exact(mujoco.MjModel.from_xml_string(xml)), 0, 1e-4)
+    sys, d.qvel = kg.load(m), 0.1 * d.qvel
+    assert mechanisms.is_split(sys.structure)
+    assert transition.is_supported(sys.structure)
+    assert stepped(m, d).ncon == 8
+    found = kg.linearize(sys, kg.State.from_mujoco(sys, d))[0]
+    np.testing.assert_allclose(found, centred_jacobians(m, d, 1e-7)[0], 1e-6, 1e-6)
