@@ -36,7 +36,8 @@ _SIMILAR_AXES, _FACE_BIAS = 0.99, 0.05
 _TYPES = frozenset([GeomType.BOX]), frozenset([GeomType.BOX])
 _INDICES = np.arange(4, dtype=np.int32)
 _NEXT = np.roll(_INDICES, -1)
-# For the edge from each corner of `SQUARE` to the next: its outward normal, and its clockwise direction.
+# For the edge from each corner of `SQUARE` to the next: its outward normal, and its clockwise
+# direction.
 _OUTWARD, _CLOCKWISE = (SQUARE + SQUARE[_NEXT]) // 2, (SQUARE - SQUARE[_NEXT]) // 2
 
 
@@ -99,8 +100,8 @@ def _overlap(vertices: Array, lengths: Array, half: Array, slack: Array) -> tupl
     """Clip a clockwise quadrilateral (4, 2), with edges of these lengths, to a rectangle.
 
     Returns 8 points, the length of the overlap's side that starts at each, and their features: the
-    code, and the index of a corner of the rectangle and of the quadrilateral. The rectangle grows by
-    `slack`, so that where edges coincide the quadrilateral lies inside.
+    code, and the index of a corner of the rectangle and of the quadrilateral. The rectangle grows
+    by `slack`, so that where edges coincide the quadrilateral lies inside.
     """
     offsets, reach = np.abs(_OUTWARD) @ (half + slack), np.abs(_CLOCKWISE) @ (half + slack)
     heights = _OUTWARD @ vertices.T - offsets[:, None]  # by side, then by vertex

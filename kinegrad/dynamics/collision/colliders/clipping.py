@@ -2,9 +2,9 @@
 
 The faces are projected along the normal of one of them, the *reference face*. The other is the
 *incident face*. Rays from a point inside the reference face through its vertices cut the plane into
-sectors, in each of which only one of its edges matters. One walk round the incident face, from sector
-to sector, therefore finds the overlap in time linear in the two faces' sizes. Farthest-point sampling
-then keeps a fixed number of its vertices.
+sectors, in each of which only one of its edges matters. One walk round the incident face, from
+sector to sector, therefore finds the overlap in time linear in the two faces' sizes. Farthest-point
+sampling then keeps a fixed number of its vertices.
 
 Each point is a vertex of one face over the other face, or the crossing of two edges. A *feature
 code* and one corner of each face therefore identify it, and with those fixed it is a smooth
@@ -82,7 +82,7 @@ def _walk_edge(
     cutoff: Array,
     walk: _Walk,
 ) -> _Walk:
-    """Follow the incident edge with this index through the sectors. The index -1 records nothing."""
+    """Follow one edge of the incident face through the sectors. Index -1 records nothing."""
     (start, end), anticlockwise = ends, _turn(*ends) >= 0
     edge = end - start
 
@@ -246,8 +246,8 @@ def _crossing(
 ) -> Array:
     """How far along the incident edge it crosses the reference edge, from 0 to 1.
 
-    Each edge is its start and the vector to its end. If they are nearly parallel, the result is kept
-    to the stretch that they share.
+    Each edge is its start and the vector to its end. If they are nearly parallel, the result is
+    kept to the stretch that they share.
     """
     (corner, side), (start, edge) = reference, incident
     across = cross(side, normal)

@@ -1,7 +1,8 @@
 """Convex shapes on a height field, which as in MuJoCo is a grid of triangular prisms.
 
-Each prism under the shape collides with it through `separation` and `manifolds`. A normal that belongs to
-an internal edge or wall is replaced by that of the prism's top, and duplicate points are merged.
+Each prism under the shape collides with it through `separation` and `manifolds`. A normal that
+belongs to an internal edge or wall is replaced by that of the prism's top, and duplicate points are
+merged.
 
 Prism `2 * cell + k` is the lower right one of its cell for k = 0, and the upper left one for k = 1.
 The first corner in a contact's key is `8 * prism` plus the corner or the vertex of that prism.
@@ -127,7 +128,8 @@ def bounds(s: Structure, field_pair: ShapePair) -> tuple[Array, Array]:
 def _to_point(pair: ShapePair) -> tuple[Separation, Array, Array]:
     """The separation of a prism's top and a sphere's centre, in closed form.
 
-    Also returns whether that is the separation of the whole prism, and whether it is within the top.
+    Also returns whether that is the separation of the whole prism, and whether it is within the
+    top.
     """
     assert pair.first.prism is not None
     top, vectors = support.prism_normal(pair.first.prism), pair.pos - pair.first.prism[:3]

@@ -1,8 +1,8 @@
 """The normal between two given features of convex shapes, by Newton's method.
 
-With the features fixed, the normal solves two smooth equations. It is perpendicular to each straight
-edge that the point can slide along, and in any remaining direction it is parallel to the line between
-the witness points. The implicit function theorem differentiates their solution.
+With the features fixed, the normal solves two smooth equations. It is perpendicular to each
+straight edge that the point can slide along, and in any remaining direction it is parallel to the
+line between the witness points. The implicit function theorem differentiates their solution.
 """
 
 from __future__ import annotations

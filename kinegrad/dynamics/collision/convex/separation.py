@@ -1,8 +1,8 @@
 """The normal along which two convex cores are furthest apart, or overlap least.
 
 The *gap* along a normal is the distance between the two cores' supporting planes. Its maximum over
-all normals is the signed distance. GJK finds it on their Minkowski difference if the cores are apart,
-and EPA if they overlap. Both end exactly on polytopes.
+all normals is the signed distance. GJK finds it on their Minkowski difference if the cores are
+apart, and EPA if they overlap. Both end exactly on polytopes.
 
 On curved shapes both converge slowly. There they stop as soon as they have bracketed the maximum,
 and an active-set method takes over their last simplex: Newton's method solves for the normal of its

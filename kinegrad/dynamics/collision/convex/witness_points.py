@@ -1,15 +1,15 @@
 """The witness points of any two convex shapes, named by integers and rebuilt differentiably.
 
-The normal from `separation` shows the feature (a vertex, an edge, a face or a curved surface) by which
-each shape touches. `identify` writes these down in a row of `WIDTH` integers:
+The normal from `separation` shows the feature (a vertex, an edge, a face or a curved surface) by
+which each shape touches. `identify` writes these down in a row of `WIDTH` integers:
 
-    0, 1   the *anchor* of each shape: its support vertex, or the middle of a primitive's edge or face
+    0, 1   the *anchor* of each shape: its support vertex, or the middle of an edge or a face
     2      up to two edges, of either shape, along which the points slide, in 16 bits each
     3, 4   the normal to 30 bits, on the octahedron |x| + |y| + |z| = 1
     5      where features are parallel, a shift from the anchors into their overlap, in 2 x 16 bits
 
-From that row, `rebuild_point` needs one Newton step and no search. Everything is in the frame of the
-first shape.
+From that row, `rebuild_point` needs one Newton step and no search. Everything is in the frame of
+the first shape.
 """
 
 from __future__ import annotations
@@ -39,7 +39,8 @@ from kinegrad.numerics.linalg import dot, length, matvec
 from kinegrad.numerics.rotations import cross
 
 WIDTH = 6
-# A primitive's anchor has two bits for each unit coordinate plus one, then a bit for a cylinder's cap.
+# A primitive's anchor has two bits for each unit coordinate plus one, then a bit for a cylinder's
+# cap.
 _COORDINATE_SHIFTS, _ON_CAP = np.array([0, 2, 4], np.int32), 64
 _OF_FIRST, _OF_SECOND = 1, 2  # the low two bits of an edge. The others hold its index at the anchor
 _NORMAL_SCALE, _SHIFT_SCALE = 2.0**29, 2.0**13
@@ -132,7 +133,7 @@ def _holds(shape: ConvexShape, in_plane: Array, point: Array) -> Array:
 
 
 def _slide(edges: Array, on_first: Array, normal: Array, vector: Array) -> Array:
-    """How far (3,) the first point slides along its own edges, to face the second across `vector`."""
+    """The way (3,) along its own edges by which the first point comes to face the second."""
     return jnp.where(on_first, edge_coordinates(edges, normal, vector), 0.0) @ edges
 
 
@@ -141,8 +142,8 @@ def identify(
 ) -> Array:
     """(WIDTH,): the features that touch, given the `support.vertex_numbers` along the normal.
 
-    Parallel features touch all over. The point is then the middle of the smaller one if that lies in
-    the larger, and otherwise the search's own.
+    Parallel features touch all over. The point is then the middle of the smaller one if that lies
+    in the larger, and otherwise the search's own.
     """
     normal, shapes = separation.normal, pair[:2]
     outward = jnp.stack([normal, -normal @ pair.rot])

@@ -1,11 +1,12 @@
 """For each cell of directions, the few vertices of a hull that can be its support vertex there.
 
-Directions are sorted into the cells of a cube map. Face `2 * axis + (w > 0)` of the cube holds those
-whose largest component `w` is along that axis, and the next two components, divided by `|w|`, are the
-coordinates (u, v) on it.
+Directions are sorted into the cells of a cube map. Face `2 * axis + (w > 0)` of the cube holds
+those whose largest component `w` is along that axis, and the next two components, divided by `|w|`,
+are the coordinates (u, v) on it.
 
 A cell leaves a vertex out only if some other vertex is higher along all of its directions, so its
-list always holds the support vertex. The lists come from quartering the cube's faces again and again.
+list always holds the support vertex. The lists come from quartering the cube's faces again and
+again.
 """
 
 from __future__ import annotations
@@ -50,7 +51,8 @@ def _cell_lists(
     degree = np.tile(degree, 6)
     first_edge = np.cumsum(degree) - degree
 
-    # Each item is a vertex on a face of the cube, and the centre of a cell in which it may be highest.
+    # Each item is a vertex on a face of the cube, and the centre of a cell in which it may be
+    # highest.
     items, centres = np.arange(len(degree)), np.zeros((len(degree), 2), np.float32)
     for level in range(levels):
         half, counts = 0.5 ** (level + 1), degree[items]

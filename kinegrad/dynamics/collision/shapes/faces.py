@@ -63,7 +63,7 @@ def _face_by_number(s: Structure, shape: ConvexShape, number: Array) -> Face:
 
 
 def support_face(s: Structure, shape: ConvexShape, outward: Array, vertex: Array) -> Face:
-    """Of the faces at the support `vertex` along the unit `outward`, the one most aligned with it."""
+    """Of the faces at the support `vertex`, the one most aligned with the unit `outward`."""
     number = jnp.where(shape.box_half[2] > 0, jnp.int32(SEGMENT), POINT)
     if shape.semi_axes is not None:
         on_cap = (number == SEGMENT) & (shape.semi_axes[0] > 0) & (jnp.abs(outward[2]) > ALIGNED)
@@ -102,7 +102,7 @@ def polygons(pair: ShapePair, two: tuple[Face, Face], normal: Array) -> tuple[Po
 
 @jit
 def vertex(s: Structure, polygon: Polygon, index: Array) -> Array:
-    """(3,): a polygon's vertex, counted from its first. The one after the last is the first again."""
+    """(3,): a polygon's vertex, counted from its first, which also follows its last."""
     corner = polygon.first + jnp.where(index < polygon.sides, index, 0)
     number = take(_outlines(s).vertex, corner)
     return polygon.shift + matvec(polygon.matrix, hulls.vertex(s, number))

@@ -158,8 +158,9 @@ def resting_vertices(tables: Mapping[str, np.ndarray]) -> np.ndarray:
         (x, y, z), (u, v, w) = (corners[:, k] - corners[:, k + 2] for k in range(2))
         return np.sqrt((y * w - z * v) ** 2 + (z * u - x * w) ** 2 + (x * v - y * u) ** 2)
 
-    # A face of many sides rests on the quadrilateral that MuJoCo's greedy search finds. While the area
-    # grows, that advances the last corner once, and then the two before it as far as they will go.
+    # A face of many sides rests on the quadrilateral that MuJoCo's greedy search finds. While the
+    # area grows, that advances the last corner once, and then the two before it as far as they will
+    # go.
     rows = np.flatnonzero(sides > 4)
     moving, best = np.full(len(rows), 3), area(rows, quads[:, rows])
     while len(rows):
@@ -171,6 +172,22 @@ def resting_vertices(tables: Mapping[str, np.ndarray]) -> np.ndarray:
         rows, moving, best = rows[goes_on], moving[goes_on], np.maximum(best, widened)[goes_on]
     others = np.where(np.arange(1, 4)[:, None] < sides, outline[start + quads[1:] % sides], -1)
     return others.T.astype(np.int32).ravel()
+
+
+def largest_planes(tables: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+    """(hulls, count, 4): normals and offsets of planes just outside each hull's largest faces."""
+    vertices, normals = (tables[name].reshape(-1, 3).astype(float) for name in ("vert", "normal"))
+    address, points = tables["outlineadr"], vertices[tables["outline"]]
+    following = np.arange(len(points)) + 1
+    following[address[1:] - 1] = address[:-1]
+    areas = np.sum(np.add.reduceat(np.cross(points, points[following]), address[:-1]) * normals, 1)
+    planes = []
+    for first, end in zip(tables["vertadr"][:-1], tables["vertadr"][1:], strict=True):
+        faces = np.unique(tables["face"][tables["faceadr"][first] : tables["faceadr"][end]])
+        chosen = normals[np.resize(faces[np.argsort(-areas[faces])], count)] * (1 - 1e-6)
+        heights = chosen @ vertices[first:end].T
+        planes.append(np.column_stack([chosen, heights.max(1) + 1e-6 * np.abs(heights).max()]))
+    return np.array(planes, np.float32)
 
 
 class Outlines(NamedTuple):

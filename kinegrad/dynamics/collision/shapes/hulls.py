@@ -22,6 +22,7 @@ from kinegrad.numerics.arrays import jit, pick, take
 from kinegrad.numerics.linalg import dot
 
 T = TypeVar("T")
+_PLANES = 8
 
 
 def _run(table: np.ndarray, start: Array, length: int) -> Array:
@@ -88,6 +89,18 @@ def support_vertex(s: Structure, geom: Array, direction: Array) -> Array:
     none = jnp.int32(3 * ORIGIN), jnp.full((), -jnp.inf, direction.dtype)
     address: Array = jax.lax.while_loop(lambda carry: carry[0] < end, visit, (first, none))[1][0]
     return jax.lax.div(address, jnp.int32(3))
+
+
+@functools.lru_cache(16)
+def _plane_table(s: Structure) -> np.ndarray:
+    return hull_tables.largest_planes(s.hulls, _PLANES).ravel()
+
+
+def clearance(s: Structure, geom: Array, point: Array) -> Array:
+    """() [m]: a lower bound on a point's signed distance from a hull, by its largest faces."""
+    start = 4 * _PLANES * take(s.hulls["of_geom"], geom)
+    planes = _run(_plane_table(s), start, 4 * _PLANES).reshape(-1, 4).astype(float)
+    return (dot(planes[:, :3], point) - planes[:, 3]).max()
 
 
 def face_normal(s: Structure, face: Array) -> Array:

@@ -186,11 +186,17 @@ def vertex_numbers(s: Structure, pair: ShapePair, normal: Array) -> tuple[Array,
 
 
 def _flat_support(s: Structure, shape: ConvexShape, direction: Array) -> Array:
-    number = _vertex_number(s, shape, direction)
     if shape.prism is not None:
-        return prism_vertex(shape.prism, number)
-    point = jnp.where(direction < 0, -shape.box_half, shape.box_half)
-    return point if shape.is_hull is None else point + hulls.vertex(s, number)
+        return prism_vertex(shape.prism, _prism_support(shape.prism, direction))
+    of_box = jnp.where(direction < 0, -shape.box_half, shape.box_half)
+    if shape.is_hull is None:
+        return of_box
+
+    def of_hull() -> Array:
+        return hulls.vertex(s, hulls.support_vertex(s, shape.geom, direction))
+
+    point: Array = jax.lax.cond(shape.is_hull, of_hull, lambda: of_box)
+    return point
 
 
 @jit
