@@ -36,9 +36,12 @@ from kinegrad.compiler.static_data import ForeignDataError, StaticData
 T = TypeVar("T")
 
 # XLA runs only the small operations between kernels. Its older emitters compile them twice as fast.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+_OPTIONS = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 8),  # each part has its cost
+}
 # This more than halves the time again, but a loop over elements then runs several times slower.
-_UNOPTIMIZED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 2}
+_UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 _CUSTOM_CALL = re.compile(r"custom_call @\"?([\w.$]+)")
 _KERNEL, _LAPACK = "kinegrad_", "lapack_"  # how the names of such calls' targets begin
 _gives_head_starts = ContextVar("gives_head_starts", default=False)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kinegrad import checks
+from kinegrad.compiler.api import library_kernel
 from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.constraints.terms import Constraint, ConstraintSet
 from kinegrad.control.mpc.plan_result import Plan, locate, mean_controls, sample
@@ -21,7 +23,8 @@ from kinegrad.dynamics.smooth.actuators import control_bounds
 from kinegrad.dynamics.stepping import Motion, motion_of
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
-from kinegrad.numerics.arrays import clamp, pick
+from kinegrad.numerics import loops
+from kinegrad.numerics.arrays import clamp, pick, take
 from kinegrad.numerics.precision import full_precision
 
 
@@ -76,8 +79,8 @@ def first_guess(
 ) -> Guess:
     """Guesses of every kind have the same shapes, so they share the solver's compiled code.
 
-    The gains have columns for `state.ctrl` too, which most problems drop. Only the controls keep
-    a tangent, and only that of `warm_start`.
+    The gains are a pair: the columns for the state, and those for `state.ctrl`, which most problems
+    drop. Only the controls keep a tangent, and only that of `warm_start`.
     """
     sys, state = jax.lax.stop_gradient((sys, checked(sys.structure, state)))
     dt, constraint_set = substeps * sys.timestep, ConstraintSet.of(constraints, sys, state)
@@ -87,7 +90,8 @@ def first_guess(
 
     hold = jnp.tile(with_head_start(lambda: hold_at(state.qpos)), (horizon, 1))
     times = dt * jnp.arange(1, horizon + 1)
-    no_gains = jnp.zeros((horizon, sys.nu, 2 * sys.nv + sys.na + sys.nu))
+    n = 2 * sys.nv + sys.na
+    no_gains: Any = tuple(jnp.zeros((horizon, sys.nu, width)) for width in (n, sys.nu))
     blank = SolverMemory.blank(horizon, len(constraint_set.equalities))
 
     def guess(kind: GuessKind, first: State, after: Motion, controls: Array) -> Guess:
@@ -109,26 +113,39 @@ def first_guess(
     if not isinstance(warm_start, Plan):
         return cold if warm_start is None else guess(GuessKind.CONTROLS, state, resting, warm_start)
 
-    states, controls, old_gains, memory = _shifted(
-        warm_start, sys, state, constraint_set, horizon, dt
-    )
-    gains = no_gains.at[..., : old_gains.shape[-1]].set(
-        jnp.where(jnp.isfinite(old_gains), old_gains, 0.0)
-    )
+    states, controls, knots, memory = _shifted(warm_start, sys, state, constraint_set, horizon, dt)
     warm = guess(
         GuessKind.PLAN, states[0].replace(time=state.time), motion_of(states[1:]), controls
     )
     failed = warm_start.status == Status.NON_FINITE
-    return pick(failed, cold, warm._replace(gains=gains, memory=memory))
+    gains: Any = _gains_at(jax.lax.stop_gradient(warm_start.gains), knots, ~failed)
+    gains = (gains, no_gains[1]) if gains.shape[-1] == n else tuple(jnp.split(gains, [n], -1))
+    return pick(failed, cold, warm._replace(memory=memory))._replace(gains=gains)
+
+
+@library_kernel  # these are a plan's largest array, and a kernel copies them sooner than XLA
+def _gains_at(gains: Array, knots: Array, usable: Array) -> Array:
+    """The gains at these knots, with zeros for any that are not finite, or if not `usable`."""
+
+    def cleaned(row: Array) -> Array:
+        return jnp.where(usable & jnp.isfinite(row), row, 0.0)
+
+    def at_knot(k: Array) -> Array:
+        return loops.map_rows(
+            lambda i: cleaned(take(rows, k * nu + i)), np.arange(nu, dtype=np.int32)
+        )
+
+    nu, rows = gains.shape[1], gains.reshape(-1, gains.shape[2])
+    return loops.map_rows(at_knot, knots)
 
 
 def _shifted(
     plan: Plan, sys: System, state: State, constraint_set: ConstraintSet, horizon: int, dt: float
 ) -> tuple[State, Array, Array, SolverMemory]:
-    """The plan's states, controls, gains and memory, on new knots that start at `state.time`."""
+    """The plan's states, controls, knot numbers and memory, at new knots from `state.time` on."""
     constant: Plan = jax.lax.stop_gradient(plan)
     positions = locate(constant, state.time) + dt / plan.dt * jnp.arange(horizon + 1)
-    states, _, gains = jax.vmap(sample, (None, 0))(constant, positions)
+    states, knots = jax.vmap(sample, (None, 0))(constant, positions)
 
     (duals, regularization, batches_drawn), count = constant.memory, len(constraint_set.equalities)
     if duals.multipliers.shape[1] == count:
@@ -138,4 +155,4 @@ def _shifted(
     memory = SolverMemory(
         duals, jnp.where(plan.status == Status.MAX_ITERATIONS, regularization, 0.0), batches_drawn
     )
-    return states, mean_controls(plan, positions, dt / plan.dt), gains[:-1], memory
+    return states, mean_controls(plan, positions, dt / plan.dt), knots[:-1], memory

@@ -148,15 +148,15 @@ def missing_turns(plan: Plan, state: State) -> Array:
     return jnp.where(plan.status == Status.NON_FINITE, 0.0, offset)
 
 
-def sample(plan: Plan, position: Array) -> tuple[State, Array, Array]:
-    """The planned state this many knots after the start, and the control and gain there."""
+def sample(plan: Plan, position: Array) -> tuple[State, Array]:
+    """The planned state this many knots after the start, and the knot whose control applies."""
     s, horizon = plan.structure, len(plan.controls)
     position = jnp.clip(position, 0, horizon)
     k = jnp.minimum(jnp.floor(position + _CLOCK_SLACK).astype(jnp.int32), horizon - 1)
     before, after = member(plan.states, k), member(plan.states, k + 1)
     between = manifold.move(s, before, (position - k) * manifold.difference(s, after, before))
     ctrl = jnp.where(position - k > _CLOCK_SLACK, after.ctrl, before.ctrl)
-    return dataclasses.replace(between, ctrl=ctrl), *member((plan.controls, plan.gains), k)
+    return dataclasses.replace(between, ctrl=ctrl), k
 
 
 def mean_controls(plan: Plan, positions: Array, spacing: float) -> Array:
@@ -181,6 +181,7 @@ def _control(plan: Plan, state: State) -> Array:
     checks.check_shape("plan.cost", plan.cost, (), "one plan")
     state = checked(plan.structure, state)
     state = dataclasses.replace(state, qpos=state.qpos + missing_turns(plan, state))
-    reference, ctrl, gain = sample(plan, locate(plan, state.time))
+    reference, knot = sample(plan, locate(plan, state.time))
+    ctrl, gain = member((plan.controls, plan.gains), knot)
     correction = gain @ plan.knots.deviation(plan.structure, state, reference)
     return clamp(ctrl + jnp.where(jnp.isfinite(correction), correction, 0.0), *plan.bounds)

@@ -37,12 +37,13 @@ from kinegrad.dynamics.queries.statics import holding_control
 from kinegrad.dynamics.simulation import check_system, trajectory
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
+from kinegrad.numerics.arrays import cat
 from kinegrad.numerics.jax_shims import equally_varying, is_eager
 from kinegrad.numerics.packing import Bundle, bundle
 from kinegrad.numerics.precision import full_precision
 
 DEFAULT_SOLVER = ILQR()
-_TINY_MODEL = 4  # degrees of freedom
+_LIGHT_KNOT = 16  # degrees of freedom times steps: up to this, a knot's kernels are soon done
 
 
 def plan(
@@ -111,7 +112,7 @@ def plan(
     functions = cost, final_cost, as_constraints(constraints), as_dynamics(dynamics)
     functions = convert_closures(functions, sys)
     constraint_terms = functions[2]
-    optimize = works_on_xla(sys, solver, constraint_terms, dynamics)
+    optimize = works_on_xla(sys, substeps, solver, constraint_terms, dynamics)
     guess: Any
     if is_eager():
         sizes = {"horizon": horizon, "substeps": substeps}
@@ -124,10 +125,12 @@ def plan(
     return result
 
 
-def works_on_xla(sys: System, solver: Solver, constraints: Any, dynamics: Any) -> bool:
+def works_on_xla(
+    sys: System, substeps: int, solver: Solver, constraints: Any, dynamics: Any
+) -> bool:
     """Whether enough of a solve's time is spent between its kernels to be worth XLA's optimiser."""
     is_plain = type(solver) is ILQR and not constraints and dynamics is None
-    return not is_plain or sys.structure.nv <= _TINY_MODEL
+    return not is_plain or sys.structure.nv * substeps <= _LIGHT_KNOT
 
 
 def check_goal(goal: Any, cost: Any) -> None:
@@ -215,11 +218,13 @@ def _solve(
     )
     if cost is None:
         assert goal is not None
-        horizon, dt = len(guess.gains), substeps * sys.timestep
+        horizon, dt = len(guess.controls), substeps * sys.timestep
         cost, default_final = defaults.goal_costs(sys, goal, horizon, dt)
         final_cost = default_final if final_cost is None else final_cost
     problem = _problem(sys, state, cost, final_cost, constraint_terms, dynamics, substeps)
-    guess = guess._replace(gains=guess.gains[..., : problem.knots.width(sys.structure)])
+    of_state, of_control = guess.gains
+    remembers = problem.knots.remembers_control
+    guess = guess._replace(gains=cat(of_state, of_control) if remembers else of_state)
     goal_controls = holding_control(*jax.lax.stop_gradient((sys, goal or state)))
     solution = implicit.solve(solve_in_stages, problem, solver, guess, goal_controls)
     return Plan(

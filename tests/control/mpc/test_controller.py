@@ -273,12 +273,13 @@ def gate(monkeypatch):
 
 
 def threads():
-    return [t for t in threading.enumerate() if t.name.startswith("kinegrad")]
+    return [t for t in threading.enumerate() if t.name.startswith("kinegrad-controller")]
 
 
 def test_the_background_answers_at_once_and_plans_for_when_it_will_be_ready(sys, gate):
     """Each solve takes four steps, and then one takes ten."""
     ends, ages, starts = (4, 8, 12, 16, 26), [], {}
+    drive(sys, lambda *_: [0.0], 1)  # reading the plant compiles too
     with build(sys, background=True).warmup() as controller, no_compiling():
 
         def control(state, k):

@@ -128,10 +128,8 @@ def _moment(current: TimedPlan, clock: ClockReading) -> list[float]:
 
 def follow(job: ReplanJob) -> tuple[Array, Bundle[PlantRecord], bool]:
     """The current plan's feedback law, the new record, and whether the measurement is valid."""
-    (task, sys, rest), times = job.packed_task, np.array(_moment(job.current, job.clock))
-    ctrl, record, valid = _follow(
-        sys, rest, job.current.plan, job.record, job.state, times, optimize=task.works_on_xla
-    )
+    (_, sys, rest), times = job.packed_task, np.array(_moment(job.current, job.clock))
+    ctrl, record, valid = _follow(sys, rest, job.current.plan, job.record, job.state, times)
     return ctrl, record, bool(valid)
 
 

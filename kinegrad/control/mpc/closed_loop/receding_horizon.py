@@ -8,6 +8,7 @@ caller takes in whatever precision its clock needs.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -51,10 +52,11 @@ class PlanningTask:
         """The time between knots [s]."""
         return (self.substeps or defaults.default_substeps(self.sys)) * self.sys.structure.timestep
 
-    @property
+    @functools.cached_property
     def works_on_xla(self) -> bool:
         constraints, dynamics = self.options.get("constraints"), self.options.get("dynamics")
-        return planning.works_on_xla(self.sys, self.solver, constraints, dynamics)
+        substeps = self.substeps or defaults.default_substeps(self.sys)
+        return planning.works_on_xla(self.sys, substeps, self.solver, constraints, dynamics)
 
     def cost_of(self, state: State) -> Array:
         """A stand-in for the cost of staying at this state, to choose a first reading's turn."""
