@@ -81,10 +81,12 @@ def rebuild(
     model: Model, kin: Kinematics, pair: Array, geoms: tuple[Array, Array], feature: Array
 ) -> ContactPoints:
     """One point of the pair with this number and these geoms, differentiably."""
-    point: ContactPoints = jax.lax.switch(
-        take(colliders_of(model.structure)[1], pair),
-        rebuilders(model.structure),
-        *(place_geom(model, kin, geom) for geom in geoms),
-        feature,
-    )
+    placed = (place_geom(model, kin, geom) for geom in geoms)
+    return rebuild_placed(model.structure, pair, feature, *placed)
+
+
+def rebuild_placed(s: Structure, pair: Array, feature: Array, *geoms: PlacedGeom) -> ContactPoints:
+    """`rebuild`, from the pair's two geoms in their places."""
+    collider = take(colliders_of(s)[1], pair)
+    point: ContactPoints = jax.lax.switch(collider, rebuilders(s), *geoms, feature)
     return point

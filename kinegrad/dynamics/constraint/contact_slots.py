@@ -94,12 +94,6 @@ def wrenches(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: 
     """(nbody, 6): the net contact torque and force on each body at `qacc`, about its origin."""
     s = model.structure
     twists = body_twists(s, kin, qvel), body_twists(s, kin, qacc)
-    return capacity.propagate_overflow(s, qacc, net_wrenches(model, kin, twists, all_keys))
-
-
-def net_wrenches(model: Model, kin: Kinematics, twists: Any, all_keys: Array) -> Array:
-    """`wrenches`, from the `twists` that `force_in_frame` takes."""
-    s = model.structure
 
     def add(totals: Array, key: Array) -> Array:
         contact, local = force_in_frame(model, kin, twists, key)
@@ -109,7 +103,8 @@ def net_wrenches(model: Model, kin: Kinematics, twists: Any, all_keys: Array) ->
             totals = totals.at[body].add(sign * wrench, mode="drop", wrap_negative_indices=False)
         return totals
 
-    return fold(keys.count(all_keys), add, jnp.zeros((s.nbody, 6)), all_keys)
+    totals = fold(keys.count(all_keys), add, jnp.zeros((s.nbody, 6)), all_keys)
+    return capacity.propagate_overflow(s, qacc, totals)
 
 
 def joint_force(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: Array) -> Array:

@@ -16,11 +16,11 @@ from jax import Array, lax
 
 from kinegrad.compiler.api import partial_jvp
 from kinegrad.dynamics.collision import capacity, detection
-from kinegrad.dynamics.constraint import contact_slots
 from kinegrad.dynamics.constraint.rows import RowGroups, constraint_rows
 from kinegrad.dynamics.islands import dense_newton, sparse_newton
 from kinegrad.dynamics.islands.blocks import block_layout
 from kinegrad.dynamics.islands.problem import MechanismCost, SceneProblem, scene_problem
+from kinegrad.dynamics.islands.wrenches import contact_wrenches
 from kinegrad.dynamics.model import mechanisms
 from kinegrad.dynamics.model.enums import Disable
 from kinegrad.dynamics.model.mechanisms import members
@@ -127,7 +127,7 @@ def _force_residual(smooth: Smooth, model: Model, state: State, qacc: Array, key
         force += _constraints(model, state).joint_force(qacc)
         return force + dot(bodies.kin.axes, model.structure.topology.moves.T @ wrenches)
 
-    wrenches = contact_slots.net_wrenches(model, *_place(model, state, state.qvel, qacc), keys)
+    wrenches = contact_wrenches(model, *_place(model, state, state.qvel, qacc), keys)
     return mechanisms.map_dofs(residual, model, state, ("dof", qacc), ("body", wrenches))
 
 

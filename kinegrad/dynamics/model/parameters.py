@@ -140,7 +140,7 @@ _PINNED_ZEROS = (
     *("tendon_dampingpoly", "tendon_armature", "tendon_frictionloss", "tendon_margin"),
 )
 _SOLIMP_POWER = 4  # the index of the exponent, which is pinned if it is 1 or 2
-_MAX_UNROLLED_PINS = 250  # of one field. More are checked in a loop
+_MAX_UNROLLED_PINS = 150  # of one field. More are checked in a loop
 _ROUNDING = 4e-16  # what normalising leaves of an exact zero or one
 
 
