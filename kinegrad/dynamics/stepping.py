@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kinegrad.compiler.api import library_kernel, partial_jvp, shared_kernel
@@ -20,9 +21,10 @@ from kinegrad.dynamics import integrators
 from kinegrad.dynamics.constants import resolve
 from kinegrad.dynamics.integrators import IntegratorStep, Solution
 from kinegrad.dynamics.jacobians import transition
-from kinegrad.dynamics.model import manifold
+from kinegrad.dynamics.model import manifold, mechanisms
 from kinegrad.dynamics.model.parameters import Model, Parameters
 from kinegrad.dynamics.model.state import State
+from kinegrad.numerics.arrays import map_leading
 
 F = TypeVar("F", bound=Callable[..., tuple[Any, Solution]])
 Motion = dict[str, Array]  # some fields of a state, by name
@@ -149,9 +151,15 @@ def _jacobian_column(model: Model, state: State, solution: Solution, direction: 
 def _jacobian_by_columns(model: Model, state: State, solution: Solution) -> Array:
     """[A B] transposed, by one JVP for each input. This serves any model, to any order."""
     s, columns = model.structure, jax.vmap(_jacobian_column, (None, None, None, 0))
+    size = 2 * s.nv + s.na + s.nu
+    if mechanisms.is_split(
+        s
+    ):  # `eye` is too large to unroll, and one loop skips as much as three
+        basis = map_leading(lambda k: 1.0 * (k == np.arange(size)), np.arange(size))
+        return columns(model, state, solution, basis.astype(state.qvel.dtype))
     # Positions, velocities and the other inputs each get a loop of their own, so that each loop
     # skips the terms that do not depend on its kind of input.
-    bases = jnp.split(jnp.eye(2 * s.nv + s.na + s.nu), [s.nv, 2 * s.nv])
+    bases = jnp.split(jnp.eye(size), [s.nv, 2 * s.nv])
     return jnp.concatenate([columns(model, state, solution, basis) for basis in bases])
 
 

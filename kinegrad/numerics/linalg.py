@@ -13,6 +13,7 @@ from kinegrad.compiler.api import resident
 from kinegrad.numerics.arrays import cat, jit, rows
 
 _MAX_UNROLLED_ROWS = 12  # of a dense matrix
+_MAX_MASK_SIZE = 1 << 17  # a kernel does not see the zeros of a larger constant
 
 
 @jit
@@ -41,6 +42,16 @@ def matmul(a: Array, b: Array) -> Array:
 @jit
 def outer(a: Array, b: Array) -> Array:
     return a[..., :, None] * b[..., None, :]
+
+
+def masked_sums(mask: np.ndarray, x: Array) -> Array:
+    """`mask @ x`, for a constant matrix of zeros and ones. A huge sparse one becomes a gather."""
+    if mask.size <= _MAX_MASK_SIZE or (width := int(mask.sum(1).max())) > mask.shape[1] // 8:
+        return jnp.matmul(mask, x)
+    row, column = np.nonzero(mask)
+    terms = np.full((len(mask), max(width, 1)), len(x))
+    terms[row, np.arange(len(row)) - np.searchsorted(row, row)] = column
+    return rows(jnp.concatenate([x, jnp.zeros_like(x[:1])]), terms).sum(1)
 
 
 def symmetric(a: Array) -> Array:

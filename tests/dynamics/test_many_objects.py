@@ -248,3 +248,17 @@ def test_a_plan_moves_the_arm():
         for n in (0, 3)
     )
     assert plan.cost < idle.cost
+
+
+@pytest.mark.slow
+def test_queries_stay_native_where_the_masks_of_the_tree_are_huge():
+    spec = spheres(400)
+    spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], pos=[0, 0, -0.099])
+    m = exact(spec.compile())
+    d = mujoco.MjData(m)
+    d.qvel = np.random.default_rng(0).normal(0, 0.01, m.nv)
+    sys = kg.load(m)
+    found = kg.contacts(sys, kg.State.from_mujoco(sys, d))
+    mujoco.mj_forward(m, d)
+    forces = found.force[found.active][np.argsort(found.bodies[found.active, 1])]
+    assert_allclose(forces, d.qfrc_constraint.reshape(-1, 6)[:, :3], atol=1e-8)

@@ -22,7 +22,7 @@ from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.model.topology import span
 from kinegrad.numerics import rotations
 from kinegrad.numerics.arrays import assemble, cat, halves, jit, rows
-from kinegrad.numerics.linalg import matmul, matvec, outer
+from kinegrad.numerics.linalg import masked_sums, matmul, matvec, outer
 from kinegrad.numerics.rotations import cross
 
 
@@ -109,12 +109,13 @@ def kinematics(model: Model, configuration: Configuration) -> Kinematics:
     placed_pos = _placements(s, model.body_pos, configuration.mocap_pos, np.zeros(3))
     rot = _compose(s, matmul(placed_rot, joint_rot), matmul)
     offset = matvec(rows(rot, t.frame_parent), placed_pos + matvec(placed_rot, joint_pos))
-    pos = t.from_origin @ offset
+    pos = masked_sums(t.from_origin, offset)
 
     body_pos, body_rot = rows(pos, t.body_frame), rows(rot, t.body_frame)
     com = body_pos + matvec(body_rot, model.body_ipos)
     axes = _motion_axes(model, rot, pos + matvec(rot, anchor))
-    return Kinematics(t.to_origin[t.body_frame] @ offset, body_pos, body_rot, com, axes)
+    origin = masked_sums(t.to_origin[t.body_frame], offset)
+    return Kinematics(origin, body_pos, body_rot, com, axes)
 
 
 def _motion_axes(model: Model, rot: Array, pivot: Array) -> Array:
@@ -167,18 +168,16 @@ def site_quaternions(model: Model, configuration: Configuration) -> Array:
 
 def body_twists(s: Structure, kin: Kinematics, rates: Array) -> Array:
     """(nbody, 6): J @ rates for each body, where `rates` is a joint velocity or acceleration."""
-    twists: Array = s.topology.moves @ (kin.axes * rates[:, None])
-    return twists
+    return masked_sums(s.topology.moves, kin.axes * rates[:, None])
 
 
 def spatial_accelerations(s: Structure, kin: Kinematics, qvel: Array, qacc: Array) -> Array:
     """(nbody, 6): the rate of each body's twist, as in RNEA's forward pass."""
     t, twist = s.topology, kin.axes * qvel[:, None]
-    (omega, velocity), (angular, linear) = halves(t.moves_axis @ twist), halves(twist)
+    (omega, velocity), (angular, linear) = halves(masked_sums(t.moves_axis, twist)), halves(twist)
     # The velocity-product term: the parent's twist crossed with the joint's.
     bias = cat(cross(omega, angular), cross(omega, linear) + cross(velocity, angular))
-    rates: Array = t.moves @ (bias + kin.axes * qacc[:, None])
-    return rates
+    return masked_sums(t.moves, bias + kin.axes * qacc[:, None])
 
 
 def ball_axis_drift(s: Structure, kin: Kinematics, qvel: Array, bodies: np.ndarray) -> Array:
