@@ -1,5 +1,7 @@
 """The colliders on their own, against the geometry that qhull computes."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import mujoco
@@ -13,9 +15,12 @@ from shape_racks import pebble, prism
 import kinegrad as kg
 from kinegrad.compiler.api import kernel
 from kinegrad.dynamics.collision.colliders.table import COLLIDERS
+from kinegrad.dynamics.collision.convex.separation import separate
 from kinegrad.dynamics.collision.shapes import hulls
 from kinegrad.dynamics.collision.shapes.geometry import PlacedGeom
 from kinegrad.dynamics.collision.shapes.hull_tables import convex_outlines
+from kinegrad.dynamics.collision.shapes.support import shape_pair
+from kinegrad.dynamics.model.enums import GeomType
 
 MESHES = [pebble(30), pebble(40, seed=1), prism(37), prism(23, 0.12), pebble(3000) * [1, 1, 0.02]]
 BOXES = np.array([[0.1, 0.07, 0.05], [0.06, 0.12, 0.04]])
@@ -93,6 +98,18 @@ def test_the_depth_of_two_meshes_is_the_least_over_all_directions(model):
             np.testing.assert_allclose([*-normal[0], distance[0]], nearest, atol=1e-9)
             depths.append(-distance[0])
     assert np.ptp(depths) > 0.1
+
+
+def test_a_sphere_at_the_centre_of_a_box_leaves_by_the_nearest_face(model):
+    """GJK's second simplex is then a segment through the origin, which EPA cannot start from."""
+    s, sizes = model[1], np.array([*itertools.permutations([0.125, 0.25, 0.1875])])
+    types = frozenset([GeomType.BOX]), frozenset([GeomType.SPHERE])
+
+    def depth(size):
+        centred = PlacedGeom(jnp.zeros(3), jnp.eye(3), size, jnp.int32(len(MESHES)))
+        return -separate(s, shape_pair(s, centred, centred, types)).gap
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(kernel(depth)))(sizes), 0.125, 1e-12)
 
 
 def with_one_point(m):

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +114,7 @@ def _overlap(vertices: Array, lengths: Array, half: Array, slack: Array) -> tupl
     (first, side), last = _extreme(along, enters, 0.0, 1), _extreme(along, leaves, 1.0, -1)[0]
     kept = jnp.where((outside & ends_outside).any(0), 0.0, (last - first) * lengths)
     code = jnp.where(side < 0, jnp.int32(clipping.INCIDENT_VERTEX), clipping.CROSSING)
-    of_edges = vertices + first[:, None] * edges, kept, code, side & 3, _INDICES
+    of_edges: tuple[Any, ...] = vertices + first[:, None] * edges, kept, code, side & 3, _INDICES
 
     places = (_CLOCKWISE @ vertices.T + along * (_CLOCKWISE @ edges.T)).T
     edge = jnp.where(leaves, _INDICES, 0).sum(1, jnp.int32)

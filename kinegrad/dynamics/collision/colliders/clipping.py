@@ -226,8 +226,8 @@ def clip_faces(
     reference, incident = pick(of_second, both[::-1], both)
     frame = jnp.concatenate([tangent_basis(reference.normal), reference.normal[None]])
     radii = pair.first.radius + pair.second.radius
-    projected = (polygon.moved(frame, jnp.zeros(3)) for polygon in (reference, incident))
-    overlap, origin = _overlap(s, *projected, margin + radii)
+    reference, incident = (polygon.moved(frame, jnp.zeros(3)) for polygon in (reference, incident))
+    overlap, origin = _overlap(s, reference, incident, margin + radii)
     size = jnp.minimum(support.extent(s, pair.first), support.extent(s, pair.second))
     chosen = _spread_out(overlap, max_points, size)
 

@@ -183,11 +183,11 @@ def _least_useful(points: Array, margin: Array) -> Array:
             offset = take(points, other)[:3] - point[:3]
             return crowding + jnp.where(dot(offset, offset) > 0, 1 / dot(offset, offset), 0.0)
 
-        score = jax.lax.fori_loop(*indices, add_neighbour, jnp.zeros(())) / (margin - point[6])
+        score = jax.lax.fori_loop(first, end, add_neighbour, jnp.zeros(())) / (margin - point[6])
         return pick(score > worst[1], (k, score), worst)
 
-    indices = jnp.int32(0), jnp.int32(len(points))
-    index: Array = jax.lax.fori_loop(*indices, visit, (indices[0], jnp.zeros(())))[0]
+    first, end = jnp.int32(0), jnp.int32(len(points))
+    index: Array = jax.lax.fori_loop(first, end, visit, (first, jnp.zeros(())))[0]
     return index
 
 

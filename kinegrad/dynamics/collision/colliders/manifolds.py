@@ -62,8 +62,11 @@ def from_separation(
             jnp.int32(_SINGLE), witness_points.identify(s, pair, separation, vertices)
         )
         pos = separation.witness + (pair.first.radius + distance / 2) * normal
-        rows = zip((distance, feature, pos), empty(max_points), strict=False)
-        return ContactManifold(*(jnp.concatenate([x[None], rest[1:]]) for x, rest in rows), normal)  # type: ignore[call-arg]
+        distances, features, positions = (
+            jnp.concatenate([first[None], rest[1:]])
+            for first, rest in zip((distance, feature, pos), empty(max_points)[:3], strict=True)
+        )
+        return ContactManifold(distances, features, positions, normal)
 
     if max_points == 1 and force_first_face is None:
         return single_point()

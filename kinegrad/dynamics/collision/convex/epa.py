@@ -113,7 +113,8 @@ def _expanded(
 
         def join() -> _Faces:
             ends = take(faces.tails, edge), take(faces.tails, twin)
-            normal, is_sliver = _normal_of(*(take(vertices, end)[0] for end in ends), apex)
+            tail, head = (take(vertices, end)[0] for end in ends)
+            normal, is_sliver = _normal_of(tail, head, apex)
             own = 4 * faces.total
             joined = faces.appended(
                 normal,

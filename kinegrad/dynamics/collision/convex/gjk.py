@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad.dynamics.collision.shapes.geometry import normalize_or, tangent_basis
 from kinegrad.numerics.arrays import clamp, jit, pick, rows
 from kinegrad.numerics.linalg import dot
 from kinegrad.numerics.rotations import cross
@@ -32,7 +33,8 @@ class Tolerance(NamedTuple):
     resolution: Any = 0.0  # of the shapes themselves
 
     def at(self, gap: Array) -> Array:
-        return self.absolute + self.resolution + self.relative * jnp.abs(gap)
+        total: Array = self.absolute + self.resolution + self.relative * jnp.abs(gap)
+        return total
 
 
 class Estimate(NamedTuple):
@@ -120,10 +122,18 @@ def nearest_point(
             kept = jnp.where(iteration == 0, vertex, kept)
             point, swap, weights = nearest_on_triangle(kept[:, 0], vertex[0])
             distance = jnp.sqrt(dot(point, point))
-            progresses = (distance < old.upper_bound) & (distance > tolerance.absolute / 2)
+            progresses = (distance < old.upper_bound) & (old.upper_bound > tolerance.absolute / 2)
+            touches = distance <= tolerance.absolute / 2
             vertices = jnp.concatenate([jnp.where(swap, kept[::-1], kept), vertex[None]])
             weights = jnp.append(weights, 1 - weights.sum())
-            return progresses & ~encloses, point * (1 / distance), distance, vertices, weights
+            # A segment through the origin is widened to a triangle, which EPA can start from.
+            towards = jax.lax.cond(
+                touches,
+                lambda: tangent_basis(normalize_or(vertices[1, 0] - vertex[0], 0.0))[0],
+                lambda: point * (1 / distance),
+            )
+            goes_on = progresses & ~encloses & ~(touches & (weights[0] > 0))
+            return goes_on, towards, distance, vertices, weights
 
         done = (old.upper_bound - gap <= tolerance.at(gap)) | (gap >= cutoff)
         goes_on, next_normal, *simplex = jax.lax.cond(

@@ -71,12 +71,12 @@ def _search(
     for_epa = Tolerance(tolerance, roughly * _EPA_BRACKET, resolution)
     found = gjk.nearest_point(lowest, width, start, for_gjk, cutoff + inset)
     overlaps = (found.gap < 0) & (found.upper_bound - found.gap > tolerance)
-    found = jax.lax.cond(
+    final: Estimate = jax.lax.cond(
         overlaps & (found.gap < cutoff + inset),
         lambda: epa.nearest_boundary(lowest, found, for_epa),
         lambda: found,
     )
-    return found._replace(gap=found.gap - inset, upper_bound=found.upper_bound - inset)
+    return final._replace(gap=final.gap - inset, upper_bound=final.upper_bound - inset)
 
 
 def _separation(found: Estimate) -> Separation:
@@ -97,7 +97,9 @@ def _solve_features(
     directions = spans / lengths[:, None]
     slides = jnp.stack([distinct.any(), not_parallel(*directions)])
     edges = completed(
-        jnp.stack([jnp.where(distinct[0], *directions), directions[1]]), slides, normal
+        jnp.stack([jnp.where(distinct[0], directions[0], directions[1]), directions[1]]),
+        slides,
+        normal,
     )
     features = Features(flat[2], edges, slides, support.ellipsoids(pair))
 

@@ -109,9 +109,11 @@ def _straight_directions(
 
     none = outward, jnp.int32(0), jnp.ones(())
     flattest = hulls.fold_edges(s, vertex, visit_edge, (none, none))
-    of_hull = tuple(jnp.stack(x) for x in zip(*flattest, none, strict=True))
-    chosen: tuple[Array, Array, Array] = pick(shape.is_hull, of_hull, of_primitive)  # type: ignore[assignment]
-    return chosen
+    directions, indices, cosines = (
+        jnp.where(shape.is_hull, jnp.stack(of_hull), otherwise)
+        for *of_hull, otherwise in zip(*flattest, none, of_primitive, strict=True)
+    )
+    return directions, indices, cosines
 
 
 def _is_polytope(shape: ConvexShape) -> Any:
@@ -234,7 +236,8 @@ def rebuild_point(s: Structure, pair: ShapePair, row: Array) -> tuple[Array, Arr
 
     slides = codes & 3 > 0
     edges = completed(jnp.stack([_edge(s, pair, anchors, code) for code in codes]), slides, start)
-    curved = ShapePair(*map(_without_caps, pair[:2], anchors), pair.pos, pair.rot)  # type: ignore[call-arg]
+    shapes = _without_caps(pair.first, anchors[0]), _without_caps(pair.second, anchors[1])
+    curved = ShapePair(*shapes, pair.pos, pair.rot)
     offset = pair.pos + matvec(pair.rot, second) - first
     features = Features(offset, edges, slides, support.ellipsoids(curved))
     normal = refined(features, start)

@@ -98,10 +98,10 @@ def extent(s: Structure, shape: ConvexShape) -> Array:
     """() [m]: roughly how far the shape reaches from its origin, as a scale for tolerances."""
     if shape.prism is not None:
         return jnp.abs(shape.prism).max()
-    reach = core_box(s, shape._replace(is_hull=None))[1].max() + shape.radius
+    reach: Array = core_box(s, shape._replace(is_hull=None))[1].max() + shape.radius
     if shape.is_hull is None:
         return reach
-    return reach + take(np.abs(s.hulls["box"]).max(1), shape.geom)
+    return jnp.add(reach, take(np.abs(s.hulls["box"]).max(1), shape.geom))
 
 
 def hull_resolution(s: Structure, shape: ConvexShape) -> Any:
