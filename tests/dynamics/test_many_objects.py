@@ -138,8 +138,7 @@ def test_other_options_in_a_batch_whose_lanes_differ(option, condim, jointed):
     states = jax.tree.map(lambda *x: np.stack(x), *(kg.State.from_mujoco(sys, d) for d in datas))
     after = jax.vmap(kg.step, (None, 0))(sys, states)
     for k, d in enumerate(datas):
-        # MuJoCo's RK4 is not Munthe-Kaas's for rotations, and its elliptic solve ends early.
-        assert_state_equals(after[k], stepped(m, d), 1e-9 if condim == 1 else 1e-6)
+        assert_state_equals(after[k], stepped(m, d), 1e-8)
 
 
 @pytest.mark.slow
@@ -193,6 +192,30 @@ def test_new_masses_and_the_first_two_derivatives_in_them():
     assert_allclose(value, at, rtol=1e-10)
     assert_allclose(slope, (above - below) / 2e-4, rtol=1e-6)
     assert_allclose(curvature, (above - 2 * at + below) / 1e-8, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_objects_that_are_tied_to_each_other_and_to_the_scenery():
+    ball = """<body name="b{0}" pos="0.{0} 0 0.049"><freejoint/><geom size="0.051"/>
+      <site name="s{0}" pos="0 0.01 0.02"/></body>"""
+    swing = """<body pos="0.{0} 0.08 0.1"><joint axis="1 0 0"/>
+      <geom size="0.04" pos="0 0 -0.05"/></body>"""
+    xml = f"""<mujoco><worldbody><geom type="plane" size="1 1 1"/><site name="top" pos="0 0 1"/>
+      {"".join(map(ball.format, range(6)))}<body name="post"><site name="side" pos="1 0 1"/></body>
+      <body name="hand" mocap="true">{"".join(map(swing.format, range(3)))}</body></worldbody>
+      <tendon><spatial stiffness="5" springlength="0.5"><site site="top"/><site site="s0"/>
+      </spatial><spatial><site site="top"/><site site="side"/></spatial></tendon>
+      <equality><weld body1="b1" body2="hand"/><connect body1="b2" body2="b4" anchor="0 0 0.1"/>
+      <connect body1="post" anchor="1 2 3"/></equality></mujoco>"""
+    m = exact(mujoco.MjModel.from_xml_string(xml))
+    sys = kg.load(m).replace(body_mass=m.body_mass * np.arange(m.nbody))
+    m.body_mass *= np.arange(m.nbody)
+    mujoco.mj_setConst(m, d := mujoco.MjData(m))
+    for name in ("dof_invweight0", "body_invweight0", "tendon_invweight0", "eq_data"):
+        assert_allclose(getattr(sys, name), getattr(m, name), 1e-10, 1e-12, err_msg=name)
+    d.mocap_pos, d.qvel = [0, -0.003, 0.002], np.random.default_rng(0).normal(0, 0.1, m.nv)
+    assert mechanisms.is_split(sys.structure)
+    assert_state_equals(kg.step(sys, kg.State.from_mujoco(sys, d)), stepped(m, d))
 
 
 @pytest.mark.slow
