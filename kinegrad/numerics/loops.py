@@ -50,8 +50,8 @@ def _row_numbers(rows: Any) -> np.ndarray:
 
 def for_range(first: Any, end: Any, body: Callable[[Array, T], T], start: T) -> T:
     """`lax.fori_loop` with an int32 counter, for work that is sequential and not differentiated."""
-    bounds = (np.int32(x) if isinstance(x, int) else x for x in (first, end))
-    result: T = jax.lax.fori_loop(*bounds, body, start)
+    first, end = (np.int32(x) if isinstance(x, int) else x for x in (first, end))
+    result: T = jax.lax.fori_loop(first, end, body, start)
     return result
 
 

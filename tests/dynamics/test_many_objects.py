@@ -91,7 +91,7 @@ def test_like_objects_share_a_family_and_joined_ones_are_one_mechanism():
       <equality><weld body1="b2" body2="b5"/></equality></mujoco>"""
     families = mechanisms.families(kg.load(mujoco.MjModel.from_xml_string(xml)).structure)
     assert [(x.size, x.structure.nv) for x in families] == [(1, 0), (4, 6), (1, 12), (3, 1)]
-    assert families[3].index["body"].tolist() == [[0, 7, 8], [0, 7, 9], [0, 7, 10]]
+    assert families[3].elements["body"].tolist() == [[0, 7, 8], [0, 7, 9], [0, 7, 10]]
 
 
 def spheres(count, geoms=1, joints=None):
@@ -264,13 +264,14 @@ def test_xla_gives_the_same_step_and_gradient(monkeypatch):
 
 @pytest.mark.slow
 def test_a_plan_moves_the_arm():
-    sys = kg.load(scene())
-    cost = costs.reach("tool", [-0.05, 0.1, 0.1], 100.0) + costs.effort(1e-3)
-    idle, plan = (
-        mpc.plan(sys, sys.state(), horizon=10, cost=cost, solver=mpc.ILQR(max_iterations=n))
-        for n in (0, 3)
+    sys, target = kg.load(scene(count=3)), np.array([-0.05, 0.1, 0.1])
+    cost = costs.reach("tool", target, 100.0) + costs.effort(1e-3)
+    plan = mpc.plan(sys, sys.state(), horizon=20, cost=cost, solver=mpc.ILQR(max_iterations=3))
+    idle = kg.rollout(sys, sys.state(), np.zeros((20, sys.nu)))
+    planned, unplanned = (
+        np.linalg.norm(kg.site_position(sys, x[-1], "tool") - target) for x in (plan.states, idle)
     )
-    assert plan.cost < idle.cost
+    assert planned < 0.8 * unplanned
 
 
 @pytest.mark.slow

@@ -66,11 +66,11 @@ def block_layout(s: Structure) -> BlockLayout:
         head[blocks], length_of[blocks] = blocks[:, :1], blocks.shape[1]
         is_jointed[blocks], moves = not is_loose, family.structure.topology.moves
         moves = np.pad(moves, ((0, 0), (0, -moves.shape[1] % WIDTH))).reshape(len(moves), -1, WIDTH)
-        for bodies, dofs in zip(family.index["body"].T, moves, strict=True):
+        for bodies, dofs in zip(family.elements["body"].T, moves, strict=True):
             used = np.flatnonzero(dofs.any(1))
             support[bodies, : len(used)], mask[bodies, : len(used)] = blocks[:, used], dofs[used]
 
     axes_row = np.cumsum(is_jointed, dtype=np.int32) * is_jointed
-    size = np.sum(support < fixed, 1, dtype=np.int32)
+    size = np.asarray(np.sum(support < fixed, 1), np.int32)
     of_bodies = head[support[:, 0]], size, support[:, : size.max()], mask[:, : size.max()]
     return BlockLayout(tuple(groups), fixed, head, length_of, axes_row, *of_bodies)

@@ -40,8 +40,8 @@ def position(islands: Islands, row: Array, column: Array) -> Array:
 
 def clear(islands: Islands, span: IslandSpan, matrix: Envelope) -> Envelope:
     """Zero the blocks above the diagonal."""
-    first, end, zeros = take(islands.offset, span.start), take(islands.offset, span.end), (6, 6)
-    blocks = for_range(first, end, lambda k, x: put(x, k, jnp.zeros(zeros)), matrix.blocks)
+    first, end = take(islands.offset, span.start), take(islands.offset, span.end)
+    blocks = for_range(first, end, lambda k, x: put(x, k, jnp.zeros((WIDTH, WIDTH))), matrix.blocks)
     return Envelope(matrix.diagonal, blocks)
 
 

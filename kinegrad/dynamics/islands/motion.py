@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -56,7 +55,7 @@ def _place(model: Model, state: State, *rates: Array) -> tuple[Kinematics, list[
     s, of_bodies, of_dofs = model.structure, [], []
     for family in mechanisms.families(s):
         own = members(family, model), members(family, state)
-        poses, axes = map_leading(place, *own, *(rows(x, family.index["dof"]) for x in rates))
+        poses, axes = map_leading(place, *own, *(rows(x, family.elements["dof"]) for x in rates))
         of_bodies.append((family, poses))
         of_dofs.append((family, axes))
     (origin, pos, rot, com), twists = mechanisms.gather(s, "body", of_bodies)
@@ -146,7 +145,7 @@ def tangents(
     kin, (velocities,) = _place(fixed_model, fixed_state, fixed_state.qvel)
     problem = _problem(smooth, fixed_model, fixed_state, kin, velocities, keys)
     solve = _solver().hessian_solver(problem, problem.to_blocks(fixed_qacc))
-    d_qacc = jax.lax.custom_linear_solve(
+    d_qacc = lax.custom_linear_solve(
         hessian_times,
         partial_jvp(residual, args, (*changes, None, None)),
         lambda _, b: problem.to_dofs(solve(problem.to_blocks(b))),

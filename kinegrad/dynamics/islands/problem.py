@@ -129,7 +129,10 @@ class SceneProblem(NamedTuple):
     def to_blocks(self, vector: Array) -> Array:
         """(blocks, 6), from a joint acceleration or force (nv,)."""
         parts = [
-            (blocks, map_leading(MechanismCost.to_blocks, cost, rows(vector, family.index["dof"])))
+            (
+                blocks,
+                map_leading(MechanismCost.to_blocks, cost, rows(vector, family.elements["dof"])),
+            )
             for (family, blocks, _), cost in zip(self.layout.groups, self.costs, strict=True)
         ]
         return mechanisms.merge(self.layout.fixed + 1, parts)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from kinegrad.dynamics.constraint import friction_cones
@@ -65,19 +66,17 @@ class _IslandCost(NamedTuple):
 
     def fold_mechanisms(self, add: Callable[[T, MechanismCost, Array, int], T], start: T) -> T:
         """Fold `add(total, cost, first rank, number of blocks)` over the mechanisms."""
-        groups = self.problem.layout.groups
+
+        def add_if_member(total: T, rank: Array, blocks: np.ndarray, costs: MechanismCost) -> T:
+            within, length = take(self.islands.order, rank) - blocks[0, 0], blocks.shape[1]
+            index = lax.div(within, jnp.int32(length))
+            is_head = (within >= 0) & (index < len(blocks)) & (index * length == within)
+            return _change_if(is_head, lambda x: add(x, member(costs, index), rank, length), total)
 
         def visit(rank: Array, total: T) -> T:
-            block = take(self.islands.order, rank)
-            for (_, blocks, _), costs in zip(groups, self.problem.costs, strict=True):
-                within, length = block - blocks[0, 0], blocks.shape[1]
-                index = lax.div(within, jnp.int32(length))
-                is_head = (within >= 0) & (index < len(blocks)) & (index * length == within)
-
-                def add_member(total: T, at: Any = (costs, index, length)) -> T:
-                    return add(total, member(at[0], at[1]), rank, at[2])
-
-                total = _change_if(is_head, add_member, total)
+            # A `switch` whose branches all write the same array would copy it.
+            for group, costs in zip(self.problem.layout.groups, self.problem.costs, strict=True):
+                total = add_if_member(total, rank, group.blocks, costs)
             return total
 
         return for_range(self.span.start, self.span.end, visit, start)

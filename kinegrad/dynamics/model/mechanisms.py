@@ -47,12 +47,12 @@ _KIND_OF_FIELD = {
 
 class Family(NamedTuple):
     structure: Structure  # of one member. It has no geoms
-    index: Mapping[str, np.ndarray]  # by kind, (members, n): their elements' numbers in the scene
+    elements: Mapping[str, np.ndarray]  # by kind, (members, n): their numbers in the scene
 
     @property
     def size(self) -> int:
         """The number of members."""
-        return len(self.index["body"])
+        return len(self.elements["body"])
 
 
 def _kind_of(field: str) -> str | None:
@@ -62,7 +62,7 @@ def _kind_of(field: str) -> str | None:
 def _referents(s: Structure) -> dict[str, np.ndarray]:
     """For each table of numbers of elements, the kind that each entry refers to, or ""."""
 
-    def kinds(types: np.ndarray, by_type: Mapping[Any, Any]) -> np.ndarray:
+    def kinds(types: np.ndarray, by_type: Mapping[Any, Any]) -> Any:
         return np.select([types == k for k in by_type], [*by_type.values()], "")
 
     attached = np.where(s.eq_objtype == ObjType.SITE, "site", "body")
@@ -200,7 +200,7 @@ def members(family: Family, whole: Model | State) -> Any:
             return family.structure
         if kind is None:
             return jnp.broadcast_to(x, (family.size, *x.shape))
-        return rows(x, family.index.get(kind, np.zeros((family.size, 0))))
+        return rows(x, family.elements.get(kind, np.zeros((family.size, 0))))
 
     return type(whole)(**{field.name: part(field.name) for field in dataclasses.fields(whole)})
 
@@ -229,8 +229,8 @@ def gather(s: Structure, kind: str, parts: Iterable[tuple[Family, T]]) -> T:
 
     def own(family: Family) -> np.ndarray:
         if kind != "body" or not family.structure.nv:
-            return family.index[kind]
-        return np.where(family.structure.topology.carrier > 0, family.index[kind], count)
+            return family.elements[kind]
+        return np.where(family.structure.topology.carrier > 0, family.elements[kind], count)
 
     return merge(count, ((own(family), part) for family, part in parts))
 
@@ -242,7 +242,7 @@ def map_dofs(fn: Callable[..., T], model: Model, state: State, *others: tuple[st
     """
 
     def of_family(family: Family) -> tuple[Family, T]:
-        arrays = (rows(x, family.index[kind]) for kind, x in others)
+        arrays = (rows(x, family.elements[kind]) for kind, x in others)
         return family, map_leading(fn, members(family, model), members(family, state), *arrays)
 
     return gather(model.structure, "dof", map(of_family, families(model.structure)[1:]))
