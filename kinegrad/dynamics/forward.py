@@ -19,7 +19,7 @@ from jax import Array
 
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.collision import capacity, detection
-from kinegrad.dynamics.collision.keys import is_filled
+from kinegrad.dynamics.collision.keys import cleared, is_filled
 from kinegrad.dynamics.constraint import contact_response, newton
 from kinegrad.dynamics.constraint.rows import constraint_rows
 from kinegrad.dynamics.islands import motion
@@ -123,7 +123,7 @@ def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
 
     keys, overflow = jnp.zeros((0, 1), jnp.int32), jnp.array(False)
     if len(s.contact_pairs):
-        keys, overflow = detection.detect(model, bodies.kin)
+        keys, overflow = detection.fill_slots(model, bodies.kin)
 
     engaged = constraints.any_active() | jnp.any(is_filled(keys[:1]))
 
@@ -151,7 +151,7 @@ def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
             lambda: qacc,
         )
     qacc, qacc_damped = (capacity.nan_if_overflow(s, overflow, x) for x in (qacc, qacc_damped))
-    return (qacc, qacc_damped, keys), overflow
+    return (qacc, qacc_damped, cleared(keys)), overflow
 
 
 @library_kernel

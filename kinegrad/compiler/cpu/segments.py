@@ -21,6 +21,7 @@ from kinegrad.compiler.ir.statements import (
 from kinegrad.compiler.passes.allocation import ALIGNMENT, ScratchLayout, stored_dtype
 from kinegrad.compiler.passes.scheduling import Schedule
 
+_Predicate = tuple[int, bool]  # a condition, and the value that it must have
 _MAX_REPEATED_TABLE = 512  # elements of a table that each module may have its own copy of
 
 
@@ -94,11 +95,12 @@ class SegmentGenerator:
             elif opcode is Opcode.STORE:
                 self._store(target, sources, *immediate)
             elif opcode in (Opcode.MOVE, Opcode.BLEND) and target in self.g.size:
-                self._copy(target, sources[0], sources[1] if opcode is Opcode.BLEND else None)
+                where = (sources[1], immediate) if opcode is Opcode.BLEND else None
+                self._copy(target, sources[0], where)
             elif opcode is Opcode.MOVE:
                 self.assign(target, self.value(sources[0], lanes))
             elif opcode is Opcode.BLEND:
-                self.assign(target, self._select(sources[1], target, sources[0], lanes))
+                self._update(target, sources[0], sources[1:], [immediate])
             elif opcode is Opcode.UPDATE:
                 self._update(target, sources[0], sources[1:], immediate)
             elif opcode is Opcode.COMPUTE and self.g.op[target] == "matmul":
@@ -182,6 +184,8 @@ class SegmentGenerator:
         g, w, op = self.g, self.w, self.g.op[i]
         if op == "load":
             return self._load(i, lanes)
+        if op == "wanted":
+            return w.let(f"icmp ne ptr {self._pointer(self.kernel.arguments + g.attr[i])}, null")
         if op == "select":
             return self._select(g.args[i][0], g.args[i][1], g.args[i][2], lanes)
         args, dtype = [self.value(a, lanes) for a in g.args[i]], g.dtype[g.args[i][0]]
@@ -251,24 +255,26 @@ class SegmentGenerator:
             # Volatile, or LLVM spends quadratic time on merging and reordering a run of stores.
             w.emit(f"store volatile {element} {value}, ptr {address}")
 
-    def _copy(self, target: int, source: int, unless: int | None = None) -> None:
-        self._copy_to(self._address(target), self.kernel.lanes_of(target), source, unless)
+    def _copy(self, target: int, source: int, where: _Predicate | None = None) -> None:
+        self._copy_to(self._address(target), self.kernel.lanes_of(target), source, where)
 
-    def _copy_to(self, address: str, lanes: int, source: int, unless: int | None = None) -> None:
-        """Copy a buffer, except in the lanes where the node `unless` is true."""
+    def _copy_to(
+        self, address: str, lanes: int, source: int, where: _Predicate | None = None
+    ) -> None:
+        """Copy a buffer, in all lanes or in those `where` a condition has a value."""
         g, w = self.g, self.w
         stored, source_lanes = stored_dtype(g.dtype[source]), self.kernel.lanes_of(source)
         constant = g.attr[source][0] if g.op[source] == "fill" else None
         if constant == g.undefined(g.dtype[source]):
             return
-        if constant is None and unless is None and source_lanes == lanes:
+        if constant is None and where is None and source_lanes == lanes:
             w.memcpy(address, self._address(source), g.size[source] * int(stored[1]) * lanes)
             return
-        if constant is not None and unless is None and stored == g.dtype[source]:
+        if constant is not None and where is None and stored == g.dtype[source]:
             w.fill(address, g.value[constant], stored, g.size[source] * lanes)
             return
         kind, start = type_of(stored, lanes), "" if constant is not None else self._address(source)
-        keep = None if unless is None else self.value(unless, lanes)
+        mask = self.value(where[0], lanes) if where else None
         label, k = w.begin_loop()
         if constant is None:
             element = type_of(stored, source_lanes)
@@ -277,9 +283,9 @@ class SegmentGenerator:
         else:
             value = w.convert(self.value(constant, lanes), g.dtype[constant], stored, lanes)
         destination = w.offset(address, k, kind)
-        if keep:
-            old = w.let(f"load {kind}, ptr {destination}")
-            value = w.let(f"select {type_of(BOOL, lanes)} {keep}, {kind} {old}, {kind} {value}")
+        if where:
+            yes, no = (value, w.let(f"load {kind}, ptr {destination}"))[:: 1 if where[1] else -1]
+            value = w.let(f"select {type_of(BOOL, lanes)} {mask}, {kind} {yes}, {kind} {no}")
         w.emit(f"store {kind} {value}, ptr {destination}")
         w.end_loop(label, k, g.size[source])
 
@@ -352,7 +358,10 @@ class SegmentGenerator:
             if is_frame or k >= call.invariant
         }
         if not is_frame:
-            results = (self._word_address(node, word) for word in g.attr[node][2])
+            used = self.kernel.schedule.calls[node]
+            results = (
+                self._word_address(node, k) if k in used else "null" for k in g.attr[node][2]
+            )
             pointers |= dict(enumerate(results, len(buffers)))
         table = self._address(frame)
         for k, pointer in pointers.items():
@@ -376,10 +385,11 @@ class SegmentGenerator:
         self.w.emit(f"call void @{name}({', '.join(f'ptr {address}' for address in addresses)})")
 
     def _export(self, buffer: int, position: int) -> None:
-        if self.kernel.is_callee:
-            self._copy_to(
-                self._pointer(self.kernel.arguments + position), self.kernel.lanes, buffer
-            )
+        if self.kernel.is_callee:  # its caller passes null for a result that it does not use
+            address = self._pointer(self.kernel.arguments + position)
+            done = self.w.begin_if(self.w.let(f"icmp ne ptr {address}, null"))
+            SegmentGenerator(self.kernel, self.w)._copy_to(address, self.kernel.lanes, buffer)
+            self.w.end_if(done)
             return
         direction = "scatter" if self.kernel.lanes_of(buffer) > 1 else "repeat"
         self._move_rows(direction, buffer, self.kernel.arguments + position)

@@ -92,11 +92,14 @@ def as_index(g: GraphBuilder, ids: Ids) -> Index:
         return map_nodes(lambda i: max(min(g.value[i], _MAX_INDEX), -_MAX_INDEX), ids)
 
     def narrow(i: int) -> int:
-        may_be_huge = g.op[i] != "index" and int(g.dtype[i][1]) >= 4
-        if may_be_huge and not _provably_in_bounds(g, i, _MAX_INDEX):
-            i = g.minimum(i, g.const_like(i, _MAX_INDEX))
-            i = g.maximum(i, g.const_like(i, -_MAX_INDEX)) if g.dtype[i][0] == "i" else i
-        return g.convert(i, INDEX)
+        if int(g.dtype[i][1]) < 4 or max(map(abs, _interval(g, i))) <= _MAX_INDEX:
+            return g.convert(i, INDEX)
+        saturated = g.minimum(i, g.const_like(i, _MAX_INDEX))
+        if g.dtype[i][0] == "i":
+            saturated = g.maximum(saturated, g.const_like(i, -_MAX_INDEX))
+        if g.dtype[i] == INDEX:
+            g.unsaturated[saturated] = i
+        return g.convert(saturated, INDEX)
 
     return DynamicIndex(g, map_nodes(narrow, ids))
 
@@ -106,30 +109,40 @@ def clip(g: GraphBuilder, index: Index, highest: int) -> Index:
         return np.clip(index, 0, highest)
     if highest == 0:
         return np.zeros(np.broadcast_shapes(index.ids.shape, index.offset.shape), int)
-    low, high = g.const(0, INDEX), g.const(highest, INDEX)
 
     def clipped(i: int) -> int:
-        return i if _provably_in_bounds(g, i, highest) else g.minimum(g.maximum(i, low), high)
+        i = g.unsaturated.get(i, i)
+        low, high = _interval(g, i)
+        i = g.maximum(i, g.const(0, INDEX)) if low < 0 else i
+        return g.minimum(i, g.const(highest, INDEX)) if high > highest else i
 
     return DynamicIndex(g, map_nodes(clipped, index_nodes(g, index)))
 
 
-def _provably_in_bounds(g: GraphBuilder, i: int, highest: int) -> bool:
-    """Whether an index comes from a table of constants that are all in range."""
-    if g.op[i] != "load" or g.op[g.args[i][0]] != "table":
-        return False
-    values = np.frombuffer(g.attr[g.args[i][0]], g.dtype[i])
-    return bool(values.min() >= 0 and values.max() <= highest)
+def _interval(g: GraphBuilder, i: int) -> tuple[float, float]:
+    """Bounds on an integer that counts a loop or comes from a table of constants."""
+    if g.op[i] == "index" and g.attr[i].count is not None:
+        return 0, g.attr[i].count - 1
+    if g.op[i] == "load" and g.op[g.args[i][0]] == "table":
+        values = np.frombuffer(g.attr[g.args[i][0]], g.dtype[i])
+        return int(values.min()), int(values.max())
+    return -math.inf, math.inf
 
 
 def is_in_bounds(g: GraphBuilder, index: Index, highest: int) -> Ids:
     """Nodes that say whether `0 <= index <= highest`."""
     if not isinstance(index, DynamicIndex):
         return np.where((index >= 0) & (index <= highest), g.true, g.false)
-    low, high = g.const(0, INDEX), g.const(highest, INDEX)
-    return map_nodes(
-        lambda i: g.and_(g.apply("le", low, i), g.apply("le", i, high)), index_nodes(g, index)
-    )
+
+    def is_within(i: int) -> int:
+        i = g.unsaturated.get(i, i)
+        low, high = _interval(g, i)
+        above = g.apply("le", g.const(0, INDEX), i) if low < 0 else g.true
+        return g.and_(
+            above, g.apply("le", i, g.const(highest, INDEX)) if high > highest else g.true
+        )
+
+    return map_nodes(is_within, index_nodes(g, index))
 
 
 def ravel(index: Sequence[Index], shape: Shape) -> Index:

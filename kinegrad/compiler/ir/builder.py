@@ -56,6 +56,7 @@ class GraphBuilder(Graph):
         self.false, self.true = self.const(False, BOOL), self.const(True, BOOL)
         self.active_mask = self.true  # the lanes that reach the code being built
         self._folded: dict[tuple[str, tuple[int, ...]], int] = {}
+        self.unsaturated: dict[int, int] = {}  # for an index, what it was before it saturated
         self.calls: dict[Any, Any] = {}  # results of nested kernels, by arguments
         self.factors: dict[Any, Any] = {}  # each Cholesky factor's L D L^T form, by entries
 

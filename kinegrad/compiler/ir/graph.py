@@ -12,6 +12,7 @@ Types are NumPy's short codes: "f8", "i4", "b1". Besides arithmetic, the operati
     frame(buffer...)            a shared callee's memory, after its work on these arguments alone
     invoke(frame, buffer...)    the results of a call, in one record
     field(record)               the buffer of one of those results
+    wanted                      in a shared callee, whether its caller uses a result
     table, pack(x...)           a buffer of literals, or of nodes
     fill                        a buffer of one repeated literal
     update(buffer, index,       a buffer that equals another, except at `index` plus fixed offsets

@@ -12,7 +12,7 @@ class Opcode(enum.Enum):
     COMPUTE = enum.auto()  # evaluate the node `target`
     RESERVE = enum.auto()  # start the life of the buffer `target`, which later stores fill
     MOVE = enum.auto()  # `target = sources[0]`
-    BLEND = enum.auto()  # the same, in the lanes where `sources[1]` is false
+    BLEND = enum.auto()  # the same, in the lanes where `sources[1]` equals `immediate`
     UPDATE = enum.auto()  # the same, in the lanes where `sources[1:]` equal `immediate`
     # Write `sources[0]`, a value or a buffer, into the buffer `target`. `immediate` is an offset
     # and a stride, which multiplies the index `sources[1]` if there is one.

@@ -76,6 +76,7 @@ class Placement:
                 self._uses[g.args[i][0]].update(self._uses[i])
             elif g.op[i] not in ("const", "carry", "index"):
                 self._place(i)
+        self.working = set(self.region_of.values())  # the regions in which something is computed
 
     def carries(self, loop_node: int) -> list[int]:
         """The live carried values of a loop."""

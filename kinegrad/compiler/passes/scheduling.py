@@ -31,7 +31,7 @@ class Schedule(NamedTuple):
     per_block: list[Statement]
     varying: set[int]  # the nodes that may differ between lanes
     shared: dict[int, int]  # for a buffer in the memory of an earlier one, the first that was there
-    calls: list[int]  # the `invoke` nodes
+    calls: dict[int, set[int]]  # for each `invoke` node, the starts of the fields that are used
 
 
 def schedule(g: Graph, results: Sequence[int], batched: bool) -> Schedule:
@@ -42,7 +42,9 @@ def schedule(g: Graph, results: Sequence[int], batched: bool) -> Schedule:
     hoisted = placement.per_block.live_in[::-1]
     prologue = scheduler.region(placement.prologue, [], hoisted) if batched else []
     shared = share_buffers(g, prologue, per_block, placement.varying) if g.overwritten else {}
-    calls = [i for i in g.size if g.op[i] == "invoke" and i in placement.live]
+    calls: dict[int, set[int]] = {}
+    for i in (i for i in g.size if g.op[i] == "field" and i in placement.live):
+        calls.setdefault(g.args[i][0], set()).add(g.attr[i])
     return Schedule(prologue, per_block, placement.varying, shared, calls)
 
 
@@ -175,24 +177,27 @@ class _Scheduler:
     def _branch(self, branch: int) -> Iterator[Instruction | Statement]:
         g, projections = self.g, self.placement.projections[branch][::-1]
         (condition,), (yes, no) = g.args[branch], self.placement.bodies[branch]
-        blend = Opcode.BLEND if condition in self.placement.varying else Opcode.MOVE
-        yes_moves: list[Instruction] = []
-        no_moves: list[Instruction] = []
+        moves: dict[bool, list[Instruction]] = {True: [], False: []}
+        # The side that runs second must blend. One that only passes values on is often all that
+        # runs, so it goes first.
+        second = no not in self.placement.working
         for i in projections:
+            values = {True: g.args[i][1], False: g.args[i][2]}
             if (unchanged := g.attr[i]) is not None:
                 # An updated buffer is right in all lanes, so it simply replaces the unchanged one.
-                keep = Instruction(Opcode.MOVE, i, (g.args[i][unchanged],))
-                yield IfStatement(condition, unchanged == 1, [Segment([keep])])
-                replace = Instruction(Opcode.MOVE, i, (g.args[i][3 - unchanged],))
-                (no_moves if unchanged == 1 else yes_moves).append(replace)
-                continue
-            yes_moves.append(Instruction(Opcode.MOVE, i, (g.args[i][1],)))
-            if g.args[i][2] != g.undefined(g.dtype[i]):
-                no_moves.append(Instruction(blend, i, (g.args[i][2], condition)))
-        if yes_moves:
-            yield IfStatement(condition, True, self.region(yes, yes_moves))
-        if no_moves:
-            yield IfStatement(condition, False, self.region(no, no_moves))
+                side = unchanged == 1
+                keep = Instruction(Opcode.MOVE, i, (values[side],))
+                yield IfStatement(condition, side, [Segment([keep])])
+                moves[not side].append(Instruction(Opcode.MOVE, i, (values[not side],)))
+            elif values[False] == g.undefined(g.dtype[i]):
+                moves[True].append(Instruction(Opcode.MOVE, i, (values[True],)))
+            else:
+                moves[not second].append(Instruction(Opcode.MOVE, i, (values[not second],)))
+                blend = Opcode.BLEND if condition in self.placement.varying else Opcode.MOVE
+                moves[second].append(Instruction(blend, i, (values[second], condition), second))
+        for side in (not second, second):
+            if moves[side]:
+                yield IfStatement(condition, side, self.region(yes if side else no, moves[side]))
 
 
 def _cut_into_segments(items: Sequence[Instruction | Statement]) -> list[Statement]:

@@ -28,7 +28,7 @@ from kinegrad.compiler.rules.shared_calls import run_row
 from kinegrad.compiler.rules.written_inputs import written_inputs
 
 MAX_CARRIED = 20_000
-_MAX_SELECTED = 32  # elements up to which a select for each is as cheap as a write to memory
+_MAX_SELECTED = 8  # elements up to which a select for each is as cheap as a write to memory
 
 
 @lowers("call", "custom_call")

@@ -18,7 +18,7 @@ from kinegrad.compiler.hashing import content_hash
 from kinegrad.compiler.ir import arrays
 from kinegrad.compiler.ir.arrays import Array, LazyArray
 from kinegrad.compiler.ir.builder import GraphBuilder
-from kinegrad.compiler.ir.graph import BOOL, INDEX, dtype_code
+from kinegrad.compiler.ir.graph import BATCH_LOOP_BIT, BOOL, INDEX, dtype_code
 from kinegrad.compiler.memo import memo
 from kinegrad.compiler.rules.scalarize import scalarize
 
@@ -74,7 +74,14 @@ class SharedCall:
             for passed, spec in zip(self.arguments, self.row.inputs, strict=True)
         ]
         results = zip(scalarize(g, self.row.program, args), self.row.outputs, strict=True)
-        return g, [arrays.buffer_of(g, y, dtype_code(s.dtype)) for y, s in results if s.size]
+        buffers = [arrays.buffer_of(g, y, dtype_code(s.dtype)) for y, s in results if s.size]
+        return g, [_if_wanted(g, k, y) if g.op[y] == "final" else y for k, y in enumerate(buffers)]
+
+
+def _if_wanted(g: GraphBuilder, position: int, result: int) -> int:
+    """Put a result in a branch, so that a loop that only it needs runs only for its users."""
+    wanted = g.new_node("wanted", BOOL, (), position, BATCH_LOOP_BIT)
+    return g.branch(wanted, [result], [g.fill(g.undefined(g.dtype[result]), g.size[result])])[0]
 
 
 def run_row(g: GraphBuilder, row: RowFunction, args: Sequence[Array]) -> list[Array]:

@@ -42,12 +42,18 @@ _Slots = tuple[_KeyedPoints, Array]  # their contents, and the number of points 
 
 def detect(model: Model, kin: Kinematics) -> tuple[Array, Array]:
     """The keys (slots, key width) of the points that touch, and whether some found no slot."""
+    found, overflow = fill_slots(model, kin)
+    return keys.cleared(found), overflow
+
+
+def fill_slots(model: Model, kin: Kinematics) -> tuple[Array, Array]:
+    """`detect`, but the slots after the first empty one may hold anything."""
     s, volumes = model.structure, broad_phase.bounds(model, kin)
     colliders, collider_of_pair = narrow_phase.colliders_of(s)
     size, (_, key_width) = capacity.slot_count(s), narrow_phase.feature_shape(colliders)
     lists = np.array([-1 if isinstance(c, ClosedForm) else k for k, c in enumerate(colliders)])
     may_drop = s.drops_contacts and capacity.can_overflow(s)
-    empty = jnp.full((size, key_width), -1, jnp.int32), jnp.zeros(size) if may_drop else None
+    empty = keys.blank(size, key_width), jnp.zeros(size) if may_drop else None
     slots = _KeyedPoints(*empty), jnp.int32(0)
 
     on_plane = s.geom_type[s.contact_pairs[:, 0]] == GeomType.PLANE
@@ -56,7 +62,7 @@ def detect(model: Model, kin: Kinematics) -> tuple[Array, Array]:
             work = broad_phase.near_pairs(model, kin, volumes, pairs, lists[collider_of_pair])
             collide = _pair_collider(model, kin, volumes, pairs, key_width)
             slots = _collide_all(collide, work, slots)
-    return slots[0].keys, slots[1] > size
+    return keys.end(slots[0].keys, slots[1]), slots[1] > size
 
 
 def _pair_collider(
