@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 _FLOAT = {"add": "fadd contract", "sub": "fsub contract", "mul": "fmul contract", "div": "fdiv"}
@@ -123,6 +124,30 @@ class FunctionWriter:
 
     def end_if(self, done: str) -> None:
         self.emit(f"br label %{done}")
+        self.start(done)
+
+    @contextlib.contextmanager
+    def each_distinct(self, indices: str, active: str, lanes: int) -> Iterator[tuple[str, str]]:
+        """A loop over the values among the `active` lanes' indices, with the lanes that have each.
+
+        Lanes mostly agree, and then this takes one trip.
+        """
+        bits, masks = f"i{lanes}", type_of("b1", lanes)
+        all_active, test = self.let(f"bitcast {masks} {active} to {bits}"), self.name()
+        self.emit(f"br label %{test}.before\n{test}.before:\nbr label %{test}")
+        self.start(test)
+        left = self.let(f"phi {bits} [{all_active}, %{test}.before], [%{test}.rest, %{test}.latch]")
+        done = self.begin_if(self.let(f"icmp ne {bits} {left}, 0"))
+        lane = self.let(f"call {bits} @llvm.cttz.{bits}({bits} {left}, i1 true)")
+        index = self.let(f"extractelement {type_of('i4', lanes)} {indices}, {bits} {lane}")
+        is_equal = self.operate(
+            "eq", [indices, self.shuffle(index, "i4", 1, [0] * lanes)], "i4", lanes
+        )
+        mask = self.operate("and", [is_equal, active], "b1", lanes)
+        yield index, mask
+        served = self.let(f"bitcast {masks} {mask} to {bits}")
+        self.emit(f"br label %{test}.latch\n{test}.latch:")
+        self.emit(f"%{test}.rest = xor {bits} {left}, {served}\nbr label %{test}")
         self.start(done)
 
     def begin_loop(self) -> tuple[str, str]:

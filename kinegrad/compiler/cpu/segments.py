@@ -296,28 +296,28 @@ class SegmentGenerator:
             self._copy(update, source)
         stored, kind = stored_dtype(g.dtype[update]), self._element_type(update)
         values = [w.convert(self.value(i, lanes), g.dtype[i], stored, lanes) for i in items]
-        window = list(zip(g.attr[update], values, strict=True))
+        offsets, adds = g.attr[update]
+
+        def write(start: str, mask: str | None) -> None:
+            for offset, value in zip(offsets, values, strict=True):
+                address = w.offset(start, offset, kind)
+                old = w.let(f"load {kind}, ptr {address}") if adds or mask else ""
+                new = w.operate("add", [old, value], stored, lanes) if adds else value
+                if mask:
+                    new = w.let(f"select {type_of(BOOL, lanes)} {mask}, {kind} {new}, {kind} {old}")
+                w.emit(f"store volatile {kind} {new}, ptr {address}")
+
         if kernel.lanes_of(index) > 1:
-            starts, mask = self._lane_addresses(update, index, lanes), self.value(condition, lanes)
-            for lane, start in enumerate(starts):
-                done = w.begin_if(
-                    w.let(f"extractelement {type_of(BOOL, lanes)} {mask}, i32 {lane}")
-                )
-                for offset, value in window:
-                    item = w.let(f"extractelement {kind} {value}, i32 {lane}")
-                    w.emit(f"store {type_of(stored)} {item}, ptr {w.offset(start, offset, kind)}")
-                w.end_if(done)
-            return
-        start, width = self._element_address(update, index, 0), kernel.lanes_of(condition)
-        mask = self.value(condition, width)
-        done = w.begin_if(mask if width == 1 else "true")
-        for offset, value in window:
-            address = w.offset(start, offset, kind)
-            if width > 1:
-                old = w.let(f"load {kind}, ptr {address}")
-                value = w.let(f"select {type_of(BOOL, lanes)} {mask}, {kind} {value}, {kind} {old}")
-            w.emit(f"store volatile {kind} {value}, ptr {address}")
-        w.end_if(done)
+            start, indices = self._address(update), self.value(index, lanes)
+            with w.each_distinct(indices, self.value(condition, lanes), lanes) as (k, mask):
+                write(w.let(f"getelementptr {kind}, ptr {start}, i32 {k}"), mask)
+        elif kernel.lanes_of(condition) > 1:
+            write(self._element_address(update, index, 0), self.value(condition, lanes))
+        else:
+            start = self._element_address(update, index, 0)
+            done = w.begin_if(self.value(condition, 1))
+            write(start, None)
+            w.end_if(done)
 
     def _compute_buffer(self, buffer: int) -> None:
         """Compute a buffer node: gather this block's rows, factor a matrix, or solve with one."""

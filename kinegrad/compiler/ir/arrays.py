@@ -299,8 +299,10 @@ def is_writable(g: GraphBuilder, x: Array) -> bool:
     return g.op[x.buffer] in ("carry", "final", "choice", "update")
 
 
-def write(g: GraphBuilder, buffer: int, offsets: Index, values: Ids, condition: int) -> int:
-    """`buffer` with a window of `values` at these `offsets`, which share any run-time part.
+def write(
+    g: GraphBuilder, buffer: int, offsets: Index, values: Ids, condition: int, adds: bool = False
+) -> int:
+    """`buffer` with `values` put at, or added to, these `offsets`, which share any run-time part.
 
     Only active lanes write, so that a branch or a loop need not restore the others afterwards.
     """
@@ -310,7 +312,9 @@ def write(g: GraphBuilder, buffer: int, offsets: Index, values: Ids, condition: 
     if isinstance(offsets, DynamicIndex):
         index, offsets = int(offsets.ids.flat[0]), offsets.offset
     fixed = np.broadcast_to(offsets, values.shape).ravel().tolist()
-    return g.update(buffer, index, fixed, values.ravel().tolist(), condition)
+    window = zip(fixed, values.ravel().tolist(), strict=True)
+    changes = {offset: i for offset, i in window if not adds or g.value.get(i) != 0}
+    return g.update(buffer, index, changes, condition, adds)
 
 
 def materialize(

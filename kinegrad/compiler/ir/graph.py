@@ -33,7 +33,7 @@ Types are NumPy's short codes: "f8", "i4", "b1". Besides arithmetic, the operati
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -212,11 +212,12 @@ class Graph:
         return self.buffer("fill", self.dtype[constant], (), (constant, size), size)
 
     def update(
-        self, buffer: int, index: int, offsets: Sequence[int], values: Sequence[int], condition: int
+        self, buffer: int, index: int, window: Mapping[int, int], condition: int, adds: bool
     ) -> int:
+        """`window` gives the node for each offset. If it `adds`, the old element is kept too."""
         self.overwritten.add(buffer)
-        args = (buffer, index, condition, *values)
-        return self._version_of(buffer, self.node("update", self.dtype[buffer], args, (*offsets,)))
+        args, attr = (buffer, index, condition, *window.values()), ((*window,), adds)
+        return self._version_of(buffer, self.node("update", self.dtype[buffer], args, attr))
 
     def predecessor(self, buffer: int) -> int | None:
         """The buffer whose memory this one may take over."""

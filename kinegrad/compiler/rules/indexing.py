@@ -170,8 +170,10 @@ def _scatter_in_memory(
         starts, within, _, in_bounds = _scatter_windows(g, eqn, indices, index)
         target = [start + i for start, i in zip(starts, within, strict=True)]
         old, new = arrays.in_memory(g, buffer, x.shape).at(target), arrays.take(g, updates, index)
-        values = arrays.map_nodes(functools.partial(combine, g), old, new)
-        return arrays.write(g, buffer, arrays.ravel(target, x.shape), values, in_bounds.item())
+        adds = eqn.name == "scatter-add" and g.dtype[buffer][0] == "f"
+        operation = (lambda _, addend: addend) if adds else functools.partial(combine, g)
+        offsets, values = arrays.ravel(target, x.shape), arrays.map_nodes(operation, old, new)
+        return arrays.write(g, buffer, offsets, values, in_bounds.item(), adds)
 
     def write_all(buffer: int, position: dict[int, Index], axes: list[int]) -> int:
         if not axes:
