@@ -17,7 +17,7 @@ if not __package__:  # run as a script, which leaves the repository's root off t
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import host, page, results
-from benchmarks.results import Provenance, Refusal, Result
+from benchmarks.results import Provenance, Refusal
 
 MENAGERIE = {
     "ur5e": "universal_robots_ur5e/ur5e.xml",
@@ -53,7 +53,7 @@ SUITES = {
 }
 
 
-def measure(suite, path, options):
+def measure(suite, path):
     """Run one suite on one model, and print a line of JSON for each result. Needs a new process."""
     if SUITES[suite].one_core:
         host.use_one_core()
@@ -63,7 +63,7 @@ def measure(suite, path, options):
         jax.config.update("jax_enable_x64", True)
         host.forbid_fallback()
     module = importlib.import_module(f"benchmarks.{SUITES[suite].folder}.{suite}")
-    for result in module.run(Path(path), **json.loads(options)):
+    for result in module.run(Path(path)):
         print(json.dumps(result._asdict()), flush=True)
 
 
@@ -112,10 +112,10 @@ def _chosen_runs(parser, args):
     return [(suite, name, paths[name]) for suite, name in runs]
 
 
-def _measured(suite, path, options, cache):
+def _measured(suite, path, cache):
     """The results of one run in a new process, and whether it finished."""
     worker = "import sys; from benchmarks import run; run.measure(*sys.argv[1:])"
-    process = _python(worker, suite, path, json.dumps(options), KINEGRAD_CACHE_DIR=cache)
+    process = _python(worker, suite, path, KINEGRAD_CACHE_DIR=cache)
     lines = [line for line in process.stdout.splitlines() if line.startswith("{")]
     return [results.from_fields(json.loads(line)) for line in lines], process.returncode == 0
 
@@ -130,11 +130,6 @@ def _parser():
         "--resume",
         action="store_true",
         help="skip the runs that are stored for this version and machine",
-    )
-    parser.add_argument(
-        "--keep-release",
-        action="store_true",
-        help="reuse the earlier release's start times, where they are stored for this machine",
     )
     return parser
 
@@ -153,11 +148,7 @@ def main():
             )
             before, measured = stored.get(f"{suite} {name}", (None, []))
             if not (args.resume and before == provenance):
-                options = {}
-                same_machine = before and before.machine == provenance.machine
-                if args.keep_release and suite == "first_control" and same_machine:
-                    options["release_seconds"] = [r.theirs for r in measured if type(r) is Result]
-                measured, finished = _measured(suite, path, options, cache)
+                measured, finished = _measured(suite, path, cache)
                 if not finished:
                     crashed.append(f"{suite} {name}")
                 elif args.write:

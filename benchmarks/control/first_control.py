@@ -98,16 +98,14 @@ def _release_seconds(path):
     return [output["seconds"] for output in outputs] if len(outputs) == 2 else (None, None)
 
 
-def run(path, release_seconds=None):
-    """release_seconds: the release's cold and warm times, if they need not be measured again."""
+def run(path):
     name, outputs = path.parent.name, _cold_and_warm(path, host.ROOT)
     if "refusal" in outputs[0]:
         yield Refusal(name, outputs[0]["refusal"])
         return
     assert outputs[0]["ctrl"] == outputs[1]["ctrl"], "the cache changed the control"
     cases = results.COLD_START, results.WARM_START
-    theirs = release_seconds or _release_seconds(path)
-    for case, ours, seconds in zip(cases, outputs, theirs, strict=True):
+    for case, ours, seconds in zip(cases, outputs, _release_seconds(path), strict=True):
         yield Result(case.title, name, ours["seconds"], seconds, case.target)
 
 
