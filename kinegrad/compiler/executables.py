@@ -154,6 +154,10 @@ def _load_or_compile(
         # A kernel that runs on XLA has to warn in each process, and so to be lowered in each.
         has_fallback = lowering.fallback_count() > fallbacks
         targets = sorted(set(_CUSTOM_CALL.findall(text)))
+        # JAX keeps a lowering whose kernels an interrupt, or another thread, has left unloaded.
+        for target in targets:
+            if target.startswith(_KERNEL):
+                native.restore(target)
         optimize |= has_fallback or not is_native
         optimize |= not all(target.startswith(_KERNEL) for target in targets)
         options = _OPTIONS if optimize else _OPTIONS | _UNOPTIMIZED

@@ -62,7 +62,10 @@ class Build:
     def add(self, text: str, symbols: list[str]) -> None:
         """Start to assemble a module."""
         assemble = functools.partial(machine.assemble, text, self.target)
-        self.files.append(_ObjectFile(symbols, _pool().submit(assemble), assemble))
+        try:
+            self.files.append(_ObjectFile(symbols, _pool().submit(assemble), assemble))
+        except RuntimeError:  # Python closes every pool when the main thread ends
+            self.files.append(_ObjectFile(symbols, assemble()))
 
     def object_files(self) -> Iterator[_ObjectFile]:
         """Those that are still to be loaded, with the callees' first."""
@@ -80,7 +83,7 @@ class Build:
         with machine.LOCK:
             if self.address is None:
                 if not self.is_stored:
-                    callees = [callee.entry for callee in self.callees]
+                    callees = [(callee.entry, callee.scratch_bytes) for callee in self.callees]
                     stored = callees, files, self.scratch_bytes, self.cost
                     cache.write(self.entry, pickle.dumps(stored))
                 addresses = [machine.load(code, symbols, export=True) for symbols, code in files]
@@ -91,9 +94,10 @@ class Build:
 def find(entry: str, target: machine.Target) -> Build | None:
     """The build with this name, from this process or from the cache."""
     if entry not in _builds and (stored := cache.read(entry)):
-        entries, files, scratch_bytes, cost = pickle.loads(stored)
-        callees = [callee for name in entries if (callee := find(name, target))]
-        if len(callees) == len(entries):
+        expected, files, scratch_bytes, cost = pickle.loads(stored)
+        callees = [callee for name, _ in expected if (callee := find(name, target))]
+        # A callee may have been evicted, or made anew. It must fit the frame that this code has.
+        if [(callee.entry, callee.scratch_bytes) for callee in callees] == expected:
             objects = [_ObjectFile(*file) for file in files]
             build = Build(entry, target, callees, objects, scratch_bytes, cost, is_stored=True)
             _builds.setdefault(entry, build)
@@ -101,8 +105,13 @@ def find(entry: str, target: machine.Target) -> Build | None:
 
 
 def obtain(entry: str, target: machine.Target, generate: Callable[[Build], None]) -> Build:
-    """`find`, or else a new build, to which `generate` adds its modules."""
+    """`find`, or else a new build, to which `generate` adds its modules.
+
+    Stored code is loaded at once, so that XLA can still take over if it cannot be linked.
+    """
     if build := find(entry, target):
+        if build.is_stored:
+            build.load()
         return build
     generate(build := Build(entry, target))
     return _builds.setdefault(entry, build)

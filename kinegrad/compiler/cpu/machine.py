@@ -13,6 +13,7 @@ from kinegrad.compiler.errors import NotCompilableError
 
 LOCK = threading.RLock()  # for loading, which uses LLVM's global context
 _exported: dict[str, int] = {}
+_loaded = 0
 _ADVICE = "declare i32 @madvise(ptr, i64, i32)"
 
 
@@ -119,6 +120,7 @@ def load(code: bytes, symbols: list[str], export: bool = False) -> list[int]:
     Raises `NotCompilableError` if it calls a function that this process lacks. Left to itself,
     LLVM's loader would crash.
     """
+    global _loaded
     with LOCK:
         llvm, undefined = _llvm(), undefined_symbols(code)
         imports = llvm.parse_assembly("\n".join(f'declare void @"{name}"()' for name in undefined))
@@ -131,9 +133,15 @@ def load(code: bytes, symbols: list[str], export: bool = False) -> list[int]:
         engine.finalize_object()
         addresses = [engine.get_function_address(name) for name in symbols]
         engine.detach()  # never freed: XLA's threads may run this code until the process ends
+        _loaded += 1
         if export:
             _exported.update(zip(symbols, addresses, strict=True))
         return addresses
+
+
+def loaded_count() -> int:
+    """How many object files this process has loaded."""
+    return _loaded
 
 
 def address_of(name: str) -> int:

@@ -25,8 +25,8 @@ from kinegrad.compiler.ir.grid import Axes, Grid, GridLayout, lay_out
 from kinegrad.compiler.passes.allocation import stored_dtype
 from kinegrad.compiler.rules.control_flow import run_on_grid
 
-# Loaded code is never freed. Each piece takes three memory maps, of the 65,530 that Linux allows a
-# process by default, and LLVM aborts when it gets none.
+# Loaded code is never freed. An object file takes three memory maps, of the 65,530 that Linux
+# allows a process by default, and LLVM aborts when it gets none.
 MAX_LOADED = 10_000
 _PREFIX = "kinegrad_"  # of the names of FFI targets
 _registered: set[str] = set()
@@ -96,8 +96,7 @@ def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
     name = _PREFIX + entry
     if name in _registered:
         return name
-    if len(_registered) >= MAX_LOADED:
-        raise NotCompilableError(f"this process has loaded {MAX_LOADED:,} kernels already")
+    _check_room()
 
     def generate(build: Build) -> None:
         with _postponing(None):  # tracing may run other kernels
@@ -114,13 +113,19 @@ def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
 
 
 def restore(name: str) -> bool:
-    """Register the FFI target with this name from the cache. False if it is not there."""
+    """Register the FFI target with this name. False if its code cannot be found or loaded."""
     if name not in _registered and (
         build := builds.find(name.removeprefix(_PREFIX), machine.host())
     ):
         with contextlib.suppress(NotCompilableError):
+            _check_room()
             _register(build)
     return name in _registered
+
+
+def _check_room() -> None:
+    if machine.loaded_count() >= MAX_LOADED:
+        raise NotCompilableError(f"this process has loaded {MAX_LOADED:,} object files already")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from kinegrad.compiler import backend, cache, kernel
-from kinegrad.compiler.cpu import native, self_check
+from kinegrad.compiler.cpu import machine, native, self_check
 from kinegrad.errors import ArgumentError, KinegradWarning
 
 X = np.array([0.2, -0.4, 0.9])
@@ -70,9 +70,9 @@ def test_a_failed_self_check_sends_everything_to_xla(monkeypatch):
 
 def test_kernels_beyond_the_limit_of_a_process_run_on_xla(monkeypatch):
     assert runs_natively(kernel(jnp.sin), X)
-    monkeypatch.setattr(native, "MAX_LOADED", len(native._registered) + 1)
+    monkeypatch.setattr(native, "MAX_LOADED", machine.loaded_count() + 1)
     assert runs_natively(kernel(lambda x: 5.5 * x), X)
-    with pytest.warns(KinegradWarning, match="kernels already"):
+    with pytest.warns(KinegradWarning, match="object files already"):
         np.testing.assert_allclose(kernel(lambda x: 6.6 * x)(X), 6.6 * X)
     assert runs_natively(kernel(jnp.sin), X)
 
