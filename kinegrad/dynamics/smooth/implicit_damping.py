@@ -62,7 +62,10 @@ def _gyroscopic_damping(model: Model, bodies: Bodies, qvel: Array) -> Any:
     s, dofs = model.structure, model.structure.topology.lone_free_dofs
     if not len(dofs):
         return 0.0
-    _, moment, inertia = (rows(x, dofs[:, 0])[:, None] for x in composite_inertias(model, bodies))
+    # Moments are about the joint. That is the origin, but Jacobians move it from a fixed origin.
+    about_joint = bodies.kin._replace(com=bodies.kin.com - rows(bodies.kin.pos, s.topology.carrier))
+    composites = composite_inertias(model, bodies._replace(kin=about_joint))
+    _, moment, inertia = (rows(x, dofs[:, 0])[:, None] for x in composites)
     d_omega = halves(rows(bodies.kin.axes, dofs[:, 3:]))[0]  # [body, rotational dof, world axis]
     omega = matvec(d_omega.mT, rows(qvel, dofs[:, 3:]))[:, None]
     d_force = cross(d_omega, cross(omega, moment)) + cross(omega, cross(d_omega, moment))
