@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from kinegrad.compiler import cache, lowering, primitive, progress
+from kinegrad.compiler import cache, interpreter, lowering, primitive, progress
 from kinegrad.compiler.frontend.jaxprs import has_effects, lift_tracers, with_copied_constants
 from kinegrad.compiler.frontend.program import RESIDENT, UNREAD
 from kinegrad.compiler.frontend.row_function import RowFunction, flat_jvp
@@ -138,7 +138,7 @@ def _wrap(fn: F, jvp: Jvp | None, key: str | None, shared: bool = False) -> F:
             row = RowFunction(trace, specs, cache.name(key, str(tree), types, x64), jvp and rule)
         else:
             with progress.stage("tracing", name):
-                jaxpr, output_tree = trace()
+                jaxpr, output_tree = interpreter.on_roomy_stack(trace)
             jaxpr, captured = lift_tracers(jaxpr)
             jaxpr = with_copied_constants(jaxpr)
             if captured and jvp:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from kinegrad.compiler import cache, lowering, progress
+from kinegrad.compiler import cache, interpreter, lowering, progress
 from kinegrad.compiler.cpu import machine, native
 from kinegrad.compiler.errors import NotCompilableError
 from kinegrad.compiler.frontend.jaxprs import as_function, lift_tracers
@@ -72,7 +72,9 @@ def stored_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
         slot = slot_for(tree, static, *leaves)
         if slot.executable is None:
             trace = functools.partial(jitted_with_all_args.trace, tree, static, *leaves)
-            slot.executable = _load_or_compile((call, tree, static), leaves, trace, optimize)
+            slot.executable = interpreter.on_roomy_stack(
+                lambda: _load_or_compile((call, tree, static), leaves, trace, optimize)
+            )
         return slot.executable(*leaves)
 
     return call
@@ -228,7 +230,7 @@ def _restore_target(target: str) -> bool:
 
 
 def _compile(lowered: Any, options: dict[str, Any]) -> Any:
-    with progress.stage("joining the kernels with XLA"):
+    with progress.stage("joining the kernels with XLA"), interpreter.collecting_meanwhile():
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # this XLA may lack an option
             return lowered.compile(options)
         return lowered.compile()

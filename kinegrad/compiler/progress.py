@@ -1,4 +1,4 @@
-"""What surrounds every stage of a compile: a status line, and a pause of the garbage collector.
+"""What surrounds every stage of a compile: a status line, and a tuned interpreter.
 
 The line appears on a terminal or in a notebook once a compile has lasted two seconds, and is gone
 before the caller's code runs again. `KINEGRAD_PROGRESS=0` turns it off.
@@ -7,7 +7,6 @@ before the caller's code runs again. `KINEGRAD_PROGRESS=0` turns it off.
 from __future__ import annotations
 
 import contextlib
-import gc
 import math
 import os
 import sys
@@ -15,6 +14,8 @@ import threading
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, Protocol
+
+from kinegrad.compiler import interpreter
 
 _DELAY = 2.0  # [s] of compiling, before the line appears
 _REFRESH = 0.2  # [s]
@@ -29,34 +30,12 @@ def stage(activity: str, name: str = "") -> Iterator[None]:
 
     name: that of the row function that it works on, if any.
     """
-    with _collector.paused():
+    with interpreter.tuned():
         if threading.current_thread() is threading.main_thread():
             with _report.showing(activity, name):
                 yield
         else:  # the main thread goes on, and the terminal is its own
             yield
-
-
-class _Collector:
-    """Python's cyclic collector, which would scan a compile's millions of objects many times."""
-
-    def __init__(self) -> None:
-        self._lock, self._pauses, self._was_enabled = threading.RLock(), 0, False
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        with self._lock:
-            if not self._pauses:
-                self._was_enabled = gc.isenabled()
-            self._pauses += 1
-        try:
-            gc.disable()
-            yield
-        finally:
-            with self._lock:
-                self._pauses -= 1
-                if not self._pauses and self._was_enabled:
-                    gc.enable()
 
 
 class _CompileReport:
@@ -191,4 +170,4 @@ class _NotebookLine:
             self._output.update({"text/plain": "", "text/html": ""}, raw=True)
 
 
-_collector, _report = _Collector(), _CompileReport()
+_report = _CompileReport()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from kinegrad.compiler import cache
+from kinegrad.compiler import cache, interpreter
 from kinegrad.compiler.cpu import machine
 
 _MAX_THREADS = 7  # more would wait for the generator, which is Python
@@ -113,5 +113,6 @@ def obtain(entry: str, target: machine.Target, generate: Callable[[Build], None]
         if build.is_stored:
             build.load()
         return build
-    generate(build := Build(entry, target))
+    build = Build(entry, target)
+    interpreter.on_roomy_stack(lambda: generate(build))
     return _builds.setdefault(entry, build)

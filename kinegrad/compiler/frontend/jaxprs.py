@@ -18,6 +18,7 @@ from kinegrad.compiler.frontend.tracing import Spec, is_tracer, spec_of, spec_of
 
 Jaxpr = Any  # a closed jaxpr
 CUSTOM_DERIVATIVE_CALLS = ("custom_jvp_call", "custom_vjp_call")
+_JAXPR_TYPES = (core.Jaxpr, core.ClosedJaxpr)
 _LIBRARY_FOLDERS = [f"{p}{os.sep}" for p in (Path(jax.__file__).parent, Path(__file__).parents[2])]
 
 
@@ -52,7 +53,7 @@ def is_literal(atom: Any) -> bool:
 
 
 def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+    return isinstance(value, _JAXPR_TYPES)
 
 
 def bind_equation(eqn: Any, args: Sequence[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from kinegrad.compiler import cache, progress
+from kinegrad.compiler import cache, interpreter, progress
 from kinegrad.compiler.frontend.jaxprs import (
     Jaxpr,
     as_function,
@@ -108,7 +108,7 @@ class RowFunction:
                 settings.enter_context(jax.default_matmul_precision("highest"))
                 settings.enter_context(jax.numpy_rank_promotion("allow"))
                 settings.enter_context(jax.numpy_dtype_promotion("standard"))
-            return self._trace()
+            return interpreter.on_roomy_stack(self._trace)
 
     @memo
     def _traced(self) -> tuple[Jaxpr, Any]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from kinegrad.compiler.frontend.jaxprs import (
@@ -22,6 +21,7 @@ from kinegrad.compiler.frontend.program import ArrayType, Equation, Program
 
 CALLS = {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
 _programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
+_array_type = functools.lru_cache(1024)(ArrayType)
 
 
 def to_program(jaxpr: Jaxpr) -> Program:
@@ -39,16 +39,14 @@ def _translate(closed: Any) -> Program:
 
     def number(atom: Any) -> int:
         literal = is_literal(atom)
-        n = numbers.setdefault(object() if literal else atom, len(numbers))
+        if not literal and (known := numbers.get(atom)) is not None:
+            return known
+        n = numbers[object() if literal else atom] = len(numbers)
         if literal or atom in values:
-            value = atom.val if literal else values[atom]
-            is_key = jnp.issubdtype(atom.aval.dtype, jax.dtypes.extended)
-            constants[n] = value if is_key else np.asarray(value, atom.aval.dtype)
+            value, dtype = atom.val if literal else values[atom], atom.aval.dtype
+            is_key = not isinstance(dtype, np.dtype)
+            constants[n] = value if is_key else np.asarray(value, dtype)
         return n
-
-    def types(atoms: Sequence[Any]) -> tuple[ArrayType, ...]:
-        avals = [atom.aval for atom in atoms]
-        return tuple(ArrayType(getattr(a, "shape", ()), getattr(a, "dtype", None)) for a in avals)
 
     inputs = tuple(map(number, jaxpr.invars))
     equations = tuple(
@@ -56,18 +54,23 @@ def _translate(closed: Any) -> Program:
             *_normalise(eqn),
             tuple(map(number, eqn.invars)),
             tuple(map(number, eqn.outvars)),
-            types(eqn.invars),
-            types(eqn.outvars),
+            _types(eqn.invars),
+            _types(eqn.outvars),
         )
         for eqn in _live_equations(jaxpr)
     )
     return Program(inputs, constants, equations, tuple(map(number, jaxpr.outvars)))
 
 
+def _types(atoms: Sequence[Any]) -> tuple[ArrayType, ...]:
+    avals = [atom.aval for atom in atoms]
+    return tuple([_array_type(getattr(a, "shape", ()), getattr(a, "dtype", None)) for a in avals])
+
+
 def _live_equations(jaxpr: Any) -> list[Any]:
     live, live_eqns = {id(var) for var in jaxpr.outvars}, []
     for eqn in reversed(jaxpr.eqns):
-        if any(id(var) in live for var in eqn.outvars):
+        if not live.isdisjoint(map(id, eqn.outvars)):
             live.update(map(id, eqn.invars))
             live_eqns.append(eqn)
     return live_eqns[::-1]

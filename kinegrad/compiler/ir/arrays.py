@@ -7,6 +7,8 @@ read piece by piece.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,12 +19,15 @@ import numpy as np
 from kinegrad.compiler.errors import NotCompilableError
 from kinegrad.compiler.ir.builder import GraphBuilder
 from kinegrad.compiler.ir.graph import BOOL, INDEX, dtype_code
+from kinegrad.compiler.memo import memo
 
 LONG = 1024  # lazy arrays with more elements than this are handled by loops
 _MAX_EAGER_SELECTION = 64  # elements
+_FEW_CONSTANTS = 32  # elements, which are not worth a search for repeats
 MAX_UNROLLED = 1 << 17  # elements
 _ELEMENTS_PER_ITERATION = 32  # elements that one iteration of such a loop handles
 _MAX_INDEX = 1 << 30  # indices saturate here, beyond any buffer but within 32 bits
+_FLOAT0 = np.dtype([("float0", "V")])
 
 Ids = np.ndarray
 Shape = tuple[int, ...]
@@ -42,13 +47,23 @@ def unbroadcast(x: Ids) -> Ids:
 
 def map_nodes(f: Callable[..., int], *arrays: Any) -> Ids:
     """Apply `f` to the elements of arrays that broadcast together."""
-    operands = [np.asarray(x) for x in arrays]
-    shape = operands[0].shape
-    if any(x.shape != shape or 0 in x.strides for x in operands):
-        shape = np.broadcast_shapes(*(x.shape for x in operands))
-        operands = list(np.broadcast_arrays(*map(unbroadcast, operands)))
-    flat = map(f, *(x.ravel().tolist() for x in operands))
-    result = np.fromiter(flat, np.int64, operands[0].size).reshape(operands[0].shape)
+    operands, shape = [*map(np.asarray, arrays)], ()
+    for x in operands:
+        if x.ndim:
+            if (shape and x.shape != shape) or 0 in x.strides:
+                return _map_broadcast(f, operands)
+            shape = x.shape
+    if not shape:
+        return np.array(f(*[x.item() for x in operands]), np.int64)
+    flat = [x.ravel().tolist() if x.ndim else itertools.repeat(x.item()) for x in operands]
+    return np.fromiter(map(f, *flat), np.int64, math.prod(shape)).reshape(shape)
+
+
+def _map_broadcast(f: Callable[..., int], operands: list[Ids]) -> Ids:
+    shape, distinct = np.broadcast(*operands).shape, [*map(unbroadcast, operands)]
+    result = np.empty(np.broadcast(*distinct).shape, np.int64)
+    flat = [np.full(result.shape, x, x.dtype).ravel().tolist() for x in distinct]
+    result.flat = [*map(f, *flat)]
     return result if result.shape == shape else np.broadcast_to(result, shape)
 
 
@@ -159,7 +174,12 @@ def broadcast_index(index: Sequence[Index], shape: Shape) -> list[Index]:
 
 
 def all_indices(shape: Shape) -> list[Index]:
-    return list(np.indices(shape, sparse=True))
+    return list(_index_grids(tuple(shape)))
+
+
+@functools.lru_cache(256)
+def _index_grids(shape: Shape) -> tuple[np.ndarray, ...]:
+    return np.indices(shape, sparse=True)
 
 
 @dataclass(frozen=True)
@@ -173,6 +193,11 @@ class LazyArray:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @memo
+    def elements(self) -> Ids:
+        ids = np.asarray(self.at(all_indices(self.shape)))
+        return ids if ids.shape == self.shape else np.broadcast_to(ids, self.shape)
 
 
 class ResidentArray(LazyArray):
@@ -197,13 +222,15 @@ def in_memory(g: GraphBuilder, buffer: int, shape: Shape) -> LazyArray:
 
 
 def constant(g: GraphBuilder, values: Any) -> Array:
-    if values.dtype == np.dtype([("float0", "V")]):  # the tangent of an integer
+    if values.dtype == _FLOAT0:  # the tangent of an integer
         return np.full(values.shape, g.false)
     dtype = dtype_code(values.dtype)
     if values.size > (LONG if values.ndim == 1 and dtype != BOOL else MAX_UNROLLED):
         return in_memory(g, g.table(values, dtype), values.shape)
     if values.ndim == 0:
         return np.array(g.const(values.item(), dtype))
+    if 0 < values.size <= _FEW_CONSTANTS:
+        return np.array([g.const(x, dtype) for x in values.ravel().tolist()]).reshape(values.shape)
     distinct, inverse = np.unique(values, return_inverse=True)
     return map_nodes(lambda x: g.const(x, dtype), distinct)[inverse].reshape(values.shape)
 
@@ -235,10 +262,7 @@ def unroll(g: GraphBuilder, x: Array) -> Ids:
         return x
     if x.size > MAX_UNROLLED:
         raise NotCompilableError(f"it needs all {x.size:,} elements of an array at once")
-    if x.size == 0:
-        return empty(x.shape)
-    ids = np.asarray(x.at(all_indices(x.shape)))
-    return ids if ids.shape == x.shape else np.broadcast_to(ids, x.shape)
+    return x.elements if x.size else empty(x.shape)
 
 
 def view(

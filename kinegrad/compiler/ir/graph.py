@@ -50,15 +50,15 @@ CHOLESKY_ROW_MULTIPLE = 8
 _FIELD_ALIGNMENT = 16  # words
 # Buffers that no instruction makes, since they lie in the code or belong to another node.
 GIVEN_BUFFERS = frozenset({"operand", "argument", "table", "fill", "field"})
-_DTYPES = {"b1", "f4", "f8", *(f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8))}
+_INTEGERS = [f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)]
+_CODES = {np.dtype(code): code for code in ("b1", "f4", "f8", *_INTEGERS)}
 
 
 def dtype_code(dtype: Any) -> str:
     """NumPy's short code for a dtype. Raises `NotCompilableError` if kernels lack that dtype."""
-    code = dtype.str[1:] if isinstance(dtype, np.dtype) else None
-    if code not in _DTYPES:
+    if (code := _CODES.get(dtype)) is None:
         raise NotCompilableError(f"it uses the dtype {dtype}")
-    return str(code)
+    return code
 
 
 @dataclass(eq=False)

@@ -25,7 +25,7 @@ _LIBRARY_FUNCTIONS = (
 def map_elementwise(g: GraphBuilder, f: Callable[..., int], dtype: str, *args: Array) -> Array:
     """Apply `f` to each element of broadcast arrays: unrolled, or in a loop if they are long."""
     if not arrays.needs_loop(*args):
-        return arrays.map_nodes(f, *(arrays.unroll(g, x) for x in args))
+        return arrays.map_nodes(f, *[arrays.unroll(g, x) for x in args])
 
     def at(index: Sequence[Index]) -> Ids:
         elements = (arrays.take(g, x, arrays.broadcast_index(index, x.shape)) for x in args)

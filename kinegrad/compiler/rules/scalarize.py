@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -37,8 +36,8 @@ def scalarize(g: GraphBuilder, program: Program, args: Sequence[Array]) -> list[
     for eqn in fuse_branches(program).equations:
         if eqn.name not in RULES:
             raise NotCompilableError(f"there is no rule for the primitive '{eqn.name}'")
-        if any(math.prod(t.shape) for t in eqn.out_types):
-            result = RULES[eqn.name](g, eqn, *(values[var] for var in eqn.inputs))
+        if 0 not in eqn.out_types[0].shape or any(0 not in t.shape for t in eqn.out_types):
+            result = RULES[eqn.name](g, eqn, *map(values.__getitem__, eqn.inputs))
         else:
             result = [arrays.empty(t.shape) for t in eqn.out_types]
         results = result if isinstance(result, list) else [result]

@@ -116,7 +116,7 @@ def _reshape(g: GraphBuilder, eqn: Equation, x: Array) -> Array:
 @lowers("broadcast_in_dim")
 def _broadcast(g: GraphBuilder, eqn: Equation, x: Array) -> Array:
     shape, operand_axes = eqn.out_types[0].shape, eqn.params["broadcast_dimensions"]
-    x = transpose(g, x, np.argsort(operand_axes).tolist())
+    x = transpose(g, x, sorted(range(len(operand_axes)), key=operand_axes.__getitem__))
     sizes = dict(zip(sorted(operand_axes), x.shape, strict=True))
     x = reshape(g, x, tuple(sizes.get(k, 1) for k in range(len(shape))))
     if x.shape == shape:
@@ -159,8 +159,13 @@ def _slice(g: GraphBuilder, eqn: Equation, x: Array) -> Array:
 def _split(g: GraphBuilder, eqn: Equation, x: Array) -> list[Array]:
     axis = eqn.params["axis"]
     sizes = eqn.params.get("sizes", [1] * x.shape[axis])
-    parts = []
+    parts: list[Array] = []
     for end, size, declared in zip(itertools.accumulate(sizes), sizes, eqn.out_types, strict=True):
+        if not isinstance(x, LazyArray):
+            parts.append(
+                x[(slice(None),) * axis + (slice(end - size, end),)].copy().reshape(declared.shape)
+            )
+            continue
         starts = [int(end - size) if k == axis else 0 for k in range(len(x.shape))]
         part = window(g, x, starts, (*x.shape[:axis], int(size), *x.shape[axis + 1 :]))
         parts.append(reshape(g, part, declared.shape))
