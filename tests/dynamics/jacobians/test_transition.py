@@ -115,6 +115,16 @@ def test_linearize_equals_the_jacobian_of_step_to_rounding(name):
     np.testing.assert_allclose(found, jacobian_of_step(sys, state), 1e-9, 1e-10)
 
 
+def test_the_gyroscopic_damping_of_a_tumbling_body_does_not_depend_on_its_place():
+    m = mujoco.MjModel.from_xml_string("""<mujoco><option integrator="implicitfast" timestep=".01"/>
+      <worldbody><body><freejoint/><geom type="box" size=".1 .2 .3" pos=".05 0 .02"/></body>
+      </worldbody></mujoco>""")
+    sys, d = kg.load(m), random_data(m, 0)
+    d.qvel[3:] = 10, -20, 15
+    found = kg.linearize(sys, kg.State.from_mujoco(sys, d))[0]
+    np.testing.assert_allclose(found, centred_jacobians(m, d)[0], 1e-7, 1e-7)
+
+
 @pytest.mark.slow
 def test_float32_and_xla_agree_with_differences(use_xla):
     d = tangled_data(m := tangle(), 1)
