@@ -33,6 +33,7 @@ from kinegrad.numerics.linalg import dot, matmul, matvec
 
 _SLACK = 1e-3  # of a geom's size: added to its bounds, so that rounding never rules out a contact
 _MANY_STILL = 8  # geoms that never move, from which a loop of their own is worth its code
+_EMPTY_AABB = np.array([[np.inf], [-np.inf]], np.float32)
 # Which entry of `geom_size` gives each half size of a shape's rounded box, and then its radius.
 _ROUNDED_BOXES = {
     GeomType.SPHERE: (None, None, None, 0),
@@ -119,8 +120,10 @@ def bounds(model: Model, kin: Kinematics) -> Bounds:
             body_pos, body_rot = (take(x, pose_row) for x in poses)
             box = _BodyBox(*(take(x, row) for x in boxes))
             rot, aabb = _in_world(model, body_pos, body_rot, geom, box)
+            # A geom whose pose is NaN is never outside, so it cannot hide the rest of its group.
+            before = jnp.where(starts_group, _EMPTY_AABB, before)
             is_outside = jnp.stack([aabb[0] < before[0], aabb[1] > before[1]])
-            merged = jnp.where(starts_group | is_outside, aabb, before)
+            merged = jnp.where(is_outside, aabb, before)
             return ((put(placed[0], row, rot), put(placed[1], row, aabb)), merged), merged
 
         tables = numbers, geoms[numbers], pose_rows, groups.starts_group[numbers]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.extend import core
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.transform import Rotation
 
 import kinegrad as kg
 from kinegrad.compiler import lowering
@@ -75,11 +76,40 @@ def test_the_pairs_that_touch_are_mujocos_in_every_lane(kinds):
     found, overflow = map(np.asarray, jax.vmap(detected, (None, 0))(sys, qpos))
     assert not overflow.any()
     for row, pose in zip(found, qpos, strict=True):
-        ours, expected = touching_pairs(sys, row), mujocos_pairs(m, pose)
-        assert ours >= expected
-        assert len(ours - expected) <= ("box" in kinds)  # two boxes near the end of their margin
+        assert touching_pairs(sys, row) == mujocos_pairs(m, pose)
     assert np.all(np.diff(keys.is_filled(found).astype(int)) <= 0)
     assert_array_equal(detected(sys, qpos[5])[0], found[5])
+
+
+@pytest.mark.slow
+def test_the_bounds_follow_new_sizes_poses_and_margins():
+    m, rng = tangle(("sphere", "capsule"), 3), np.random.default_rng(0)
+    sys = kg.load(m).replace(max_contacts=500)
+    m.geom_size *= 1.5
+    m.geom_pos += rng.uniform(-0.05, 0.05, m.geom_pos.shape)
+    m.geom_quat[2:] = Rotation.random(m.ngeom - 2, rng).as_quat()
+    m.geom_margin += 0.01
+    m.pair_margin += 0.1
+    m.geom_rbound *= 1.5
+    m.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MIDPHASE)  # its boxes are out of date
+    m.body_margin += 0.01
+    mujoco.mj_setConst(m, mujoco.MjData(m))
+    names = "geom_size", "geom_pos", "geom_quat", "geom_margin", "pair_margin"
+    sys = sys.replace(**{name: getattr(m, name) for name in names})
+    for pose in poses(m, 12):
+        assert touching_pairs(sys, np.asarray(detected(sys, pose)[0])) == mujocos_pairs(m, pose)
+
+
+@pytest.mark.slow
+def test_a_body_that_has_diverged_hides_no_contact_of_the_others():
+    balls = (f'<body pos="{k} 0 .09"><freejoint/><geom size=".1"/></body>' for k in range(4))
+    world = f'<geom type="plane" size="1 1 1"/>{"".join(balls)}'
+    sys = kg.load(mujoco.MjSpec.from_string(f"<mujoco><worldbody>{world}</worldbody></mujoco>"))
+    for diverged in range(4):
+        found = np.asarray(detected(sys, sys.qpos0.at[7 * diverged + 2].set(np.nan))[0])
+        assert touching_pairs(sys, found) >= {
+            frozenset([0, 1 + k]) for k in range(4) if k != diverged
+        }
 
 
 @pytest.mark.slow_after(1)

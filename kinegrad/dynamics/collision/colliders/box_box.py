@@ -28,7 +28,7 @@ from kinegrad.dynamics.collision.shapes.support import ShapePair, shape_pair
 from kinegrad.dynamics.model.enums import GeomType
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics.arrays import jit, pick, rows, take
-from kinegrad.numerics.linalg import dot, matvec
+from kinegrad.numerics.linalg import dot, length, matvec
 from kinegrad.numerics.rotations import cross
 
 # If the cosine between the best edge axis and the best face axis exceeds `_SIMILAR_AXES`, the edge
@@ -174,7 +174,11 @@ def _points(pair: ShapePair, margin: Array) -> tuple[Array, Array]:
         first = jax.lax.div(edges, jnp.int32(3))
         corners = _edge(first, edge_axis), _edge(edges - 3 * first, -edge_axis @ pair.rot)
         feature = jnp.stack([jnp.int32(clipping.EDGES), *corners])
-        distances = jnp.where((np.arange(8) == 0) & (gap < margin), edge_gap, FAR)
+        # The edges' lines can be within the margin while the boxes are not. MuJoCo then has a
+        # contact too, unless the bounding spheres rule it out.
+        radii = length(pair.first.box_half) + length(pair.second.box_half)
+        touches = (gap < margin) & (length(pair.pos) < radii + margin)
+        distances = jnp.where((np.arange(8) == 0) & touches, edge_gap, FAR)
         return distances, jnp.pad(feature[None], ((0, 7), (0, 0)))
 
     face_contact = (edge_gap <= gap + bias + tie) & (gap < margin) & (edge_gap < margin)
