@@ -33,6 +33,7 @@ _Element = tuple[str, int]  # a kind, which is the prefix of its fields' names, 
 
 # A scene is split if it has at least this many mechanisms and dofs, by either measure.
 _MANY = ((4, 24), (2, 72))
+_MANY_OBJECTS = 3  # or this many lone free bodies, since a dense factor for them is slower
 _SIZE_OF_KIND = {
     **{kind: f"n{kind}" for kind in ("body", "jnt", "site", "tendon", "eq", "mocap")},
     **{"dof": "nv", "qpos": "nq", "actuator": "nu", "act": "na"},
@@ -185,6 +186,8 @@ def is_split(s: Structure) -> bool:
     """Whether the scene has so many mechanisms that the physics handles them one by one."""
 
     def are_many(count: int) -> bool:
+        if min(count, len(s.topology.lone_free_dofs)) >= _MANY_OBJECTS:
+            return True
         return any(count >= mechanisms and s.nv >= dofs for mechanisms, dofs in _MANY)
 
     trees = np.count_nonzero(s.dof_parentid < 0)
