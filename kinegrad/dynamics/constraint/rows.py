@@ -227,7 +227,7 @@ def _limit_rows(s: Structure, groups: list[_Limits], qvel: Array) -> ConstraintR
 
 def _has_margin(s: Structure, field: str, ids: np.ndarray) -> bool:
     """Whether any of these elements may have a margin, because it is not pinned at zero."""
-    return field not in s.pins or bool(np.isnan(s.pins[field][ids]).any())
+    return field not in s.pins or bool(np.any(s.pins[field][ids] != 0))
 
 
 def _range_limits(
