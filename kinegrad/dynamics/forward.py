@@ -39,8 +39,8 @@ from kinegrad.numerics.linalg import spd_solve
 
 # qacc, qacc_damped, and the keys of the contacts. A library kernel can return only plain tuples.
 Accelerations = tuple[Array, Array, Array]
-# Without constraints, Newton's first step is the solve with M. Only a small model gains enough time
-# by a second copy of the factorisation to pay for compiling it.
+# When no constraint is active, a model up to this size skips Newton's method and solves with M. A
+# larger one gets the same result from Newton's first step, and so compiles one factorisation less.
 _MAX_DOFS_OF_A_SECOND_FACTOR = 12
 
 

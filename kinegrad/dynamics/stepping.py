@@ -152,7 +152,7 @@ def _jacobian_by_columns(model: Model, state: State, solution: Solution) -> Arra
     """[A B] transposed, by one JVP for each input. This serves any model, to any order."""
     s, columns = model.structure, jax.vmap(_jacobian_column, (None, None, None, 0))
     size = 2 * s.nv + s.na + s.nu
-    if mechanisms.is_split(s):  # `eye` is too large to unroll, and one loop skips as much as three
+    if mechanisms.is_split(s):  # the identity matrix is too large to unroll, so a loop builds it
         basis = map_leading(lambda k: 1.0 * (k == np.arange(size)), np.arange(size))
         return columns(model, state, solution, basis.astype(state.qvel.dtype))
     # Positions, velocities and the other inputs each get a loop of their own, so that each loop

@@ -51,6 +51,7 @@ def fill_slots(model: Model, kin: Kinematics) -> tuple[Array, Array]:
     s, volumes = model.structure, broad_phase.bounds(model, kin)
     colliders, collider_of_pair = narrow_phase.colliders_of(s)
     size, (_, key_width) = capacity.slot_count(s), narrow_phase.feature_shape(colliders)
+    # The colliders in closed form share one work list, and each of the others has its own.
     lists = np.array([-1 if isinstance(c, ClosedForm) else k for k, c in enumerate(colliders)])
     may_drop = s.drops_contacts and capacity.can_overflow(s)
     empty = keys.blank(size, key_width), jnp.zeros(size) if may_drop else None
@@ -108,16 +109,13 @@ def _collide_all(
             points = loops.each(remaining, collide, take(batches, k), otherwise=loops.zeros)
             return _store(slots, jax.tree.map(lambda x: lax.collapse(x, 0, 2), points))
 
-        slots = lax.fori_loop(
-            np.int32(0), (work.ends[0] + width - 1) // width, collide_batch, slots
-        )
-        return slots
+        return loops.for_range(0, (work.ends[0] + width - 1) // width, collide_batch, slots)
 
     def collide_list(slots: _Slots, span: Any) -> tuple[_Slots, None]:
         def collide_pair(k: Array, slots: _Slots) -> _Slots:
             return _store(slots, collide(take(work.pairs, span[0] + k)))
 
-        return lax.fori_loop(np.int32(0), span[1] - span[0], collide_pair, slots), None
+        return loops.for_range(0, span[1] - span[0], collide_pair, slots), None
 
     return lax.scan(collide_list, slots, (work.starts, work.ends))[0]
 
@@ -135,14 +133,12 @@ def _store(slots: _Slots, points: _KeyedPoints) -> _Slots:
         index = jnp.sum(before + jnp.cumsum(touching, dtype=jnp.int32) <= number, dtype=jnp.int32)
         shallowest = lax.argmax(contents.clearances, 0, jnp.int32)
         is_deeper = take(clearances, index) < take(contents.clearances, shallowest)
-        return _KeyedPoints(
-            *(
-                old.at[shallowest].set(
-                    jnp.where(is_deeper, take(new, index), take(old, shallowest))
-                )
-                for old, new in zip(contents, points, strict=True)
-            )
-        )
+
+        def replace(old: Array, new: Array) -> Array:
+            kept = jnp.where(is_deeper, take(new, index), take(old, shallowest))
+            return old.at[shallowest].set(kept)
+
+        return jax.tree.map(replace, contents, points)
 
     contents, after = loops.append(contents, before, points, touching)
     first_left = jnp.maximum(before, len(contents.keys))

@@ -21,7 +21,7 @@ from kinegrad.numerics.jax_shims import while_loop
 from kinegrad.numerics.loops import for_range
 
 _NONE = -1
-_MIN_LENGTH = 40  # a kernel would update a shorter list by a select for each element
+_MIN_LENGTH = 40  # lists are padded to this, since a kernel updates only long arrays in place
 
 
 class IslandSpan(NamedTuple):

@@ -133,7 +133,7 @@ def _force_residual(smooth: Smooth, model: Model, state: State, qacc: Array, key
 def tangents(
     smooth: Smooth, model: Model, state: State, qacc: Array, keys: Array, changes: Any
 ) -> tuple[Array, Array]:
-    """Those of `qacc` and `qacc_damped`, given the `changes` of the model and of the state."""
+    """The tangents of `qacc` and `qacc_damped`. `changes` are those of the model and the state."""
     s, args = model.structure, (model, state, qacc, keys)
     residual = jit(functools.partial(_force_residual, smooth))
 

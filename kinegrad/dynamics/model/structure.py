@@ -107,8 +107,8 @@ class Structure:
     def __hash__(self) -> int:
         return hash(self.digest)
 
-    def __eq__(self, unsupported: object) -> bool:
-        return isinstance(unsupported, Structure) and self.digest == unsupported.digest
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and self.digest == other.digest
 
     @cached_property
     def topology(self) -> Topology:

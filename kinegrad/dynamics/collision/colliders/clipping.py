@@ -51,9 +51,7 @@ class _Overlap(NamedTuple):
 
     total: Array
     points: Array  # (n, 3): two coordinates in the reference face, and the gap between the faces
-    features: (
-        Array  # (n, 3): the code, and the index of a vertex in the reference and incident face
-    )
+    features: Array  # (n, 3): the code, and a vertex of the reference and of the incident face
 
     def appended(self, wanted: Array, point: Array, *feature: Any) -> _Overlap:
         features = put(self.features, self.total, jnp.stack([*map(jnp.int32, feature)]))
@@ -141,13 +139,10 @@ def _overlap(
     def visit(k: Array, carry: tuple[Array, _Walk]) -> tuple[Array, _Walk]:
         end = shrink * (faces.vertex(s, incident, k) - origin)
         walk = _walk_edge(corners, reference.sides, (carry[0], end), k - 1, cutoff, carry[1])
-        wanted, index = (
-            walk.inside & (end[2] < cutoff) & (k > 0),
-            jnp.where(k < incident.sides, k, 0),
-        )
-        return end, walk._replace(
-            overlap=walk.overlap.appended(wanted, end, INCIDENT_VERTEX, 0, index)
-        )
+        wanted = walk.inside & (end[2] < cutoff) & (k > 0)
+        index = jnp.where(k < incident.sides, k, 0)
+        overlap = walk.overlap.appended(wanted, end, INCIDENT_VERTEX, 0, index)
+        return end, walk._replace(overlap=overlap)
 
     empty = _Overlap(zero, *unread((vectors, np.zeros((room, 3), np.int32))))
     start = (corners[0] + corners[1]) / 4, _Walk(zero, jnp.array(True), enclosed, empty)
@@ -183,9 +178,8 @@ def _spread_out(overlap: _Overlap, max_points: int, size: Array) -> Array:
             spacing_sq = dot(point[:2] - latest, point[:2] - latest)
             spacing_sq = jnp.where((count > 1) & (earlier < spacing_sq), earlier, spacing_sq)
             score = jnp.where(count == 0, -point[2], spacing_sq)
-            return pick(score > carry[0][1], (k, score + tie), carry[0]), put(
-                carry[1], k, spacing_sq
-            )
+            best = pick(score > carry[0][1], (k, score + tie), carry[0])
+            return best, put(carry[1], k, spacing_sq)
 
         none = jnp.int32(-1), jnp.where(count == 0, -FAR, 64 * eps**0.9 * size * size)
         (best, _), spacings = jax.lax.fori_loop(

@@ -62,8 +62,7 @@ class ConvexConvex(Collider):
     ) -> tuple[Array, Array]:
         pair = shape_pair(s, a, b, self.types)
         cutoff = margin + pair.first.radius + pair.second.radius
-        # A hull's faces are flat only to single precision. A patch does not depend on their
-        # ripples.
+        # A hull's faces are flat only to single precision, which a patch need not resolve.
         resolution = sum(hull_resolution(s, shape) for shape in pair[:2]) * (self.max_points > 1)
         separation = separate(s, pair, cutoff, resolution)
         points: tuple[Array, Array] = jax.lax.cond(

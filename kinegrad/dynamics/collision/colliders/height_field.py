@@ -242,9 +242,8 @@ def _collide(
         def search() -> tuple[Separation, Array]:
             apart = Separation(jnp.zeros(3), cutoff, jnp.zeros(3))
             near = _may_touch(s, pair, cutoff)
-            return jax.lax.cond(near, lambda: separate(s, pair, cutoff), lambda: apart), jnp.array(
-                True
-            )
+            separation = jax.lax.cond(near, lambda: separate(s, pair, cutoff), lambda: apart)
+            return separation, jnp.array(True)
 
         def search_unless_sphere() -> Any:
             separation, is_right, over_top = jax.lax.cond(is_sphere, _to_point, unsolved, pair)

@@ -56,6 +56,8 @@ def _search(
     """GJK and then EPA, on cores from which each ellipsoid's `inset` is taken.
 
     Ellipsoids that overlap by less than that are then apart, which spares them EPA.
+
+    roughly: 1 to stop once the gap is bracketed, or 0 to go on to full accuracy.
     """
     inset = pair.first.inset + pair.second.inset
     width = 3 if support.ellipsoids(pair) else 2
@@ -111,10 +113,8 @@ def _solve_features(
     start = jnp.array(True), jnp.int32(1), normal
     normal = jax.lax.while_loop(lambda carry: carry[0], iterate, start)[2]
     vector = features.gap_vector(normal)
-    gap, travel = (
-        dot(normal, vector),
-        jnp.where(slides, -edge_coordinates(edges, normal, vector), 0.0),
-    )
+    gap = dot(normal, vector)
+    travel = jnp.where(slides, -edge_coordinates(edges, normal, vector), 0.0)
     miss = vector + travel @ edges - gap * normal
     weights = jnp.where(distinct[0], travel, travel[::-1]) / lengths
     return normal, gap, jnp.append(weights, 1 - weights.sum()), dot(miss, miss) < eps * size**2
@@ -140,9 +140,8 @@ def _polished(
         rounds = jnp.where(optimal | ~converged, _MAX_ROUNDS, rounds + 1)
         return rounds, optimal, jnp.where(replaced, new, vertices), separation
 
-    vertices = jnp.where((found.weights > 0)[:, None, None], found.vertices, found.vertices[2])[
-        :, 1:
-    ]
+    has_share = (found.weights > 0)[:, None, None]
+    vertices = jnp.where(has_share, found.vertices, found.vertices[2])[:, 1:]
     start = jnp.int32(0), jnp.array(False), vertices, _separation(found)
     _, optimal, _, separation = jax.lax.while_loop(lambda x: x[0] < _MAX_ROUNDS, iterate, start)
     optimal &= separation.gap > found.gap - tolerance  # or else it is another local optimum

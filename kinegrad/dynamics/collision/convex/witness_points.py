@@ -181,9 +181,8 @@ def identify(
     in_plane |= is_polytope & (cosines < angle_tolerance(normal))
     in_plane |= on_cap[:, None] & _RADIAL
     coordinates = jnp.where(in_plane, 1, jnp.where(outward < 0, jnp.int32(0), 2))
-    of_primitives = (coordinates << _COORDINATE_SHIFTS).sum(1, jnp.int32) + jnp.int32(
-        _ON_CAP
-    ) * on_cap
+    of_primitives = (coordinates << _COORDINATE_SHIFTS).sum(1, jnp.int32)
+    of_primitives += jnp.int32(_ON_CAP) * on_cap
     anchors = [jnp.where(_is_polytope(shapes[k]), vertices[k], of_primitives[k]) for k in range(2)]
     packed_normal = _pack_normal(normal)
 
