@@ -46,7 +46,8 @@ def take(x: Any, index: Array) -> Array:
 
 def put(x: Array, index: Array, row: Array) -> Array:
     """`x.at[index].set(row)` for such an index. A loop that carries `x` updates it in place."""
-    return lax.dynamic_update_index_in_dim(x, row, index, 0, allow_negative_indices=False)
+    updated: Array = lax.dynamic_update_index_in_dim(x, row, index, 0, allow_negative_indices=False)
+    return updated
 
 
 def add_at(x: Array, index: Array, row: Array) -> Array:

@@ -13,7 +13,8 @@ from kinegrad.compiler import cache
 from kinegrad.compiler.cpu import builds, runtime
 from kinegrad.compiler.cpu.builds import Build
 from kinegrad.compiler.cpu.llvm_ir import FunctionWriter, literal
-from kinegrad.compiler.cpu.segments import KernelContext, SegmentGenerator, declaration, table_bytes
+from kinegrad.compiler.cpu.memory import KernelContext
+from kinegrad.compiler.cpu.segments import SegmentGenerator, declaration, table_bytes
 from kinegrad.compiler.ir.graph import INDEX, Graph
 from kinegrad.compiler.ir.statements import (
     IfStatement,

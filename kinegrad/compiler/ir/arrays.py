@@ -92,7 +92,7 @@ class DynamicIndex:
         return DynamicIndex(self.g, ids)
 
 
-Index = Any  # an int, a NumPy array of them, or Dynamic
+Index = Any  # an int, a NumPy array of them, or a `DynamicIndex`
 
 
 def index_nodes(g: GraphBuilder, index: Index) -> Ids:

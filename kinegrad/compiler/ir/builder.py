@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from kinegrad.compiler.ir.graph import BOOL, Graph
+from kinegrad.compiler.ir.graph import BOOL
+from kinegrad.compiler.ir.regions import RegionBuilder
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -45,7 +46,7 @@ _CONSTANT_FOLDERS: dict[str, Callable[..., Any]] = {
 COMPARISONS = ("lt", "le", "eq", "ne")
 
 
-class GraphBuilder(Graph):
+class GraphBuilder(RegionBuilder):
     """A graph with one method per operation, which returns the simplest equivalent node.
 
     The operands of a commutative operation are sorted, so that value numbering finds both orders.

@@ -26,8 +26,10 @@ class _LastReads:
         self.g, self.position = g, 0
         self.last: dict[int, int] = {}
         self.writes: list[tuple[int, Instruction]] = []
-        self._defined: dict[int, int] = {}  # by node; a loop's results are under the loop's
-        self._open_loops: list[tuple[int, list[int]]] = []  # each start, and what it reads again
+        # Where each buffer is first written. The results of a loop are under the loop's node.
+        self._defined: dict[int, int] = {}
+        # For each enclosing loop, its start and the older buffers that every iteration reads.
+        self._open_loops: list[tuple[int, list[int]]] = []
 
     def _read(self, buffer: int) -> None:
         g = self.g

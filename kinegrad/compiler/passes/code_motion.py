@@ -118,7 +118,7 @@ class Placement:
     def _order_before_writes(self, i: int, region: Region) -> Region:
         """Respect anti-dependences: read a buffer before it is updated, so that it needs no copy.
 
-        Returns the region for `i`, which leaves a branch that would run too late.
+        Returns the region for `i`, which is an outer one if its branch would run after the update.
         """
         g = self.g
         is_loop = g.op[i] == "loop"

@@ -22,7 +22,7 @@ from kinegrad.compiler.passes.copy_elimination import dynamic_trip_count, write_
 # Each segment becomes a function, and short functions keep LLVM's time linear in the size of the
 # graph. Neither longer nor shorter ones make kernels faster.
 MAX_SEGMENT_LENGTH = 400
-_SPECIAL = GIVEN_BUFFERS | {"loop", "branch", "load"}  # not always one instruction
+_NOT_ONE_INSTRUCTION = GIVEN_BUFFERS | {"loop", "branch", "load"}  # these may be several, or none
 _WHILE_TRIP_COUNT = 2  # assumed, in estimates of cost
 
 
@@ -125,7 +125,7 @@ class _Scheduler:
                     if item != undefined:
                         stack += (Instruction(Opcode.STORE, i, (item,), (k, 0)), item)
                 items.append(Instruction(Opcode.RESERVE, i))
-            elif op[i] in _SPECIAL or i in runs_after:
+            elif op[i] in _NOT_ONE_INSTRUCTION or i in runs_after:
                 stack.append(~i)
                 stack += sorted(self._inputs(i), reverse=True)
             else:

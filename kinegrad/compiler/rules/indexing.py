@@ -21,7 +21,8 @@ from kinegrad.compiler.rules.shapes import overlay, window
 _MIN_BRANCHED_WINDOW = 6  # elements from which skipping a write is cheaper than masking it
 _MAX_SELECTS = 1024  # beyond this, a scatter at run-time indices goes through memory
 _MAX_UNROLLED_WINDOWS = 4
-_MANY_WINDOWS = 48  # beyond this, so does one at constant indices whose updates are in memory
+# Beyond this, a scatter at constant indices goes through memory too, if its updates lie there.
+_MANY_WINDOWS = 48
 _COMBINE: dict[str, Callable[[GraphBuilder, int, int], int]] = {
     "scatter": lambda g, old, new: new,
     "scatter-add": GraphBuilder.add,

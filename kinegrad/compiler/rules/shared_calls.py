@@ -79,7 +79,7 @@ class SharedCall:
 
 
 def _if_wanted(g: GraphBuilder, position: int, result: int) -> int:
-    """Put a result in a branch, so that a loop that only it needs runs only for its users."""
+    """Put a result in a branch, so that callers which do not use it skip the work for it."""
     wanted = g.new_node("wanted", BOOL, (), position, BATCH_LOOP_BIT)
     return g.branch(wanted, [result], [g.fill(g.undefined(g.dtype[result]), g.size[result])])[0]
 
@@ -89,7 +89,7 @@ def run_row(g: GraphBuilder, row: RowFunction, args: Sequence[Array]) -> list[Ar
     whole, used, needed = row.pruned_from or (row, [True] * len(row.outputs), [True] * len(args))
     if whole.invariant_inputs is not None:
         reads = whole.pruned((True,) * len(used))[1]
-        # Results that need few of the arguments are cheap ones, which only pass those on.
+        # Results that need at most half of the arguments do little but pass them on: inline those.
         if 2 * sum(compress(needed, reads)) > sum(reads):
             zeros = [np.full(s.shape, g.const(0, dtype_code(s.dtype))) for s in whole.inputs]
             given = coalesce(expand(args, needed), zeros)
@@ -117,7 +117,8 @@ def _call(
         passed[k] = _Passed(add(view, x.size) if view else None, 0, constants)
     frame_views = len(views)
 
-    # Callers differ in which small arguments are uniform. Joined, those give them the same callee.
+    # A callee is specialised on which buffers vary between lanes. Small arguments share a buffer,
+    # so that callers which differ only in which of those vary can share the callee.
     for k, x in (item for item in present if item[0] >= invariant):
         dtype = dtype_code(row.inputs[k].dtype)
         if len(x.shape) > 1 or x.size > _MAX_JOINED:

@@ -122,3 +122,12 @@ def test_a_long_scatter_and_its_gradient():
     )
     for y, z in zip(found, expected, strict=True):
         np.testing.assert_allclose(y, z, 1e-10, 1e-10)
+
+
+def test_a_write_that_all_rows_share_leaves_them_the_old_array_to_read():
+    def before_and_after(table, k, i):
+        return table[i], table.at[k].set(-1.0)[i]
+
+    table, indices = np.arange(2000.0), np.arange(19) % 7
+    found = jax.vmap(kernel(before_and_after), (None, None, 0))(table, 3, indices)
+    np.testing.assert_array_equal(found, [indices, np.where(indices == 3, -1, indices)])

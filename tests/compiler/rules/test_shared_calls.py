@@ -85,3 +85,28 @@ def test_a_result_that_only_passes_an_argument_on_needs_no_call(callees):
     found = jax.jit(kernel(lambda *x: passed_on(shared, *x)))(GAINS[0], STARTS[0])
     np.testing.assert_array_equal(found, STARTS[0])
     assert not callees
+
+
+def lookup(model, table, index):
+    total = jnp.nansum(jnp.stack([*model, table[index]]))
+    return jax.lax.fori_loop(0, index, lambda k, y: y.at[k].add(total), table)
+
+
+shared_lookup = api.shared_kernel(lookup)
+
+
+@pytest.mark.parametrize("model", [(), (np.nan, 2.0)], ids=["nothing", "constants"])
+def test_a_callee_without_invariant_buffers_ignores_what_other_lanes_leave_unread(model, callees):
+    def sometimes(f, table, x):
+        runs, args = x[0] > 2, (jnp.tile(table, 3), (3 * x[1]).astype(jnp.int32))
+        args = jax.lax.cond(runs, lambda: args, lambda: api.unread(args))
+        return jax.lax.cond(runs, lambda: f(model, *args), lambda: jnp.zeros(18))
+
+    found = jax.vmap(kernel(lambda *x: sometimes(shared_lookup, *x)))(GAINS, STARTS)
+    np.testing.assert_allclose(found, jax.vmap(lambda *x: sometimes(lookup, *x))(GAINS, STARTS))
+    assert len(callees) == 1
+
+
+def test_a_callee_whose_arguments_are_all_constant(callees):
+    waves = api.shared_kernel(jnp.sin)
+    np.testing.assert_allclose(kernel(lambda x: x * waves(GAINS[0]))(2.0), 2 * np.sin(GAINS[0]))
