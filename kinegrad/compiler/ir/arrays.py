@@ -63,7 +63,7 @@ def _map_broadcast(f: Callable[..., int], operands: list[Ids]) -> Ids:
     shape, distinct = np.broadcast(*operands).shape, [*map(unbroadcast, operands)]
     result = np.empty(np.broadcast(*distinct).shape, np.int64)
     flat = [np.full(result.shape, x, x.dtype).ravel().tolist() for x in distinct]
-    result.flat = [*map(f, *flat)]
+    result.flat[:] = [*map(f, *flat)]
     return result if result.shape == shape else np.broadcast_to(result, shape)
 
 
