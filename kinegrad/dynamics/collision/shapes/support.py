@@ -124,7 +124,8 @@ def _prism_triangle(prism: Array, of_base: Array) -> Array:
 def _prism_support(prism: Array, direction: Array) -> Array:
     """The number of a prism's support vertex: 0 to 2 on its top, and 4 to 6 on its base."""
     heights = dot(_prism_triangle(prism, direction[2] < 0), direction)
-    return heights.argmax().astype(jnp.int32) + jnp.int32(4) * (direction[2] < 0)
+    number: Array = heights.argmax().astype(jnp.int32) + jnp.int32(4) * (direction[2] < 0)
+    return number
 
 
 def starting_from(triangle: Array, first: Array) -> Array:
