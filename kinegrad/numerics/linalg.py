@@ -13,6 +13,7 @@ from kinegrad.compiler.api import resident
 from kinegrad.numerics.arrays import cat, jit, rows
 
 _MAX_UNROLLED_ROWS = 12  # of a dense matrix
+_MAX_LOOPED_ROWS = 128  # a kernel can factor a larger matrix only by using its zeros
 _MAX_MASK_SIZE = 1 << 17  # a kernel does not see the zeros of a larger constant
 
 
@@ -89,6 +90,8 @@ def dense_spd_solve(matrix: Array, b: Array) -> Array:
 
     It reads only the lower triangle, but its derivative reads the whole tangent.
     """
+    if len(matrix) > _MAX_LOOPED_ROWS:
+        return spd_solve(symmetric(matrix), b)
     return _cholesky_solve(resident(matrix) if len(matrix) > _MAX_UNROLLED_ROWS else matrix, b)
 
 

@@ -58,22 +58,14 @@ def _smooth_forces(model: Model, state: State, bodies: Bodies) -> tuple[Array, A
 
 
 def _displaced(s: Structure, bodies: Bodies, dof: Array) -> Bodies:
-    """The tangent of `bodies` along one dof.
-
-    Origins are held fixed, since forces do not depend on them. That of a lone free body moves with
-    it, because its gyroscopic damping takes the origin to be the joint's.
-    """
+    """The tangent of `bodies` along one dof, with their origins held fixed."""
     kin, twist = bodies.kin, take(bodies.kin.axes, dof)
-    moved, d_origin = take(s.topology.moves.T > 0, dof)[:, None], jnp.zeros_like(kin.origin)
-    if len(translations := s.topology.lone_free_dofs[:, :3]):
-        moves_origin = take(np.isin(np.arange(s.nv), translations), dof)
-        d_origin = jnp.where(moved & moves_origin, halves(twist)[1], 0.0)
-        twist = jnp.where(moves_origin, 0.0, twist)
+    moved = take(s.topology.moves.T > 0, dof)[:, None]
     of_bodies = jnp.where(moved, twist, 0.0)
     turn = skew(halves(of_bodies)[0])
     d_pos, d_com = at_point(of_bodies, jnp.stack([kin.pos, kin.com]))[1]
     d_axes = jnp.where(take(carried_axes(s), dof)[:, None], cross_motion(twist, kin.axes), 0.0)
-    d_kin = Kinematics(d_origin, d_pos, matmul(turn, kin.rot), d_com, d_axes)
+    d_kin = Kinematics(jnp.zeros_like(kin.origin), d_pos, matmul(turn, kin.rot), d_com, d_axes)
     half = matmul(turn, bodies.inertia)
     return Bodies(d_kin, half + half.mT)
 
