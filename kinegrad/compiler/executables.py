@@ -20,7 +20,7 @@ import jax
 import numpy as np
 
 from kinegrad.compiler import cache, interpreter, lowering, progress
-from kinegrad.compiler.cpu import machine, native
+from kinegrad.compiler.cpu import builds, machine, native
 from kinegrad.compiler.errors import NotCompilableError
 from kinegrad.compiler.frontend.jaxprs import as_function, lift_tracers
 from kinegrad.compiler.frontend.serialization import (
@@ -29,21 +29,20 @@ from kinegrad.compiler.frontend.serialization import (
     load_executable,
     load_lapack,
 )
-from kinegrad.compiler.frontend.tracing import Spec, is_eager
+from kinegrad.compiler.frontend.tracing import Spec, fresh_traces, is_eager
 from kinegrad.compiler.frontend.translation import to_program
 from kinegrad.compiler.static_data import ForeignDataError, StaticData
 
 T = TypeVar("T")
 
+_PARTS = "xla_cpu_parallel_codegen_split_count"  # each has its cost
 # XLA runs only the small operations between kernels. Its older emitters compile them twice as fast.
-_OPTIONS = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 8),  # each part has its cost
-}
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False, _PARTS: min(os.cpu_count() or 1, 8)}
 # This more than halves the time again, but a loop over elements then runs several times slower.
 _UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 _CUSTOM_CALL = re.compile(r"custom_call @\"?([\w.$]+)")
 _KERNEL, _LAPACK = "kinegrad_", "lapack_"  # how the names of such calls' targets begin
+_JOINING = "joining the kernels with XLA"
 _gives_head_starts = ContextVar("gives_head_starts", default=False)
 
 
@@ -146,39 +145,62 @@ def _load_or_compile(
             return loaded
 
     with progress.stage("tracing"):
-        fallbacks = lowering.fallback_count()
-        is_native = lowering.backend() == "native"  # whose self-check cannot be deferred
-        with _giving_head_starts(is_native):
-            traced = trace()
-        with progress.stage("generating machine code"), native.deferred():
-            lowered = traced.lower()
-            text = lowered.as_text()
-        # A kernel that runs on XLA has to warn in each process, and so to be lowered in each.
-        has_fallback = lowering.fallback_count() > fallbacks
-        targets = sorted(set(_CUSTOM_CALL.findall(text)))
-        # JAX keeps a lowering whose kernels an interrupt, or another thread, has left unloaded.
-        for target in targets:
-            if target.startswith(_KERNEL):
-                native.restore(target)
-        optimize |= has_fallback or not is_native
-        optimize |= not all(target.startswith(_KERNEL) for target in targets)
-        options = _OPTIONS if optimize else _OPTIONS | _UNOPTIMIZED
+        try:
+            with native.promising(True):
+                return _build(trace, optimize, device, context, call_entry)
+        except NotCompilableError:  # XLA must run a promised kernel, so its caller is lowered anew
+            retrace = functools.partial(_trace_afresh, trace)
+        with native.promising(False):
+            return _build(retrace, optimize, device, context, call_entry)
 
-        restorable = all(target.startswith((_KERNEL, _LAPACK)) for target in targets)
-        if call_entry and restorable and not has_fallback:
-            compiled = _compile(lowered, options)
-            with contextlib.suppress(Exception):
-                call_entry.store(compiled, targets)
-            return compiled
-        entry = context and _module_entry(lowered, text, context)
-        if entry and (stored := cache.read(entry)):
-            with contextlib.suppress(Exception):
-                return load_executable(stored, lowered.in_tree, lowered.out_tree, device)
-        compiled = _compile(lowered, options)
-        if entry:
-            with contextlib.suppress(Exception):
-                cache.write(entry, dump_executable(compiled))
+
+def _trace_afresh(trace: Callable[[], Any]) -> Any:
+    with fresh_traces():
+        return trace()
+
+
+def _build(
+    trace: Callable[[], Any],
+    optimize: bool,
+    device: Any,
+    context: tuple[Any, ...] | None,
+    call_entry: _CallEntry | None,
+) -> Any:
+    """Trace and lower the call, and then compile it unless its text is in the cache."""
+    fallbacks = lowering.fallback_count()
+    is_native = lowering.backend() == "native"  # whose self-check cannot be deferred
+    with _giving_head_starts(is_native):
+        traced = trace()
+    with progress.stage("generating machine code"), native.deferred():
+        lowered = traced.lower()
+        text = lowered.as_text()
+    # A kernel that runs on XLA has to warn in each process, and so to be lowered in each.
+    has_fallback = lowering.fallback_count() > fallbacks
+    targets = sorted(set(_CUSTOM_CALL.findall(text)))
+    # JAX keeps a lowering whose kernels an interrupt, or another thread, has left unloaded.
+    for target in targets:
+        if target.startswith(_KERNEL):
+            native.restore(target)
+    optimize |= has_fallback or not is_native
+    optimize |= not all(target.startswith(_KERNEL) for target in targets)
+    options = _OPTIONS if optimize else _OPTIONS | _UNOPTIMIZED
+
+    restorable = all(target.startswith((_KERNEL, _LAPACK)) for target in targets)
+    if call_entry and restorable and not has_fallback:
+        compiled = _compile_with_kernels(lowered, options, targets)
+        with contextlib.suppress(Exception):
+            call_entry.store(compiled, targets)
         return compiled
+    entry = context and _module_entry(lowered, text, context)
+    if entry and (stored := cache.read(entry)):
+        native.keep_promises(targets)
+        with contextlib.suppress(Exception):
+            return load_executable(stored, lowered.in_tree, lowered.out_tree, device)
+    compiled = _compile_with_kernels(lowered, options, targets)
+    if entry:
+        with contextlib.suppress(Exception):
+            cache.write(entry, dump_executable(compiled))
+    return compiled
 
 
 @contextlib.contextmanager
@@ -229,8 +251,20 @@ def _restore_target(target: str) -> bool:
     return True
 
 
+def _compile_with_kernels(lowered: Any, options: dict[str, Any], targets: list[str]) -> Any:
+    """If some kernels are only promised, XLA works on another core while this one makes them."""
+    if not native.promised(targets):
+        with progress.stage(_JOINING), interpreter.collecting_meanwhile():
+            return _compile(lowered, options)
+    options = options | {_PARTS: builds.spare_cores()}
+    finish = builds.in_background(lambda: _compile(lowered, options))
+    with progress.stage("generating machine code"):
+        native.keep_promises(targets)
+    with progress.stage(_JOINING):
+        return finish()
+
+
 def _compile(lowered: Any, options: dict[str, Any]) -> Any:
-    with progress.stage("joining the kernels with XLA"), interpreter.collecting_meanwhile():
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # this XLA may lack an option
-            return lowered.compile(options)
-        return lowered.compile()
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # this XLA may lack an option
+        return lowered.compile(options)
+    return lowered.compile()

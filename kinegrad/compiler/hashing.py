@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from typing import Any
 
 import numpy as np
+
+_dtype_text = functools.cache(repr)
 
 
 def content_hash(*parts: object) -> str:
@@ -17,6 +20,10 @@ def content_hash(*parts: object) -> str:
 
 
 def _serialize(x: Any) -> str:
+    if type(x) is int:
+        return repr(x)
+    if isinstance(x, np.dtype):
+        return _dtype_text(x)
     if hasattr(x, "digest"):
         return str(x.digest)
     if isinstance(x, dict):

@@ -1,10 +1,15 @@
+import sys
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from kinegrad.compiler import executables, kernel
+from kinegrad.compiler.api import declared_kernel
 from kinegrad.compiler.executables import stored_jit
+from kinegrad.errors import KinegradWarning
 
 X = np.array([0.2, -0.4, 0.9])
 
@@ -75,3 +80,64 @@ def test_functions_that_differ_only_in_a_callback_are_kept_apart(compiles):
     for fn in (np.sin, np.cos):
         call = stored_jit(lambda x, fn=fn: jax.pure_callback(fn, x, x))
         np.testing.assert_allclose(call(X), fn(X), rtol=1e-6)
+
+
+def like_argument(x):
+    return x
+
+
+def test_xla_compiles_a_caller_before_its_declared_kernel_is_traced(compiles, monkeypatch):
+    joined, compile_ = threading.Event(), executables._compile
+    monkeypatch.setattr(executables, "_compile", lambda *a: (compile_(*a), joined.set())[0])
+
+    @declared_kernel(like_argument)
+    def late(x):
+        assert joined.wait(60)
+        return jnp.sin(x)
+
+    rows, interval = np.outer([1, 2, 3, 4, 5], X), sys.getswitchinterval()
+    found = stored_jit(lambda x: 2 * jax.vmap(late)(x))(rows)
+    np.testing.assert_allclose(found, 2 * np.sin(rows))
+    assert sys.getswitchinterval() == interval
+
+
+def test_a_declared_kernel_is_made_after_an_interrupt(compiles):
+    errors = [KeyboardInterrupt]
+
+    @declared_kernel(like_argument)
+    def interrupted(x):
+        if errors:
+            raise errors.pop()
+        return jnp.cos(x)
+
+    fn = stored_jit(lambda x: interrupted(x) + 1)
+    with pytest.raises(KeyboardInterrupt):
+        fn(X)
+    np.testing.assert_allclose(fn(X), np.cos(X) + 1)
+
+
+def test_a_declared_kernel_can_still_fall_back_to_xla(compiles):
+    @declared_kernel(like_argument)
+    def without_rule(x):
+        return jax.lax.lgamma(x + 1)
+
+    with pytest.warns(KinegradWarning, match="no rule for the primitive 'lgamma'"):
+        found = stored_jit(lambda x: -without_rule(x))(X)
+    np.testing.assert_allclose(found, -jax.lax.lgamma(X + 1))
+
+
+def test_a_kernel_that_breaks_its_declaration_is_refused(compiles):
+    @declared_kernel(like_argument)
+    def shorter(x):
+        return x[1:]
+
+    with pytest.raises(TypeError, match="shorter returns"):
+        stored_jit(lambda x: shorter(x))(X)
+
+
+def test_a_kernel_is_not_passed_the_arguments_that_no_result_reads(compiles):
+    both = jax.jit(lambda unread, x: (unread + 1, 3 * x))
+    fn = stored_jit(lambda unread, x: kernel(lambda *args: both(*args)[1])(jnp.tanh(unread), x))
+    np.testing.assert_allclose(fn(np.ones((400, 400)), X), 3 * X)
+    assert "custom_call" in (text := compiles[0][0].as_text())
+    assert not [line for line in text.splitlines() if "custom_call" in line and "400x400" in line]

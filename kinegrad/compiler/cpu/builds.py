@@ -8,19 +8,35 @@ import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from kinegrad.compiler import cache, interpreter
 from kinegrad.compiler.cpu import machine
+
+T = TypeVar("T")
 
 _MAX_THREADS = 7  # more would wait for the generator, which is Python
 _builds: dict[str, Build] = {}
 
 
+def spare_cores() -> int:
+    """One for each core but that of the caller, who joins in once it has to wait."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(max((cores or 1) - 1, 1), _MAX_THREADS)
+
+
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    """One thread for each core but that of the caller, who joins in once it has to wait."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return ThreadPoolExecutor(min(max((cores or 1) - 1, 1), _MAX_THREADS), "kinegrad-llvm")
+    return ThreadPoolExecutor(spare_cores(), "kinegrad-llvm")
+
+
+def in_background(job: Callable[[], T]) -> Callable[[], T]:
+    """Start a job on a spare core. Call the result once, to wait for it."""
+    try:
+        future = _pool().submit(job)
+    except RuntimeError:  # Python closes every pool when the main thread ends
+        return job
+    return lambda: job() if future.cancel() else future.result()
 
 
 @dataclass(eq=False)

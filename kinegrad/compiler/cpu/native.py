@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from kinegrad.compiler import cache, progress
+from kinegrad.compiler import cache, interpreter, progress
 from kinegrad.compiler.cpu import builds, machine, runtime
 from kinegrad.compiler.cpu.builds import Build
 from kinegrad.compiler.cpu.codegen import generate_module
@@ -31,6 +33,11 @@ MAX_LOADED = 10_000
 _PREFIX = "kinegrad_"  # of the names of FFI targets
 _registered: set[str] = set()
 _postponed: ContextVar[list[Build] | None] = ContextVar("postponed", default=None)
+# A kernel that is promised to XLA before it has code: what generates that, and for good, the
+# function that points its stand-in at it.
+_promised: dict[str, Callable[[], Build]] = {}
+_redirects: dict[str, Callable[[int], None]] = {}
+_makes_promises = ContextVar("makes_promises", default=False)
 
 
 def call(args: Sequence[Any], row: RowFunction, grid: Grid, axes: Axes) -> list[Any]:
@@ -41,9 +48,9 @@ def call(args: Sequence[Any], row: RowFunction, grid: Grid, axes: Axes) -> list[
     layout = lay_out(grid, axes, [s.size for s in row.inputs], lanes)
     shapes = [Spec(layout.grid + s.shape, stored_dtype(dtype_code(s.dtype))) for s in row.outputs]
     operands = [
-        layout.arrange(x, has).astype(stored_dtype(dtype_code(x.dtype)))
-        for x, has in zip(args, axes, strict=True)
-        if math.prod(x.shape)
+        _converted(layout.arrange(x, has), stored_dtype(dtype_code(x.dtype)))
+        for x, has, is_read in zip(args, axes, row.read_inputs, strict=True)
+        if is_read and math.prod(x.shape)
     ]
     nonempty = [s for s in shapes if s.size] if math.prod(grid) else []
     if not nonempty:
@@ -51,24 +58,32 @@ def call(args: Sequence[Any], row: RowFunction, grid: Grid, axes: Axes) -> list[
     name = _ffi_target(row, layout, lanes if layout.grid else 1)
     results = iter(jax.ffi.ffi_call(name, nonempty)(*operands))
     return [
-        layout.restore(next(results), grid).astype(s.dtype)
+        _converted(layout.restore(next(results), grid), s.dtype)
         if s.size
         else jnp.zeros(grid + s.shape, s.dtype)
         for s in row.outputs
     ]
 
 
+def _converted(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
 def source(row: RowFunction, layout: GridLayout, lanes: int, build: Build) -> str:
     """The last LLVM module for one block of rows.
 
-    Any others are added to `build`. Empty arrays are neither passed nor returned.
+    Any others are added to `build`. Empty arrays are neither passed nor returned, and nor are
+    arguments that no result depends on.
     """
     g, inner_grid = GraphBuilder(), layout.grid[1:]
     args: list[arrays.Array] = []
     operand_count = 0
-    for spec, has in zip(row.inputs, layout.axes, strict=True):
+    for spec, has, is_read in zip(row.inputs, layout.axes, row.read_inputs, strict=True):
         shape = (*(n for n, h in zip(inner_grid, has[1:], strict=True) if h), *spec.shape)
-        if spec.size:
+        if spec.size and not is_read:
+            zeros = g.fill(g.const(0, dtype_code(spec.dtype)), math.prod(shape))
+            args.append(arrays.in_memory(g, zeros, shape))
+        elif spec.size:
             buffer = g.operand(
                 operand_count, dtype_code(spec.dtype), math.prod(shape), any(has[:1])
             )
@@ -102,13 +117,17 @@ def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
         with _postponing(None):  # tracing may run other kernels
             build.add(source(row, layout, lanes, build), ["handler"])
 
-    with progress.stage("generating code for", row.name):
-        _load_runtime()
-        build = builds.obtain(entry, target, generate)
-        if (postponed := _postponed.get()) is None:
-            _register(build)
-        else:
-            postponed.append(build)
+    def obtain() -> Build:
+        with progress.stage("generating code for", row.name):
+            return builds.obtain(entry, target, generate)
+
+    _load_runtime()
+    if (postponed := _postponed.get()) is None:
+        _register(obtain())
+    elif row.declared and _makes_promises.get() and not builds.find(entry, target):
+        _promise(name, obtain)
+    else:
+        postponed.append(obtain())
     return name
 
 
@@ -142,6 +161,49 @@ def deferred(wait: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def promising(enabled: bool) -> Iterator[None]:
+    """In this context, `deferred` leaves even the tracing of a declared kernel until later.
+
+    XLA may compile a call to it at once, but may run that only after `keep_promises`.
+    """
+    token = _makes_promises.set(enabled)
+    try:
+        yield
+    finally:
+        _makes_promises.reset(token)
+
+
+def promised(names: Collection[str]) -> list[str]:
+    """Those of these FFI targets that only have a stand-in, in the order of their lowering."""
+    return [name for name in [*_promised] if name in names]
+
+
+def keep_promises(names: Collection[str]) -> None:
+    """Compile those of these FFI targets that are `promised`. Raises `NotCompilableError`."""
+    started = [obtain() for name, obtain in [*_promised.items()] if name in names]
+    if started:
+        with interpreter.collecting_meanwhile():
+            for build in reversed(started):
+                _register(build)
+
+
+@functools.cache
+def _stand_in() -> tuple[bytes, list[str]]:
+    text, symbols = runtime.stand_in()
+    return machine.assemble(text, machine.host()), symbols
+
+
+def _promise(name: str, obtain: Callable[[], Build]) -> None:
+    with machine.LOCK:
+        if name not in _registered:
+            if name not in _redirects:
+                handler, redirect = machine.load(*_stand_in())
+                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+                _redirects[name] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(redirect)
+            _promised[name] = obtain
+
+
+@contextlib.contextmanager
 def _postponing(started: list[Build] | None) -> Iterator[None]:
     token = _postponed.set(started)
     try:
@@ -155,8 +217,12 @@ def _register(build: Build) -> None:
     name, address = _PREFIX + build.entry, build.load()
     with machine.LOCK:
         if name not in _registered:
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
+            if name in _redirects:
+                _redirects[name](address)
+            else:
+                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
             _registered.add(name)
+            _promised.pop(name, None)
 
 
 def _load_runtime() -> None:

@@ -42,6 +42,32 @@ define ptr @handler(ptr %frame) #0 {{
 {FOOTER}"""
 
 
+def stand_in() -> tuple[str, list[str]]:
+    """A handler that XLA can be given before a kernel's own, and a function to point it at that.
+
+    Until then it answers XLA's questions, and fails any call by asking for too much memory.
+    """
+    text = f"""
+@target = internal global ptr @unready
+declare ptr @kinegrad_run(ptr, ptr, ptr, i64, i64, i64, i64)
+define internal ptr @unready(ptr %frame) #0 {{
+  %error = call ptr @kinegrad_run(ptr %frame, ptr null, ptr null, i64 {1 << 62}, i64 1, i64 1,
+                                  i64 {1 << 62})
+  ret ptr %error
+}}
+define ptr @handler(ptr %frame) #0 {{
+  %target = load atomic ptr, ptr @target acquire, align 8
+  %error = call ptr %target(ptr %frame)
+  ret ptr %error
+}}
+define void @redirect(ptr %target) #0 {{
+  store atomic ptr %target, ptr @target release, align 8
+  ret void
+}}
+{FOOTER}"""
+    return text, ["handler", "redirect"]
+
+
 def table(name: str, data: bytes, dtype: str) -> str:
     stored = np.frombuffer(data, dtype).astype(stored_dtype(dtype)).tobytes()
     text = stored.hex(" ").replace(" ", "\\")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -94,9 +96,16 @@ class RowFunction:
         # If other kernels call this one instead of inlining it: how many inputs seldom change.
         self.invariant_inputs: int | None = None
         self.name, self.origin = "kernel", self
+        self.declared: RowSignature | None = None
 
     def __repr__(self) -> str:
         return self.name
+
+    def declare(self, outputs: Sequence[Any], output_tree: Any) -> None:
+        """Give the results' shapes and dtypes. Each then counts as depending on every argument."""
+        types = [(tuple(y.shape), np.dtype(y.dtype).name, False) for y in outputs]
+        everything = (1 << len(self.inputs)) - 1
+        self.declared = RowSignature(types, (everything,) * len(types), output_tree)
 
     def _trace_with(self, parallel: bool) -> tuple[Jaxpr, Any]:
         with contextlib.ExitStack() as settings:
@@ -108,7 +117,12 @@ class RowFunction:
                 settings.enter_context(jax.default_matmul_precision("highest"))
                 settings.enter_context(jax.numpy_rank_promotion("allow"))
                 settings.enter_context(jax.numpy_dtype_promotion("standard"))
-            return interpreter.on_roomy_stack(self._trace)
+            jaxpr, output_tree = interpreter.on_roomy_stack(self._trace)
+        if self.declared:
+            types = [(s.shape, s.dtype.name, False) for s in output_specs(jaxpr)]
+            if (types, output_tree) != (self.declared.outputs, self.declared.output_tree):
+                raise TypeError(f"{self.name} returns {types}, not {self.declared.outputs}.")
+        return jaxpr, output_tree
 
     @memo
     def _traced(self) -> tuple[Jaxpr, Any]:
@@ -132,6 +146,8 @@ class RowFunction:
 
     @memo
     def signature(self) -> RowSignature:
+        if self.declared:
+            return self.declared
         if self.key and (stored := cache.read(self.key)):
             return RowSignature(*ast.literal_eval(stored.decode()))
         specs = output_specs(self._traced[0])
@@ -150,6 +166,12 @@ class RowFunction:
     @property
     def dependencies(self) -> tuple[int, ...]:
         return self.signature.dependencies
+
+    @memo
+    def read_inputs(self) -> Flags:
+        """Which arguments some result may depend on."""
+        mask = functools.reduce(operator.or_, self.dependencies, 0)
+        return tuple(bool(mask >> k & 1) for k in range(len(self.inputs)))
 
     @memo
     def outputs(self) -> list[Spec]:

@@ -19,6 +19,8 @@ class GridLayout(NamedTuple):
 
     def arrange(self, x: Any, has: Sequence[bool]) -> Any:
         """Bring an argument into this layout. `has` says which of the original axes it has."""
+        if not any(has):
+            return x
         present = [k for k, h in enumerate(has) if h]
         groups = [[present.index(k) for k in group] for group in self.groups if has[group[0]]]
         order = [k for group in groups for k in group]
@@ -28,6 +30,8 @@ class GridLayout(NamedTuple):
 
     def restore(self, y: Any, grid: Grid) -> Any:
         """Bring a result from this layout back to the original `grid`."""
+        if not grid:
+            return y
         order = [k for group in self.groups for k in group]
         order += [k for k in range(len(grid)) if k not in order]
         y = y.reshape(*(grid[k] for k in order), *y.shape[len(self.grid) :])

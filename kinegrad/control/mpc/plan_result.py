@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array
 
 from kinegrad import checks
+from kinegrad.compiler.api import library_kernel
 from kinegrad.control.mpc import angle_unwrapping
 from kinegrad.control.mpc.status_array import register_with_status, status_name
 from kinegrad.control.solvers.history import History
 from kinegrad.control.solvers.problem import SolverMemory, Status
-from kinegrad.control.transcription.knots import Knots
+from kinegrad.control.transcription.knots import Knots, deviation_kernel
 from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.state import Flag, State, checked
 from kinegrad.dynamics.model.structure import Structure
@@ -154,9 +155,18 @@ def sample(plan: Plan, position: Array) -> tuple[State, Array]:
     position = jnp.clip(position, 0, horizon)
     k = jnp.minimum(jnp.floor(position + _CLOCK_SLACK).astype(jnp.int32), horizon - 1)
     before, after = member(plan.states, k), member(plan.states, k + 1)
-    between = manifold.move(s, before, (position - k) * manifold.difference(s, after, before))
+    interpolate = _interpolate_kernel if len(s.topology.quat_joint) else _interpolate
+    between = interpolate(s, before, after, position - k)
     ctrl = jnp.where(position - k > _CLOCK_SLACK, after.ctrl, before.ctrl)
-    return dataclasses.replace(between, ctrl=ctrl), k
+    return dataclasses.replace(before, **between, ctrl=ctrl), k
+
+
+def _interpolate(s: Structure, before: State, after: State, fraction: Array) -> dict[str, Array]:
+    between = manifold.move(s, before, fraction * manifold.difference(s, after, before))
+    return {name: getattr(between, name) for name in ("qpos", "qvel", "act")}
+
+
+_interpolate_kernel = library_kernel(_interpolate)  # XLA would compile fifty loops for a quaternion
 
 
 def mean_controls(plan: Plan, positions: Array, spacing: float) -> Array:
@@ -183,5 +193,5 @@ def _control(plan: Plan, state: State) -> Array:
     state = dataclasses.replace(state, qpos=state.qpos + missing_turns(plan, state))
     reference, knot = sample(plan, locate(plan, state.time))
     ctrl, gain = member((plan.controls, plan.gains), knot)
-    correction = gain @ plan.knots.deviation(plan.structure, state, reference)
+    correction = gain @ deviation_kernel(plan.structure, plan.knots, state, reference)
     return clamp(ctrl + jnp.where(jnp.isfinite(correction), correction, 0.0), *plan.bounds)

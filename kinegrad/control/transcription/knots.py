@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.api import declared_kernel, library_kernel
 from kinegrad.control.solvers.ilqr.lq_model import AffinePolicy, LineSearchStep
 from kinegrad.control.solvers.problem import Trajectory
 from kinegrad.dynamics import stepping
@@ -58,6 +58,12 @@ class Knots:
         tangent, of_ctrl = jnp.split(change, [2 * s.nv + s.na])
         ctrl = state.ctrl + of_ctrl if self.remembers_control else state.ctrl
         return dataclasses.replace(manifold.move(s, state, tangent), ctrl=ctrl)
+
+
+@library_kernel
+def deviation_kernel(s: Structure, knots: Knots, state: State, reference: State) -> Array:
+    """`Knots.deviation`, for use between kernels, where XLA is slow to compile its rotations."""
+    return knots.deviation(s, state, reference)
 
 
 def state_at(start: State, knot: Motion, **changes: Array) -> State:
@@ -158,7 +164,9 @@ class Physics:
         state = dataclasses.replace(state, ctrl=ctrl)
         sys = dataclasses.replace(sys, **frictions)
         # Whether the control is remembered depends on the cost, so the kernel is not told.
-        jacobian, gap = _linearize(sys, state, Knots(knots.substeps, False), nominal_next)
+        plain = Knots(knots.substeps, False)
+        read = plain.coordinates + ("qacc_warmstart",) * (knots.substeps == 1)
+        jacobian, gap = _linearize(sys, state, plain, {name: nominal_next[name] for name in read})
         if not knots.remembers_control:
             return jacobian, gap
         return _with_last_control(jacobian), cat(gap, ctrl - nominal_next["ctrl"])
@@ -176,7 +184,11 @@ def _limits(sys: System, state: State, saturation_time: Array) -> tuple[Array, A
     return force_limits.effective_bounds(pinned_model(sys), state, saturation_time)
 
 
-@library_kernel
+def _rollout_shapes(sys: System, start: State, knots: Knots, _: Any, policy: Any, step: Any) -> Any:
+    return policy.states, policy.controls, stepping.motion_of(start, KNOT_FIELDS)
+
+
+@declared_kernel(_rollout_shapes)
 def _rollout_policy(
     sys: System,
     start: State,
@@ -200,7 +212,12 @@ def _rollout_policy(
     )
 
 
-@library_kernel
+def _linearize_shapes(sys: System, state: State, knots: Knots, nominal_next: Motion) -> Any:
+    n = knots.width(sys.structure)
+    return tuple(jax.ShapeDtypeStruct(x, state.qpos.dtype) for x in ((n, n + sys.nu), (n,)))
+
+
+@declared_kernel(_linearize_shapes)
 def _linearize(
     sys: System, state: State, knots: Knots, nominal_next: Motion
 ) -> tuple[Array, Array]:

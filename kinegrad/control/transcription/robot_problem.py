@@ -35,6 +35,7 @@ from kinegrad.control.transcription.knots import (
     KNOT_FIELDS,
     Knots,
     Physics,
+    deviation_kernel,
     from_start,
     next_states,
     state_at,
@@ -162,7 +163,8 @@ class RobotProblem:
 
         jacobian, gaps = jax.vmap(at_knot)(*trajectory[:2], next_states(trajectory))
         first = state_at(self.start, {name: x[0] for name, x in trajectory.states.items()})
-        return LinearDynamics(jacobian, gaps, _deviation(self.sys, self.knots, self.start, first))
+        initial_gap = deviation_kernel(self.sys.structure, self.knots, self.start, first)
+        return LinearDynamics(jacobian, gaps, initial_gap)
 
     def quadratize(
         self, trajectory: Trajectory, duals: Duals
@@ -210,8 +212,8 @@ class RobotProblem:
             low, high = self.physics.limits(self.sys, state)
             ctrl = jnp.where(limit < 0, low, jnp.where(limit > 0, high, ctrl))
             reached = self.physics.advance(self.sys, state, self.knots, ctrl) | {"ctrl": ctrl}
-            return reached, _deviation(
-                self.sys, self.knots, state_at(state, reached), state_at(state, listed)
+            return reached, deviation_kernel(
+                s, self.knots, state_at(state, reached), state_at(state, listed)
             )
 
         listed = next_states(trajectory)
@@ -223,11 +225,6 @@ class RobotProblem:
         reached, gaps = jax.vmap(step)(knots, controls, limits, listed)
         score = self.score(Trajectory(knots, reached["ctrl"], final))
         return from_start(self.start, reached["ctrl"], reached), score, gaps
-
-
-@kernel
-def _deviation(sys: System, knots: Knots, state: State, reference: State) -> Array:
-    return knots.deviation(sys.structure, state, reference)
 
 
 @kernel

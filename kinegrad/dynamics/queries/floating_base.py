@@ -16,7 +16,7 @@ from kinegrad.dynamics.constraint import contact_slots
 from kinegrad.dynamics.model.enums import Disable, EqType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.smooth.kinematics import Configuration, Kinematics, at_point, kinematics
+from kinegrad.dynamics.smooth.kinematics import Kinematics, at_point
 from kinegrad.numerics import loops
 from kinegrad.numerics.arrays import rows, take
 from kinegrad.numerics.linalg import length
@@ -70,9 +70,8 @@ def _with_external_pairs(model: Model) -> Model:
 
 
 @library_kernel
-def _near_contacts(model: Model, configuration: Configuration) -> Array:
-    s, kin = model.structure, kinematics(model, configuration)
-    centres = kin.origin + kin.com
+def _near_contacts(model: Model, kin: Kinematics) -> Array:
+    s, centres = model.structure, kin.origin + kin.com
     reach = _REACH * length(centres - rows(centres, s.body_rootid)).max()
     widened = dataclasses.replace(
         model, geom_margin=model.geom_margin + reach / 2, pair_margin=model.pair_margin + reach
@@ -80,11 +79,11 @@ def _near_contacts(model: Model, configuration: Configuration) -> Array:
     return detection.detect(widened, kin)[0]
 
 
-def support_contacts(model: Model, configuration: Configuration) -> tuple[Array, Array]:
+def support_contacts(model: Model, kin: Kinematics) -> tuple[Array, Array]:
     """Which contact slots touch or nearly touch, and their scaled Jacobians (slots, 3, nv)."""
     model = _with_external_pairs(model)
-    keys = _near_contacts(*jax.lax.stop_gradient((model, configuration)))
-    return is_filled(keys), _jacobians(model, kinematics(model, configuration), keys)
+    keys = _near_contacts(*jax.lax.stop_gradient((model, kin)))
+    return is_filled(keys), _jacobians(model, kin, keys)
 
 
 def _jacobians(model: Model, kin: Kinematics, keys: Array) -> Array:

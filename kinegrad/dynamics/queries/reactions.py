@@ -18,6 +18,7 @@ from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import floating_base
+from kinegrad.dynamics.smooth.kinematics import Kinematics
 from kinegrad.numerics.arrays import rows
 from kinegrad.numerics.linalg import dense_spd_solve, dot
 
@@ -85,7 +86,9 @@ def _near_limits(model: Model, state: State) -> tuple[Array, Array]:
     return limits.low < limits.high, (inward / jnp.sqrt(inverse_inertia + 1e-12)[:, None])[:, None]
 
 
-def unilateral_load(model: Model, state: State, mass: Array, moment: Array, load: Array) -> Any:
+def unilateral_load(
+    model: Model, state: State, kin: Kinematics, mass: Array, moment: Array, load: Array
+) -> Any:
     """(nv,): the part of `load` (nv,) that contacts and limits bear, and the actuators cannot.
 
     This is a penalty method with an active set. The actuators, with moment arms `moment` (nu, nv),
@@ -95,9 +98,7 @@ def unilateral_load(model: Model, state: State, mass: Array, moment: Array, load
     """
     s = model.structure
     kinds = (
-        [floating_base.support_contacts(model, configuration_of(state))]
-        if floating_base.may_need_support(s)
-        else []
+        [floating_base.support_contacts(model, kin)] if floating_base.may_need_support(s) else []
     )
     kinds += [_near_limits(model, state)] if _may_rest_on_limits(s) else []
     if not kinds:

@@ -83,7 +83,7 @@ def _holding_control(model: Model, state: State, pose: _StaticPose) -> Array:
     if equality_stiffness is not None:  # a penalty locks the equalities
         mass += reactions.penalty_ratio(mass) * equality_stiffness
     load = _static_load(model, state, bodies)
-    load -= reactions.unilateral_load(model, state, mass, moment, load)
+    load -= reactions.unilateral_load(model, state, bodies.kin, mass, moment, load)
 
     acceleration_per_force = dense_spd_solve(mass, moment.T)
     inverse_inertia = moment @ acceleration_per_force
