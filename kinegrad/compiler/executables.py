@@ -34,6 +34,7 @@ from kinegrad.compiler.frontend.translation import to_program
 from kinegrad.compiler.static_data import ForeignDataError, StaticData
 
 T = TypeVar("T")
+_Meanwhile = Callable[[Any], None] | None
 
 _PARTS = "xla_cpu_parallel_codegen_split_count"  # each has its cost
 # XLA runs only the small operations between kernels. Its older emitters compile them twice as fast.
@@ -51,6 +52,9 @@ def stored_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     The result also takes `optimize=False`, for a call that spends nearly all its time in kernels.
     XLA then compiles the rest sooner, unless it has to stand in for a kernel.
+
+    And it takes `meanwhile`. If the call has to be compiled, that gets zeros like its results while
+    XLA is at work, and can compile the next call by passing `run=False`.
     """
 
     def of_leaves(tree: Any, static: tuple[tuple[str, Any], ...], *leaves: Any) -> Any:
@@ -64,17 +68,23 @@ def stored_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     slot_for = jax.jit(lambda *_: _Slot(), static_argnums=(0, 1))
 
     @functools.wraps(fn)
-    def call(*args: Any, optimize: bool = True, **kwargs: Any) -> Any:
+    def call(
+        *args: Any,
+        optimize: bool = True,
+        run: bool = True,
+        meanwhile: _Meanwhile = None,
+        **kwargs: Any,
+    ) -> Any:
         (leaves, tree), static = jax.tree.flatten(args), tuple(kwargs.items())
         if not _is_plain_call(leaves):
-            return jitted(tree, static, *leaves)
+            return jitted(tree, static, *leaves) if run else None
         slot = slot_for(tree, static, *leaves)
         if slot.executable is None:
             trace = functools.partial(jitted_with_all_args.trace, tree, static, *leaves)
             slot.executable = interpreter.on_roomy_stack(
-                lambda: _load_or_compile((call, tree, static), leaves, trace, optimize)
+                lambda: _load_or_compile((call, tree, static), leaves, trace, optimize, meanwhile)
             )
-        return slot.executable(*leaves)
+        return slot.executable(*leaves) if run else None
 
     return call
 
@@ -134,7 +144,11 @@ class _CallEntry(NamedTuple):
 
 
 def _load_or_compile(
-    static_data: Any, leaves: list[Any], trace: Callable[[], Any], optimize: bool
+    static_data: Any,
+    leaves: list[Any],
+    trace: Callable[[], Any],
+    optimize: bool,
+    meanwhile: _Meanwhile,
 ) -> Any:
     """Whatever JAX cannot store or load again costs only a recompile."""
     device = next(iter(jax.device_put(np.zeros(())).devices()))
@@ -144,14 +158,15 @@ def _load_or_compile(
         if call_entry and (loaded := call_entry.load(leaves, device)):
             return loaded
 
+    settings = optimize, meanwhile, device, context, call_entry
     with progress.stage("tracing"):
         try:
             with native.promising(True):
-                return _build(trace, optimize, device, context, call_entry)
+                return _build(trace, *settings)
         except NotCompilableError:  # XLA must run a promised kernel, so its caller is lowered anew
             retrace = functools.partial(_trace_afresh, trace)
         with native.promising(False):
-            return _build(retrace, optimize, device, context, call_entry)
+            return _build(retrace, *settings)
 
 
 def _trace_afresh(trace: Callable[[], Any]) -> Any:
@@ -162,6 +177,7 @@ def _trace_afresh(trace: Callable[[], Any]) -> Any:
 def _build(
     trace: Callable[[], Any],
     optimize: bool,
+    meanwhile: _Meanwhile,
     device: Any,
     context: tuple[Any, ...] | None,
     call_entry: _CallEntry | None,
@@ -187,7 +203,7 @@ def _build(
 
     restorable = all(target.startswith((_KERNEL, _LAPACK)) for target in targets)
     if call_entry and restorable and not has_fallback:
-        compiled = _compile_with_kernels(lowered, options, targets)
+        compiled = _compile_with_kernels(lowered, options, targets, meanwhile)
         with contextlib.suppress(Exception):
             call_entry.store(compiled, targets)
         return compiled
@@ -196,7 +212,7 @@ def _build(
         native.keep_promises(targets)
         with contextlib.suppress(Exception):
             return load_executable(stored, lowered.in_tree, lowered.out_tree, device)
-    compiled = _compile_with_kernels(lowered, options, targets)
+    compiled = _compile_with_kernels(lowered, options, targets, meanwhile)
     if entry:
         with contextlib.suppress(Exception):
             cache.write(entry, dump_executable(compiled))
@@ -251,13 +267,19 @@ def _restore_target(target: str) -> bool:
     return True
 
 
-def _compile_with_kernels(lowered: Any, options: dict[str, Any], targets: list[str]) -> Any:
+def _compile_with_kernels(
+    lowered: Any, options: dict[str, Any], targets: list[str], meanwhile: _Meanwhile
+) -> Any:
     """If some kernels are only promised, XLA works on another core while this one makes them."""
-    if not native.promised(targets):
+    if not native.promised(targets) and not meanwhile:
         with progress.stage(_JOINING), interpreter.collecting_meanwhile():
             return _compile(lowered, options)
     options = options | {_PARTS: builds.spare_cores()}
     finish = builds.in_background(lambda: _compile(lowered, options))
+    if meanwhile:
+        meanwhile(
+            jax.tree.map(lambda y: jax.device_put(np.zeros(y.shape, y.dtype)), lowered.out_info)
+        )
     with progress.stage("generating machine code"):
         native.keep_promises(targets)
     with progress.stage(_JOINING):

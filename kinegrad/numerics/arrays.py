@@ -39,7 +39,7 @@ def rows(x: Array, index: Any) -> Array:
 def take(x: Any, index: Array) -> Array:
     """`x[index]` for an index that is known only at run time. One out of range is clamped."""
     x = jnp.asarray(x)  # `dynamic_index_in_dim` is a `jit`, which is slow to trace for each shape
-    starts = [index, *[np.zeros((), jnp.result_type(index))] * (x.ndim - 1)]
+    starts: Any = [index, *[np.zeros((), jnp.result_type(index))] * (x.ndim - 1)]
     row = lax.dynamic_slice(x, starts, (1, *x.shape[1:]), allow_negative_indices=False)
     return lax.squeeze(row, (0,))
 

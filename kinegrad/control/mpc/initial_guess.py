@@ -12,7 +12,6 @@ from jax import Array
 
 from kinegrad import checks
 from kinegrad.compiler.api import library_kernel
-from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.constraints.terms import Constraint, ConstraintSet
 from kinegrad.control.mpc.plan_result import Plan, locate, mean_controls, sample
 from kinegrad.control.solvers.problem import Guess, GuessKind, SolverMemory, Status, Trajectory
@@ -88,7 +87,7 @@ def first_guess(
     def hold_at(qpos: Array) -> Array:
         return hold_and_response(sys, state.replace(qpos=qpos), jnp.asarray(dt, float))[0]
 
-    hold = jnp.tile(with_head_start(lambda: hold_at(state.qpos)), (horizon, 1))
+    hold = jnp.tile(hold_at(state.qpos), (horizon, 1))
     times = dt * jnp.arange(1, horizon + 1)
     n = 2 * sys.nv + sys.na
     no_gains: Any = tuple(jnp.zeros((horizon, sys.nu, width)) for width in (n, sys.nu))

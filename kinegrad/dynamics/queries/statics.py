@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.api import declared_kernel
 from kinegrad.dynamics.forward import configuration_of
 from kinegrad.dynamics.model.enums import DynType
 from kinegrad.dynamics.model.parameters import Model, Parameters, pinned_model
-from kinegrad.dynamics.model.state import State
+from kinegrad.dynamics.model.state import State, field_shapes, standardised
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import force_limits, reactions
 from kinegrad.dynamics.smooth import actuators, passive
@@ -25,6 +25,7 @@ from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.numerics.arrays import clamp, rows
 from kinegrad.numerics.linalg import dense_spd_solve, dot
 
+_POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat", "qfrc_applied", "xfrc_applied", "eq_active")
 _EQUALITY_STIFFNESS = 2.5e4  # [1/s^2]: per unit of inertia, under the default solref and solimp
 _ACTIVE_SET_ITERATIONS = 4  # each hands the load of saturated actuators to the others
 
@@ -44,7 +45,6 @@ def holding_control(sys: Parameters, state: State) -> Array:
     return hold_and_response(sys, state, jnp.ones(()))[0]
 
 
-@library_kernel
 def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[Array, Array]:
     """Two arrays (nu,), for the pose of `state` at rest.
 
@@ -52,7 +52,20 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
     equalities, limits and the ground bearing what they cannot. The second is about how far [m, rad]
     one more unit of each control moves the joints in `duration` seconds.
     """
-    s, configuration = sys.structure, configuration_of(state)
+    pose = {name: getattr(state, name) for name in _POSE_FIELDS}
+    return _statics(sys, pose, duration)
+
+
+def _statics_shapes(sys: Parameters, fields: dict[str, Any], duration: Any) -> Any:
+    return (jax.ShapeDtypeStruct((sys.structure.nu,), jnp.result_type(float)),) * 2
+
+
+@declared_kernel(_statics_shapes)
+def _statics(sys: Parameters, fields: dict[str, Array], duration: Array) -> tuple[Array, Array]:
+    s = sys.structure
+    zeros: dict[str, Any] = {name: np.zeros(shape) for name, shape in field_shapes(s).items()}
+    state = standardised(State(**(zeros | fields)))
+    configuration = configuration_of(state)
     # Every step checks the pins, and the check would be a quarter of this kernel's code.
     model = dataclasses.replace(pinned_model(sys), pins_intact=jnp.array(True))
     bodies = place_bodies(model, configuration)

@@ -55,7 +55,9 @@ def drive(sys):
 
 
 def test_a_second_start_traces_nothing_and_gives_the_same_plan(sys):
-    expected, expected_plan = drive(sys)
+    with calls_of(executables, "_compile") as compiles:
+        expected, expected_plan = drive(sys)
+    assert sum("@jit__replan" in lowered.as_text() for lowered, _ in compiles) == 1
     jax.clear_caches()
     native._registered.clear()
     with calls_of(executables, "_giving_head_starts") as traces:
@@ -92,7 +94,7 @@ def test_a_new_cost_or_horizon_compiles_no_physics(sys):
     assert not steps
     names = [row.name for row, *_ in sources]
     assert "expand" in names
-    assert not {"_linearize", "hold_and_response"}.intersection(names)
+    assert not {"_linearize", "_statics"}.intersection(names)
     assert plan.status == mpc.Status.CONVERGED
 
 

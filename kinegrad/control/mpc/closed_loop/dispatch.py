@@ -117,7 +117,13 @@ def begin(
     packed_task: PackedTask, state: State, clock: ClockReading
 ) -> tuple[TimedPlan, Bundle[PlantRecord]]:
     """The placeholder plan and the empty record that an episode starts from."""
-    plan, record = _begin(packed_task.sys, packed_task.rest, state, optimize=False)
+    task, sys, rest = packed_task
+
+    def compile_replan(begun: Any) -> None:
+        numbers = np.zeros(len(MeasurementTime._fields) + 2)
+        _replan(sys, rest, *begun, state, numbers, optimize=task.works_on_xla, run=False)
+
+    plan, record = _begin(sys, rest, state, optimize=False, meanwhile=compile_replan)
     _ = plan.contents  # so that reading a later plan compiles nothing
     return TimedPlan(plan, clock.now, clock.now), record
 
