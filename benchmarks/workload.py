@@ -96,6 +96,7 @@ def converged(m):
     m = copy.copy(m)
     m.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
     m.opt.tolerance, m.opt.iterations, m.opt.ls_iterations = 1e-14, 200, 200
+    m.opt.ccd_tolerance, m.opt.ccd_iterations = 1e-12, 1000  # for convex shapes
     return m
 
 
