@@ -97,8 +97,11 @@ def with_head_start(fn: Callable[[], T]) -> T:
     if not _gives_head_starts.get():
         return fn()
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    for eqn in to_program(lift_tracers(jaxpr)[0]).equations:
-        if eqn.name == "kernel":
+    equations = [*to_program(lift_tracers(jaxpr)[0]).equations]
+    for eqn in equations:
+        if eqn.name == "call":  # later versions of JAX keep the `jit` around each kernel
+            equations += eqn.params["body"].equations
+        elif eqn.name == "kernel":
             with contextlib.suppress(NotCompilableError), native.deferred(wait=False):
                 operands = [Spec(*operand) for operand in eqn.in_types]
                 jax.eval_shape(functools.partial(native.call, **eqn.params), operands)
