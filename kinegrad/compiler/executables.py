@@ -42,7 +42,7 @@ _OPTIONS = {"xla_cpu_use_fusion_emitters": False, _PARTS: min(os.cpu_count() or 
 # This more than halves the time again, but a loop over elements then runs several times slower.
 _UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 _CUSTOM_CALL = re.compile(r"custom_call @\"?([\w.$]+)")
-_KERNEL, _LAPACK = "kinegrad_", "lapack_"  # how the names of such calls' targets begin
+_KERNEL, _LAPACK = native.TARGET_PREFIX, "lapack_"  # how the names of such calls' targets begin
 _JOINING = "joining the kernels with XLA"
 _gives_head_starts = ContextVar("gives_head_starts", default=False)
 

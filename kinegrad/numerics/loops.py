@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.compiler.api import kernel, unread
-from kinegrad.numerics.arrays import take
+from kinegrad.numerics.arrays import put, take
 from kinegrad.numerics.jax_shims import is_parallel
 
 __all__ = [
@@ -150,10 +150,7 @@ def revise(
 
     def visit(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         new, flag = compute(*_row((carry[0], *rows), number))
-        written = jax.lax.dynamic_update_index_in_dim(
-            carry[0], new, number, 0, allow_negative_indices=False
-        )
-        return written, carry[1] | flag
+        return put(carry[0], number, new), carry[1] | flag
 
     revised: tuple[Array, Array] = jax.lax.fori_loop(np.int32(0), count, visit, (table, False))
     return revised

@@ -30,7 +30,7 @@ from kinegrad.compiler.rules.control_flow import run_on_grid
 # Loaded code is never freed. An object file takes three memory maps, of the 65,530 that Linux
 # allows a process by default, and LLVM aborts when it gets none.
 MAX_LOADED = 10_000
-_PREFIX = "kinegrad_"  # of the names of FFI targets
+TARGET_PREFIX = "kinegrad_"  # of the names of FFI targets
 _registered: set[str] = set()
 _postponed: ContextVar[list[Build] | None] = ContextVar("postponed", default=None)
 # A kernel that is promised to XLA before it has code: what generates that, and for good, the
@@ -108,7 +108,7 @@ def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
     target = machine.host()
     types = [(s.shape, s.dtype.name) for s in (*row.inputs, *row.outputs)]
     entry = cache.name(row.digest, types, layout.grid[1:], layout.axes, lanes, target)
-    name = _PREFIX + entry
+    name = TARGET_PREFIX + entry
     if name in _registered:
         return name
     _check_room()
@@ -134,7 +134,7 @@ def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
 def restore(name: str) -> bool:
     """Register the FFI target with this name. False if its code cannot be found or loaded."""
     if name not in _registered and (
-        build := builds.find(name.removeprefix(_PREFIX), machine.host())
+        build := builds.find(name.removeprefix(TARGET_PREFIX), machine.host())
     ):
         with contextlib.suppress(NotCompilableError):
             _check_room()
@@ -214,7 +214,7 @@ def _postponing(started: list[Build] | None) -> Iterator[None]:
 
 def _register(build: Build) -> None:
     _load_runtime()
-    name, address = _PREFIX + build.entry, build.load()
+    name, address = TARGET_PREFIX + build.entry, build.load()
     with machine.LOCK:
         if name not in _registered:
             if name in _redirects:

@@ -61,8 +61,7 @@ class ContactSlots(NamedTuple):
 
     def basis(self) -> Array:
         """For one slot, (dimension, 6): the map from its body's twist to motion in its frame."""
-        linear, angular = cat(self.moments, self.frame), cat(self.frame, jnp.zeros((3, 3)))
-        return jnp.concatenate([linear, angular])[: len(self.cone.aref)]
+        return contact_slots.twist_basis(self.frame, self.moments)[: len(self.cone.aref)]
 
 
 class CoupledContacts(NamedTuple):

@@ -45,6 +45,11 @@ def in_frame(s: Structure, frame: Array, angular: Array, linear: Array) -> Array
     return motion[..., : friction_cones.dimension(s)]
 
 
+def twist_basis(frame: Array, moments: Array) -> Array:
+    """(6, 6): the map from a twist to motion in a contact frame, whose axes have these moments."""
+    return jnp.concatenate([cat(moments, frame), cat(frame, jnp.zeros((3, 3)))])
+
+
 def _relative_motion(s: Structure, kin: Kinematics, contact: Contact, twists: Array) -> Array:
     """The motion of the second body relative to the first, at the contact and in its frame."""
     first, second = (

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.constraint import friction_cones
@@ -21,6 +22,7 @@ from kinegrad.dynamics.constraint.rows import ConstraintRows, RowGroups
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.numerics import loops
 
+_MIN_DECREMENT = 1e-3  # the squared Newton decrement that ends a solve, over the cost's rounding
 _MAX_TRIALS = 60  # a guard against rounding: searches end long before it
 _CURVATURE_CONDITION = 1e-2  # stop once |phi'(alpha)| is at most this fraction of |phi'(0)|
 
@@ -94,3 +96,12 @@ def search(derivatives: LineDerivatives, d1_at_zero: Array, needed: Array) -> tu
     start = (one, 0 * one, jnp.inf * one, needed, jnp.int32(0), jnp.array(False))
     alpha, *_, nonlinear = jax.lax.while_loop(lambda carry: carry[3], trial, start)
     return alpha, nonlinear
+
+
+def step_length(
+    derivatives: LineDerivatives, decrement: Array, cost_size: Array
+) -> tuple[Array, Array]:
+    """`search` along a Newton step, whose squared Newton `decrement` is given."""
+    # A smaller step changes the cost by less than rounding, and leaves its square as the error.
+    significant = decrement > np.finfo(decrement.dtype).eps * _MIN_DECREMENT * cost_size
+    return search(derivatives, -decrement, significant)

@@ -34,7 +34,6 @@ from kinegrad.numerics.linalg import dense_spd_solve, dot, spd_solve
 
 _PRIMAL_DUAL_ITERATIONS = 10
 _MAX_ITERATIONS = 200  # a guard against rounding: solves end long before it
-_MIN_DECREMENT = 1e-3  # the squared Newton decrement that ends a solve, over the cost's rounding
 
 
 class _Problem(NamedTuple):
@@ -133,11 +132,9 @@ def _searched_step(
     below_diagonal = jnp.tril(p.mass, -1) @ direction
     curvature = dot(direction, 2 * below_diagonal + jnp.diagonal(p.mass) * direction)
     gauss = dot(direction, inertial - p.force), curvature
-    # A smaller step changes the cost by less than rounding, and leaves its square as the error.
     cost_scale = dot(qacc, inertial) + jnp.abs(dot(qacc, p.force))
-    significant = decrement > np.finfo(qacc.dtype).eps * _MIN_DECREMENT * cost_scale
     derivatives = line_search.line_derivatives(p.s, p.constraints, line, qacc, direction, *gauss)
-    alpha, nonlinear = line_search.search(derivatives, -decrement, significant)
+    alpha, nonlinear = line_search.step_length(derivatives, decrement, cost_scale)
     return _Step(qacc + alpha * direction, alpha == 1, ~nonlinear)
 
 

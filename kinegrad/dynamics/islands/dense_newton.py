@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.constraint import friction_cones
+from kinegrad.dynamics.constraint.line_search import step_length
 from kinegrad.dynamics.islands.blocks import WIDTH
 from kinegrad.dynamics.islands.problem import (
     BodyContact,
@@ -19,7 +20,6 @@ from kinegrad.dynamics.islands.problem import (
     MechanismCost,
     SceneProblem,
     iterate_to_convergence,
-    step_length,
 )
 from kinegrad.numerics.arrays import map_leading, rows
 from kinegrad.numerics.linalg import matmul, matvec, spd_solve

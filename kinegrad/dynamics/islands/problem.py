@@ -20,7 +20,7 @@ from kinegrad.dynamics.islands.blocks import WIDTH, BlockLayout, block_layout
 from kinegrad.dynamics.model import mechanisms
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.smooth.kinematics import Kinematics
+from kinegrad.dynamics.smooth.kinematics import Kinematics, at_point
 from kinegrad.numerics import loops
 from kinegrad.numerics.arrays import cat, halves, map_leading, rows, take
 from kinegrad.numerics.jax_shims import while_loop
@@ -31,7 +31,6 @@ T = TypeVar("T")
 LineTerms = tuple[Array, Array, Array]  # as from `line_search.LineDerivatives`
 
 _MAX_ITERATIONS = 200  # a guard against rounding: solves end long before it
-_MIN_DECREMENT = 1e-3  # the squared Newton decrement that ends a solve, over the cost's rounding
 
 
 def _as_blocks(x: Array) -> Array:
@@ -98,14 +97,12 @@ class BodyContact(NamedTuple):
 
     def basis(self) -> Array:
         """(dimension, 6): the map from the bodies' relative twist to motion in the frame."""
-        linear, angular = cat(self.moments, self.frame), cat(self.frame, jnp.zeros((3, 3)))
-        return jnp.concatenate([linear, angular])[: len(self.cone.aref)]
+        return contact_slots.twist_basis(self.frame, self.moments)[: len(self.cone.aref)]
 
 
 def shift_twist(twist: Array, offset: Array) -> Array:
     """The same twists (..., 6), about the point at `offset` from their origin."""
-    angular, linear = halves(twist)
-    return cat(angular, linear + cross(angular, offset))
+    return cat(*at_point(twist, offset))
 
 
 def shift_wrench(wrench: Array, offset: Array) -> Array:
@@ -181,14 +178,6 @@ def scene_problem(
     axes = [map_leading(_as_blocks, x.axes) for x in costs if x.constraints is not None]
     all_axes = jnp.concatenate([x.reshape(-1, WIDTH, 6) for x in (jnp.eye(WIDTH), *axes)])
     return SceneProblem(s, costs, contacts, filled, kin.origin, all_axes)
-
-
-def step_length(
-    derivatives: line_search.LineDerivatives, decrement: Array, cost_size: Array
-) -> tuple[Array, Array]:
-    """`line_search.search` along a Newton step, whose squared Newton `decrement` is given."""
-    significant = decrement > np.finfo(decrement.dtype).eps * _MIN_DECREMENT * cost_size
-    return line_search.search(derivatives, -decrement, significant)
 
 
 def iterate_to_convergence(iterate: Callable[[T], tuple[T, Array]], start: T) -> T:

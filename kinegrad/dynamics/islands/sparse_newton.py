@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from kinegrad.dynamics.constraint import friction_cones
+from kinegrad.dynamics.constraint.line_search import step_length
 from kinegrad.dynamics.islands import envelope
 from kinegrad.dynamics.islands.blocks import WIDTH
 from kinegrad.dynamics.islands.envelope import Envelope
@@ -27,7 +28,6 @@ from kinegrad.dynamics.islands.problem import (
     iterate_to_convergence,
     shift_twist,
     shift_wrench,
-    step_length,
 )
 from kinegrad.numerics.arrays import add_at, put, take
 from kinegrad.numerics.linalg import matmul, matvec, pack_lower, unpack_lower
