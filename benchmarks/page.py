@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 
 from benchmarks import results
-from benchmarks.results import CASES, Growth, Refusal, Result
+from benchmarks.results import CASES, Growth, Outcome, Refusal, Result
 
 DOCS = Path(__file__).parents[1] / "docs"
 BEGIN, END = "<!-- benchmarks/run.py writes from here -->", "<!-- to here -->"
@@ -31,6 +31,8 @@ def table_row(r):
         )
         cells = [r.case, r.axis, *map("; ".join, columns)]
         cells[-1] += ", **missed**" * r.missed
+    elif isinstance(r, Outcome):
+        cells = [r.model, *r.cells.values(), "**missed**" if r.missed else "met"]
     else:
         peer = [""] * 3
         if r.theirs is not None:
@@ -148,6 +150,8 @@ def _tables(measured):
     for case, rows in _by_case(_of_kind(Result, measured)).items():
         header = ("Model", "kinegrad", "Against", "Ratio", "Target", "Compiling", "Note")
         yield case, _table(header, map(table_row, rows))
+    for case, rows in _by_case(_of_kind(Outcome, measured)).items():
+        yield case, _table(("Model", *rows[0].cells, "Target"), map(table_row, rows))
     if growths := _of_kind(Growth, measured):
         header = ("Case", "What grows", "Sizes", "Time", "Memory [MB]", "First call [s]", "Powers")
         yield "Growth", _table(header, map(table_row, growths))

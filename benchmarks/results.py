@@ -75,6 +75,15 @@ class Result(NamedTuple):
         return self.theirs is not None and bool(self.ratio < self.target)
 
 
+class Outcome(NamedTuple):
+    """One row of a table of results in closed loop."""
+
+    case: str  # the table's title
+    model: str
+    cells: dict[str, str]  # by heading
+    missed: bool
+
+
 class Growth(NamedTuple):
     case: str
     axis: str
@@ -97,8 +106,8 @@ class Growth(NamedTuple):
 
 
 def from_fields(fields):
-    kind = Growth if "axis" in fields else Refusal if "reason" in fields else Result
-    return kind(**fields)
+    kinds = (Result, Outcome, Growth, Refusal)
+    return next(kind for kind in kinds if set(fields) <= set(kind._fields))(**fields)
 
 
 def read(platform):
