@@ -129,7 +129,7 @@ def works_on_xla(
     sys: System, substeps: int, solver: Solver, constraints: Any, dynamics: Any
 ) -> bool:
     """Whether enough of a solve's time is spent between its kernels to be worth XLA's optimiser."""
-    is_plain = type(solver) is ILQR and not constraints and dynamics is None
+    is_plain = isinstance(solver, ILQR) and not constraints and dynamics is None
     return not is_plain or sys.structure.nv * substeps <= _LIGHT_KNOT
 
 

@@ -17,6 +17,7 @@ from jax import Array
 from kinegrad.compiler.api import declared_kernel, library_kernel
 from kinegrad.control.solvers.ilqr.lq_model import AffinePolicy, LineSearchStep
 from kinegrad.control.solvers.problem import Trajectory
+from kinegrad.control.transcription import chain_rule
 from kinegrad.dynamics import stepping
 from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.parameters import pinned_model
@@ -154,10 +155,12 @@ class Physics:
         ctrl: Array,
         nominal_next: Motion,
         simplified: Array,
+        coarse: bool,
     ) -> tuple[Array, Array]:
         """[A B], and the gap to the `nominal_next` next state.
 
         A joint that sticks barely responds to its control, so a `simplified` model has no friction.
+        A `coarse` one takes the Jacobian of the knot's last step for that of every step.
         """
         names = ("dof_frictionloss", "tendon_frictionloss")
         frictions: dict[str, Any] = {n: jnp.where(simplified, 0.0, getattr(sys, n)) for n in names}
@@ -166,7 +169,8 @@ class Physics:
         # Whether the control is remembered depends on the cost, so the kernel is not told.
         plain = Knots(knots.substeps, False)
         read = plain.coordinates + ("qacc_warmstart",) * (knots.substeps == 1)
-        jacobian, gap = _linearize(sys, state, plain, {name: nominal_next[name] for name in read})
+        listed = {name: nominal_next[name] for name in read}
+        jacobian, gap = _linearize(sys, state, plain, listed, jnp.asarray(coarse))
         if not knots.remembers_control:
             return jacobian, gap
         return _with_last_control(jacobian), cat(gap, ctrl - nominal_next["ctrl"])
@@ -212,29 +216,21 @@ def _rollout_policy(
     )
 
 
-def _linearize_shapes(sys: System, state: State, knots: Knots, nominal_next: Motion) -> Any:
+def _linearize_shapes(sys: System, state: State, knots: Knots, *_: Any) -> Any:
     n = knots.width(sys.structure)
     return tuple(jax.ShapeDtypeStruct(x, state.qpos.dtype) for x in ((n, n + sys.nu), (n,)))
 
 
 @declared_kernel(_linearize_shapes)
 def _linearize(
-    sys: System, state: State, knots: Knots, nominal_next: Motion
+    sys: System, state: State, knots: Knots, nominal_next: Motion, coarse: Array
 ) -> tuple[Array, Array]:
-    """Chains the Jacobians of single steps, which costs less than pushing tangents through all."""
-    n = 2 * sys.nv + sys.na
-
-    def substep(carry: tuple[Motion, Array], _: None) -> Any:
-        motion, columns = stepping.linearize_kernel(sys, state_at(state, carry[0]))
-        return (motion, carry[1] @ columns[:n] + jnp.pad(columns[n:], ((n, 0), (0, 0)))), None
-
     if knots.substeps == 1:
         # The next knot holds this step's acceleration, which is exact unless there is a gap.
         solved = state_at(state, {}, qacc_warmstart=nominal_next["qacc_warmstart"])
         reached, columns = stepping.linearize_kernel(sys, solved)
     else:
-        first = (stepping.motion_of(state), jnp.eye(n + sys.nu, n))
-        reached, columns = jax.lax.scan(substep, first, length=knots.substeps)[0]
+        reached, columns = chain_rule.linearize_steps(sys, state, knots.substeps, coarse)
     gap = knots.deviation(sys.structure, state_at(state, reached), state_at(state, nominal_next))
     return columns.T, gap
 

@@ -156,10 +156,14 @@ class RobotProblem:
         score = self.score(self.rollout(controls))
         return score.cost, score.constraints
 
-    def linearize(self, trajectory: Trajectory, simplified: Array) -> LinearDynamics:
+    def linearize(
+        self, trajectory: Trajectory, simplified: Array, coarse: bool = False
+    ) -> LinearDynamics:
         def at_knot(knot: Motion, ctrl: Array, listed: Motion) -> Any:
             state = state_at(self.start, knot)
-            return self.physics.linearize(self.sys, state, self.knots, ctrl, listed, simplified)
+            return self.physics.linearize(
+                self.sys, state, self.knots, ctrl, listed, simplified, coarse
+            )
 
         jacobian, gaps = jax.vmap(at_knot)(*trajectory[:2], next_states(trajectory))
         first = state_at(self.start, {name: x[0] for name, x in trajectory.states.items()})

@@ -149,6 +149,7 @@ class UserPhysics:
         ctrl: Array,
         listed: Motion,
         simplified: Array,
+        coarse: bool,
     ) -> tuple[Array, Array]:
         s, n = sys.structure, knots.width(sys.structure)
 

@@ -77,6 +77,7 @@ class Controller:
         background: bool = False,
         **options: Any,
     ) -> None:
+        solver = settings.solver_for(solver, max_iterations, time_budget)
         self._setup = settings.make_setup(sys, horizon, substeps, solver, latency, options)
         # It is packed on first use, as `sys` may be traced for `step`.
         self._packed_task: PackedTask | None = None

@@ -15,6 +15,7 @@ from kinegrad.control.mpc import planning
 from kinegrad.control.mpc.closed_loop.clocks import seconds
 from kinegrad.control.mpc.closed_loop.receding_horizon import PlanningTask
 from kinegrad.control.mpc.memory_limit import check_sizes
+from kinegrad.control.solvers.ilqr.driver import ILQR, RealTimeILQR
 from kinegrad.control.solvers.solver import Solver, check_solver
 from kinegrad.control.transcription.closures import convert_closures
 from kinegrad.control.transcription.user_dynamics import as_dynamics
@@ -22,6 +23,7 @@ from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 
+_FIRST_ITERATIONS = 10  # of a real-time iteration, whose plant may be moving meanwhile
 _UNLIMITED = 2**20  # iterations, when only time is limited; exact in float32
 _MAX_ITERATIONS = 2**30  # they are counted in int32
 _MAX_LATENCY_STEPS = 10**6  # physics steps, all of which each call simulates
@@ -40,6 +42,15 @@ class IterationBudget(NamedTuple):
 class ControllerSetup(NamedTuple):
     raw: PlanningTask  # with the user's own functions
     task: PlanningTask  # with snapshots of them
+
+
+def solver_for(solver: Solver | None, max_iterations: Any, time_budget: Any) -> Solver:
+    """The solver to run. iLQR that is given no budget becomes a real-time iteration."""
+    solver = planning.DEFAULT_SOLVER if solver is None else solver
+    has_budget = max_iterations is not None or time_budget is not None
+    if type(solver) is not ILQR or has_budget or solver.max_iterations != ILQR.max_iterations:
+        return solver
+    return RealTimeILQR(**vars(solver))
 
 
 def _default_iterations(solver: Solver, time_budget: float | None) -> Any:
@@ -62,6 +73,8 @@ def iteration_budget(
             )
     if max_iterations is None:
         max_iterations = _default_iterations(solver, time_budget)
+    if first_iterations is None and isinstance(solver, RealTimeILQR):
+        first_iterations = _FIRST_ITERATIONS
     if first_iterations is not None:
         first = checks.positive_integer("first_iterations", first_iterations)
         first_iterations = min(first, _MAX_ITERATIONS)
@@ -75,7 +88,6 @@ def make_setup(
     check_system(sys)
     if not sys.nu:
         raise ArgumentError("This model has no actuators to control. Add some to its file.")
-    solver = planning.DEFAULT_SOLVER if solver is None else solver
     check_solver(solver)
     latency = seconds("latency", latency)
     if not 0 <= latency < math.inf:

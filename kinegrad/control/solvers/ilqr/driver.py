@@ -34,6 +34,9 @@ from kinegrad.numerics.trees import replace_if, when
 
 _MAX_INNER_ITERATIONS = 20  # between updates of the multipliers
 _MAX_MU_WITH_GAPS = 1.0  # above it, the model is too poor to close gaps gradually
+# A real-time iteration is repeated only if the merit is this many times above or below that of the
+# last plan, and if at least this share of it remains to be gained.
+_SURPRISE, _WORTHWHILE_SHARE = 1.5, 0.1
 _INNER_TOLERANCE = 0.01  # of the change that an update of the multipliers would make to the merit
 
 
@@ -54,6 +57,7 @@ class ILQR(Solver):
     multiple_shooting: ClassVar[bool] = True
     bounds_forces: ClassVar[bool] = True
     differentiable: ClassVar[bool] = True
+    real_time: ClassVar[bool] = False
 
     def footprint(self, horizon: int, n: int, m: int) -> Footprint:
         """Each knot has the Jacobian of the dynamics and the Hessian of the cost."""
@@ -61,13 +65,26 @@ class ILQR(Solver):
 
     def solve(self, problem: ControlProblem, guess: Guess) -> Solution:
         context, start = _initialize(self, cast(ILQRProblem, problem), guess)
+        budget = jnp.maximum(self.max_iterations, 1)
         solution: Solution = while_loop(
-            lambda carry: carry.solution.can_continue(jnp.maximum(self.max_iterations, 1)),
+            lambda carry: carry.solution.can_continue(budget) & ~carry.suffices,
             lambda carry: _iterate(context, carry),
             start,
         ).solution
         tolerance = self.constraint_tolerance
         return augmented_lagrangian.with_final_status(solution, problem.equalities, tolerance)
+
+
+@dataclass(frozen=True)
+class RealTimeILQR(ILQR):
+    """A controller's default: the real-time iteration of Diehl, Bock and Schlöder (2005).
+
+    The next call goes on where this one stops, so a warm start takes one iteration unless it has
+    been disturbed or violates a constraint. Each knot takes one step's Jacobian for all its steps,
+    which is exact in a steady state. The rollouts are always exact.
+    """
+
+    real_time: ClassVar[bool] = True
 
 
 class _ILQRContext(NamedTuple):
@@ -77,6 +94,8 @@ class _ILQRContext(NamedTuple):
     guess: Guess
     tolerances: Tolerances
     max_iterations: int
+    real_time: bool
+    first_merit: Array  # that of the guess
 
     def is_last(self, solution: Solution) -> Array:
         return solution.iterations + 1 >= self.max_iterations
@@ -88,6 +107,7 @@ class _ILQRCarry(NamedTuple):
     needs_rollout: Array  # its states are no place to linearise, as when they have diverged
     updates: Array  # of the multipliers, in this call
     updated_at: Array  # the iteration of the last one
+    suffices: Array  # for this cycle of a real-time iteration
 
 
 class _Linearization(NamedTuple):
@@ -114,13 +134,28 @@ def _iterate(context: _ILQRContext, carry: _ILQRCarry) -> _ILQRCarry:
     verdict = convergence.judge(forecast, backward, forward.trial, model.has_gaps, forward.has_gaps)
 
     solution = _accept(context, solution, model, backward, forecast, forward, verdict)
-    carry = _ILQRCarry(
-        solution, forward.has_gaps, forward.diverged, carry.updates, carry.updated_at
+    carry = carry._replace(
+        solution=solution, has_gaps=forward.has_gaps, needs_rollout=forward.diverged
     )
+    remaining = convergence.remaining_decrease(forecast, backward, forward.trial, verdict)
+    if context.real_time:
+        carry = carry._replace(suffices=_suffices(context, forward.trial, remaining))
     if not len(equalities):
         return carry
-    remaining = convergence.remaining_decrease(forecast, backward, forward.trial, verdict)
     return _update_duals(context, carry, jnp.where(model.simplified, jnp.inf, remaining))
+
+
+def _suffices(context: _ILQRContext, trial: Trial, remaining: Array) -> Array:
+    """Whether further iterations can wait for the next call."""
+    before, after = jnp.abs(context.first_merit), jnp.abs(trial.merit)
+    as_planned = jnp.maximum(before, after) <= _SURPRISE * jnp.minimum(before, after)
+    violation = augmented_lagrangian.violation(trial.score.constraints, context.problem.equalities)
+    return (
+        (context.guess.kind == GuessKind.PLAN)
+        & jnp.isfinite(after + remaining)
+        & (as_planned | (remaining <= _WORTHWHILE_SHARE * after))
+        & (violation <= context.tolerances.constraints)
+    )
 
 
 def _initialize(
@@ -135,9 +170,10 @@ def _initialize(
     tolerances = Tolerances(solver.tolerance, absolute, solver.constraint_tolerance)
     solution = Solution.unsolved(guess, score)._replace(memory=guess.memory._replace(duals=duals))
     needs_rollout = (guess.kind == GuessKind.CONTROLS) | jnp.isinf(merit)
+    zero = jnp.int32(0)
     return (
-        _ILQRContext(problem, guess, tolerances, solver.max_iterations),
-        _ILQRCarry(solution, jnp.array(True), needs_rollout, jnp.int32(0), jnp.int32(0)),
+        _ILQRContext(problem, guess, tolerances, solver.max_iterations, solver.real_time, merit),
+        _ILQRCarry(solution, jnp.array(True), needs_rollout, zero, zero, jnp.array(False)),
     )
 
 
@@ -156,7 +192,9 @@ def _roll_out_if_needed(context: _ILQRContext, carry: _ILQRCarry) -> _ILQRCarry:
 def _linearize(context: _ILQRContext, carry: _ILQRCarry) -> _Linearization:
     kind = context.guess.kind
     simplified = carry.has_gaps & (kind == GuessKind.POSE)
-    jacobian, gaps, initial_gap = context.problem.linearize(carry.solution.trajectory, simplified)
+    jacobian, gaps, initial_gap = context.problem.linearize(
+        carry.solution.trajectory, simplified, coarse=context.real_time
+    )
     # A plan that is resumed from its own start has no gaps, and goes on as if it had never stopped.
     widest = jnp.maximum(jnp.abs(gaps).max(), jnp.abs(initial_gap).max())
     resumed = (kind == GuessKind.PLAN) & (widest < np.finfo(widest.dtype).eps ** 0.8)

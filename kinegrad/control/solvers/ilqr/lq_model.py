@@ -59,8 +59,14 @@ class ILQRProblem(ControlProblem, Protocol):
     def bounds_along(self, trajectory: Trajectory) -> ControlBounds:
         """The limits on the controls at each knot, measured from the trajectory's own."""
 
-    def linearize(self, trajectory: Trajectory, simplified: Array) -> LinearDynamics:
-        """The dynamics at each knot, to first order. If `simplified`, they may be approximate."""
+    def linearize(
+        self, trajectory: Trajectory, simplified: Array, coarse: bool = False
+    ) -> LinearDynamics:
+        """The dynamics at each knot, to first order.
+
+        If `simplified`, they may leave out dry friction. If `coarse`, they may take the Jacobian to
+        be constant within a knot.
+        """
 
     def quadratize(
         self, trajectory: Trajectory, duals: Duals
