@@ -133,16 +133,18 @@ def _iterate(context: _ILQRContext, carry: _ILQRCarry) -> _ILQRCarry:
     forward = _forward_pass(context, solution, model, backward, forecast)
     verdict = convergence.judge(forecast, backward, forward.trial, model.has_gaps, forward.has_gaps)
 
+    remaining = convergence.remaining_decrease(forecast, backward, forward.trial, verdict)
+    remaining = jnp.where(model.simplified, jnp.inf, remaining)
+    if context.real_time:  # a full step that saves just what the model said needs no confirmation
+        landed = (forward.trial.step_length == 1) & (remaining <= forecast.tolerance)
+        verdict = verdict._replace(at_minimum=verdict.at_minimum | landed)
+        carry = carry._replace(suffices=_suffices(context, forward.trial, remaining))
+
     solution = _accept(context, solution, model, backward, forecast, forward, verdict)
     carry = carry._replace(
         solution=solution, has_gaps=forward.has_gaps, needs_rollout=forward.diverged
     )
-    remaining = convergence.remaining_decrease(forecast, backward, forward.trial, verdict)
-    if context.real_time:
-        carry = carry._replace(suffices=_suffices(context, forward.trial, remaining))
-    if not len(equalities):
-        return carry
-    return _update_duals(context, carry, jnp.where(model.simplified, jnp.inf, remaining))
+    return _update_duals(context, carry, remaining) if len(equalities) else carry
 
 
 def _suffices(context: _ILQRContext, trial: Trial, remaining: Array) -> Array:
