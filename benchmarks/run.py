@@ -44,6 +44,7 @@ SUITES = {
     "terrain": Suite("dynamics", ("go2",)),
     "many_objects": Suite("dynamics", PILES),
     "first_control": Suite("control", None, one_core=False, uses_jax=False),
+    "recovery": Suite("control", None, one_core=False),
     # With contact, Crocoddyl would need a schedule of contacts.
     "against_crocoddyl": Suite("control", ("ur5e", "iiwa14"), ("crocoddyl",)),
     "planning": Suite("control", ("go2", "h1")),

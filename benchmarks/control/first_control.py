@@ -23,7 +23,7 @@ CHECKED_KNOTS = 5
 
 
 @functools.cache
-def _release():
+def release():
     """A temporary folder with the release's package."""
     folder = tempfile.TemporaryDirectory()
     archive = subprocess.check_output(["git", "archive", RELEASE, "kinegrad"], cwd=host.ROOT)
@@ -90,7 +90,7 @@ def _cold_and_warm(path, source):
 
 def _release_seconds(path):
     try:
-        outputs = _cold_and_warm(path, _release().name)
+        outputs = _cold_and_warm(path, release().name)
     except subprocess.CalledProcessError as error:
         if error.cmd[0] == "git":
             raise
