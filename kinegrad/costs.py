@@ -31,6 +31,7 @@ from kinegrad.control.costs.library.states import (
 )
 from kinegrad.control.costs.references import reference
 from kinegrad.control.costs.terms import Cost
+from kinegrad.control.costs.walking.assembly import walking
 
 __all__ = [
     "Cost",
@@ -56,4 +57,5 @@ __all__ = [
     "track",
     "upright",
     "velocity",
+    "walking",
 ]

@@ -1,0 +1,5 @@
+"""`costs.walking`: the cost of following a commanded velocity on two or four legs.
+
+`assembly` checks the arguments and picks `biped` or `quadruped`. Those choose the stance, the gait
+(`gaits`) and the weights, and add up the terms in `shared_terms` and their own.
+"""
