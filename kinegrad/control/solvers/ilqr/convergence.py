@@ -106,6 +106,11 @@ def judge(
     return Verdict(at_minimum, stalled, mu)
 
 
+def expected_merit(forecast: Forecast, backward: BackwardPass) -> Array:
+    """After a full step, which closes every gap."""
+    return forecast.merit + backward.gap_cost - backward.expected_decrease
+
+
 def remaining_decrease(
     forecast: Forecast, backward: BackwardPass, trial: Trial, verdict: Verdict
 ) -> Array:
@@ -113,8 +118,7 @@ def remaining_decrease(
 
     After a full step, that is the model's error plus what the regularisation has held back.
     """
-    expected_merit = forecast.merit + backward.gap_cost - backward.expected_decrease
-    model_error = jnp.abs(trial.merit - expected_merit)
+    model_error = jnp.abs(trial.merit - expected_merit(forecast, backward))
     after_full_step = model_error + forecast.remaining - backward.expected_decrease
     remaining = jnp.where(trial.step_length == 1, after_full_step, forecast.remaining)
     return jnp.where(verdict.at_minimum | verdict.stalled, 0.0, remaining)

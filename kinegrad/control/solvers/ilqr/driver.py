@@ -138,7 +138,10 @@ def _iterate(context: _ILQRContext, carry: _ILQRCarry) -> _ILQRCarry:
     if context.real_time:  # a full step that saves just what the model said needs no confirmation
         landed = (forward.trial.step_length == 1) & (remaining <= forecast.tolerance)
         verdict = verdict._replace(at_minimum=verdict.at_minimum | landed)
-        carry = carry._replace(suffices=_suffices(context, forward.trial, remaining))
+        # Feedback that saturates leaves a disturbed plan far above what the model expects.
+        shortfall = forward.trial.merit - convergence.expected_merit(forecast, backward)
+        suffices = _suffices(context, forward.trial, jnp.maximum(remaining, shortfall))
+        carry = carry._replace(suffices=suffices)
 
     solution = _accept(context, solution, model, backward, forecast, forward, verdict)
     carry = carry._replace(

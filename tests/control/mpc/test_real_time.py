@@ -1,0 +1,55 @@
+"""The default controller's real-time iteration, on an arm with five steps to a knot."""
+
+import jax
+import mujoco
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracle import centred_jacobians
+from planning_models import chain
+
+import kinegrad as kg
+from kinegrad import mpc
+from kinegrad.compiler import kernel
+from kinegrad.control.transcription.chain_rule import linearize_steps
+
+MODEL = mujoco.MjModel.from_xml_string(chain(2, 1, 0.3, 'motor ctrlrange="-20 20"', ".8 -.5"))
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("steps", [6, 5, 2])
+def test_the_jacobian_of_a_knot_is_the_product_of_mujocos(steps):
+    sys, d = kg.load(MODEL), mujoco.MjData(MODEL)
+    d.qpos, d.qvel, d.ctrl = [0.3, -0.8], [4.0, -6.0], [2.0, -1.0]
+    start, each = sys.state(qpos=d.qpos, qvel=d.qvel, ctrl=d.ctrl), []
+    for _ in range(steps):
+        each.append(np.vstack([np.hstack(centred_jacobians(MODEL, d)), np.eye(2, 6, 4)]))
+        mujoco.mj_step(MODEL, d)
+    exact, coarse = np.linalg.multi_dot(each[::-1]), np.linalg.matrix_power(each[-1], steps)
+    assert np.abs(exact - coarse).max() > 1e-4
+
+    linearize = kernel(lambda is_coarse: linearize_steps(sys, start, steps, is_coarse))
+    motion, jacobians = jax.vmap(linearize)(np.array([False, True]))
+    assert_allclose(motion["qvel"], [d.qvel] * 2, rtol=1e-10)
+    assert_allclose(jacobians.mT, [exact[:4], coarse[:4]], atol=1e-6)
+
+
+def test_one_iteration_a_call_controls_as_well_as_many_and_a_hard_push_gets_a_second():
+    sys, goal = kg.load(MODEL), MODEL.key("goal").qpos
+
+    def run(controller):
+        d, errors, iterations = mujoco.MjData(MODEL), [], []
+        for k in range(160):
+            d.qvel += np.array([15.0, -30.0]) * (k == 60)
+            d.ctrl = controller(sys.state(qpos=d.qpos, qvel=d.qvel, time=d.time))
+            mujoco.mj_step(MODEL, d, 5)
+            errors.append(d.qpos - goal)
+            iterations.append(int(controller.plan.iterations))
+        assert_allclose(d.qpos, goal, atol=0.01)
+        return np.sum(np.square(errors)), iterations
+
+    cost, iterations = run(mpc.Controller(sys))
+    assert cost < 1.01 * run(mpc.Controller(sys, max_iterations=50))[0]
+    assert iterations[0] > 2
+    assert iterations[60] == 2
+    assert np.mean(iterations[1:]) < 1.1
