@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler.api import library_kernel
 from kinegrad.control.costs.terms import LeastSquaresTerm, Term, as_pytree
 from kinegrad.control.costs.walking.gaits import Command, Gait
 from kinegrad.dynamics.forward import configuration_of
@@ -24,7 +23,7 @@ from kinegrad.dynamics.smooth import actuators, kinematics
 from kinegrad.dynamics.smooth.kinematics import Configuration
 from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.dynamics.system import System
-from kinegrad.numerics.arrays import assemble, rows
+from kinegrad.numerics.arrays import assemble, jit, rows
 from kinegrad.numerics.linalg import matmul, matvec
 
 _STANDING_SPEED = 0.01  # in leg lengths per `Legs.time_scale`. Steps fade out below it.
@@ -66,7 +65,7 @@ def measure(sys: System, state: State, markers: Markers) -> BodyMotion:
     return motion
 
 
-@library_kernel
+@jit
 def _measure(sys: System, configuration: Configuration, qvel: Array, at: Markers) -> BodyMotion:
     model = pinned_model(sys)
     kin = kinematics.kinematics(model, configuration)
@@ -210,7 +209,7 @@ def joint_velocity(legs: Legs, weight: np.ndarray) -> Term:
     return term("joint_velocity", weight[list(dofs)], _joint_speeds, dofs)
 
 
-@library_kernel
+@jit
 def _demanded_force(sys: System, state: State, ctrl: Array, duration: Array) -> Array:
     """(nu,): the force that each control asks for, before any limit or filter.
 
