@@ -17,7 +17,7 @@ from kinegrad.dynamics.system import System
 from kinegrad.envs.environment import Options
 from kinegrad.envs.records import Transition
 from kinegrad.envs.tasks.common import perturbed_state, squared_norm, world_from_base
-from kinegrad.envs.tasks.walking import Gait, walking_options
+from kinegrad.envs.tasks.walking import GaitSettings, walking_options
 
 
 def _swing_up(sys: System, spread: list[float]) -> Options:
@@ -128,7 +128,7 @@ def _planar_runner(name: str, speed: float, steps: int) -> Options:
 
 def quadruped() -> Options:
     feet = [f"{end}_{side}_foot" for end in ("front", "back") for side in ("left", "right")]
-    trot = Gait(feet, phases=[0, 0.5, 0.5, 0])
+    trot = GaitSettings(feet, phases=[0, 0.5, 0.5, 0])
     return walking_options(load("quadruped").replace(timestep=0.01), trot)
 
 

@@ -32,7 +32,7 @@ _KD = 0.012  # per rad/s
 
 
 @dataclass(frozen=True)
-class Gait:
+class GaitSettings:
     """The steps that the shaped reward asks for. `walking` describes the fields."""
 
     feet: Sequence[str]
@@ -47,9 +47,9 @@ def walking(
     feet: Sequence[str],
     phases: Sequence[float],
     *,
-    keyframe: str | int = Gait.keyframe,
-    frequency: float = Gait.frequency,
-    lift: float = Gait.lift,
+    keyframe: str | int = GaitSettings.keyframe,
+    frequency: float = GaitSettings.frequency,
+    lift: float = GaitSettings.lift,
     **changes: Any,
 ) -> Env:
     """Follow a random command: forward and left [m/s] and turning [rad/s]. That is the `task`.
@@ -63,7 +63,7 @@ def walking(
     An action, at 50 Hz, is a torque on top of a PD controller about the pose. The reward is 1 at
     the command. Training maximises a `shaped_reward`, which a new `reward` also replaces.
     """
-    gait = Gait(feet, phases, keyframe, frequency, lift)
+    gait = GaitSettings(feet, phases, keyframe, frequency, lift)
     return Env(**merge_options(walking_options(sys, gait), changes))
 
 
@@ -81,7 +81,7 @@ def _driven_dofs(sys: System) -> np.ndarray:
     return np.asarray(s.jnt_dofadr[joints])
 
 
-def walking_options(sys: System, gait: Gait) -> Options:
+def walking_options(sys: System, gait: GaitSettings) -> Options:
     check_system(sys)
     dofs, phases = _driven_dofs(sys), checks.as_array("phases", gait.phases)
     checks.check_shape("phases", phases, (len(gait.feet),), "this many feet")
