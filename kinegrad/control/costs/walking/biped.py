@@ -1,4 +1,9 @@
-"""Walking on two legs."""
+"""Walking on two legs.
+
+The weights are for residuals in units of the robot's mass, gravity and the height of its centre of
+mass, so robots that differ only in size walk alike. They weigh positions rather than the speeds of
+light bodies, which would call for feedback too quick to survive an uncertain delay.
+"""
 
 from __future__ import annotations
 
@@ -6,37 +11,58 @@ import numpy as np
 
 from kinegrad import checks
 from kinegrad.control.costs.terms import Term
-from kinegrad.control.costs.walking import shared_terms
+from kinegrad.control.costs.walking import biped_terms, shared_terms
+from kinegrad.control.costs.walking.biped_stance import BipedStance, stance
+from kinegrad.control.costs.walking.biped_terms import SoftGait
 from kinegrad.control.costs.walking.gaits import Command, Gait
-from kinegrad.dynamics.queries.legs import Legs, crouched
-from kinegrad.dynamics.system import System
 
-_MAX_EXTENSION = 0.93
+__all__ = ["gait", "stance", "terms"]
+
+_STEP_TIME = 1.15  # an error of the capture point grows by the exponential of this in each step
+_DUTY = 0.6
+_LIFT = 0.06
+_MIN_SEPARATION = 0.55  # of the usual distance between the feet
+
+_VELOCITY = (300.0, 300.0, 30.0)
+_TURN = 1.0
+_HEIGHT = 300.0
+_UPRIGHT = 100.0
+_CLEARANCE = 3000.0
+_PLACEMENT = 200.0
+_SOLE = (10.0, 10.0, 20.0)
+_SEPARATION = 1000.0
+_LIMITS = 300.0
+_LEG_POSTURE = 1.0
+_OTHER_POSTURE, _LEAST_INERTIA = 300.0, 1e-3  # the weight is times the root of a joint's inertia
+_JOINT_VELOCITY = 3.0  # of each joint's kinetic energy
+_EFFORT = 0.3  # of each squared torque over its joint's inertia
 
 
-def stance(sys: System, legs: Legs) -> Legs:
-    """The pose to walk in."""
-    if legs.extension <= _MAX_EXTENSION:
-        return legs
-    return crouched(sys, legs, legs.length * (1 - _MAX_EXTENSION / legs.extension))
-
-
-def gait(legs: Legs, name: str | None) -> Gait:
+def gait(legs: BipedStance, name: str | None) -> Gait:
     if name not in (None, "walk"):
         raise checks.unknown_name("gait on two legs", name, ["walk"])
-    return Gait(0.5 * (legs.side < 0), 0.37 / legs.time_scale, 0.6, 0.09 * legs.length)
+    frequency = 0.5 / (_STEP_TIME * legs.pendulum_time)
+    return Gait(0.5 * (legs.side > 0), frequency, _DUTY, _LIFT * legs.com[2])
 
 
-def terms(legs: Legs, command: Command, gait: Gait) -> list[Term]:
-    length, time, each = legs.length, legs.time_scale, np.ones(len(legs.inertia))
+def terms(legs: BipedStance, command: Command, gait: Gait) -> list[Term]:
+    length, time, gait = legs.com[2], legs.pendulum_time, SoftGait(*gait)
+    orbit = biped_terms.orbit_of(legs, command, gait)
+    torque, inertia = legs.mass * legs.gravity * length, legs.mass * length**2
+    free_inertia = legs.free_inertia / inertia
+    of_others = _OTHER_POSTURE * np.sqrt(np.maximum(legs.inertia / inertia, _LEAST_INERTIA))
+    separation = _MIN_SEPARATION * np.ptp(legs.footprints[:, 1])
     return [
-        shared_terms.velocity(legs, command, np.array([800, 80, 40]) * (time / length) ** 2),
-        shared_terms.turn(legs, command, np.array([12, 12, 200]) * time**2),
-        shared_terms.height(legs, 350 / length**2),
-        shared_terms.upright(legs, 300.0),
-        shared_terms.foot_clearance(legs, command, gait, 3500 / length**2, rests=False),
-        shared_terms.foot_placement(legs, command, gait, 50 / length**2),
-        shared_terms.posture(legs, 10 * each),
-        shared_terms.joint_velocity(legs, 0.6 * time**2 * each),
-        shared_terms.effort(legs, 5 / (legs.mass * legs.gravity * length) ** 2 * each),
+        biped_terms.velocity(orbit, np.array(_VELOCITY) * (time / length) ** 2),
+        biped_terms.turn(orbit, _TURN * time**2),
+        shared_terms.height(legs, _HEIGHT / length**2),
+        shared_terms.upright(legs, _UPRIGHT),
+        shared_terms.foot_clearance(legs, command, gait, _CLEARANCE / length**2, rests=False),
+        biped_terms.foot_placement(orbit, _PLACEMENT / length**2),
+        biped_terms.foot_orientation(legs, orbit, np.tile(_SOLE, (2, 1))),
+        biped_terms.foot_separation(legs, separation, _SEPARATION / length**2),
+        biped_terms.joint_limits(legs, _LIMITS),
+        shared_terms.posture(legs, np.where(legs.in_leg, _LEG_POSTURE, of_others)),
+        shared_terms.joint_velocity(legs, _JOINT_VELOCITY * time**2 * free_inertia),
+        biped_terms.effort(legs, gait, _EFFORT / (torque**2 * free_inertia)),
     ]

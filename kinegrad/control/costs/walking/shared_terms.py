@@ -184,7 +184,7 @@ def foot_placement(legs: Legs, command: Command, gait: Gait, weight: Any) -> Ter
 
 
 @jax.tree_util.register_static
-class _Dofs(tuple[int, ...]):
+class Dofs(tuple[int, ...]):
     """Indices in `qvel` that reach a term as constants."""
 
 
@@ -195,7 +195,7 @@ def _posture_error(sys: System, state: State, ctrl: Array, params: Any) -> Array
 
 def posture(legs: Legs, weight: np.ndarray) -> Term:
     """The robot's joints, less the pose. weight: (nv,), of which `legs.joint_dofs` are read."""
-    dofs = _Dofs(legs.joint_dofs)
+    dofs = Dofs(legs.joint_dofs)
     return term("posture", weight[list(dofs)], _posture_error, dofs, legs.qpos)
 
 
@@ -205,12 +205,12 @@ def _joint_speeds(sys: System, state: State, ctrl: Array, params: Any) -> Array:
 
 def joint_velocity(legs: Legs, weight: np.ndarray) -> Term:
     """The speeds of the robot's joints. weight: as for `posture`."""
-    dofs = _Dofs(legs.joint_dofs)
+    dofs = Dofs(legs.joint_dofs)
     return term("joint_velocity", weight[list(dofs)], _joint_speeds, dofs)
 
 
 @jit
-def _demanded_force(sys: System, state: State, ctrl: Array, duration: Array) -> Array:
+def demanded_force(sys: System, state: State, ctrl: Array, duration: Array) -> Array:
     """(nu,): the force that each control asks for, before any limit or filter.
 
     An integrator's is the force that it reaches after `duration` seconds.
@@ -229,7 +229,7 @@ def _demanded_force(sys: System, state: State, ctrl: Array, duration: Array) -> 
 
 def _effort_error(sys: System, state: State, ctrl: Array, params: Any) -> Array:
     gear, load, duration = params
-    error: Array = gear * _demanded_force(sys, state, ctrl, duration) - load
+    error: Array = gear * demanded_force(sys, state, ctrl, duration) - load
     return error
 
 
