@@ -2,6 +2,7 @@
 
 from kinegrad.control.costs.defaults import default_goal
 from kinegrad.control.mpc.closed_loop.controller import Controller
+from kinegrad.control.mpc.closed_loop.health import Health
 from kinegrad.control.mpc.plan_result import Plan
 from kinegrad.control.mpc.planning import plan
 from kinegrad.control.solvers.cem import CEM
@@ -20,6 +21,7 @@ __all__ = [
     "MPPI",
     "Controller",
     "Dynamics",
+    "Health",
     "Plan",
     "Shooting",
     "Solver",

@@ -14,6 +14,7 @@ T = TypeVar("T")
 # A thread that runs LLVM needs the GIL back after each of some twenty calls for one module.
 _SWITCH_INTERVAL = 2e-4  # [s]
 _COLLECTION_DELAY = 0.06  # [s] in which the caller can get from Python into native code
+_FROZEN_BY_PYTHON = 2000  # objects: more than those that some versions freeze as they start
 
 
 class _Settings:
@@ -22,6 +23,7 @@ class _Settings:
     def __init__(self) -> None:
         self._lock, self._users = threading.RLock(), 0
         self._collects, self._interval = False, 0.0
+        self._unpaused = 0  # compiles beside which another thread has deadlines
 
     @contextlib.contextmanager
     def tuned(self) -> Iterator[None]:
@@ -41,9 +43,29 @@ class _Settings:
                     if self._collects:
                         gc.enable()
 
+    @contextlib.contextmanager
+    def without_pauses(self) -> Iterator[None]:
+        with self.tuned():
+            with self._lock:
+                self._unpaused += 1
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._unpaused -= 1
+                _promote_all()
+
     def collect(self) -> None:
-        if self._collects:
+        if self._collects and not self._unpaused:
             gc.collect(1)
+
+
+def _promote_all() -> None:
+    """Move every object to the oldest generation unseen, or freeze it if the program does so."""
+    freezes = gc.get_freeze_count() > _FROZEN_BY_PYTHON
+    gc.freeze()
+    if not freezes:
+        gc.unfreeze()
 
 
 _settings = _Settings()
@@ -52,6 +74,14 @@ _settings = _Settings()
 def tuned() -> contextlib.AbstractContextManager[None]:
     """Hand the GIL over sooner, and pause the cyclic collector, which would rescan every object."""
     return _settings.tuned()
+
+
+def without_pauses() -> contextlib.AbstractContextManager[None]:
+    """`tuned`, for a compile beside a control loop. Its garbage waits for a full collection.
+
+    Collecting it, during the compile or just after, would hold the GIL for tenths of a second.
+    """
+    return _settings.without_pauses()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -35,6 +36,24 @@ class _BundleLayout:
 
     def __reduce__(self) -> Any:
         return _layout, (self.tree, self.specs, self.max_size)
+
+    @functools.cached_property
+    def places(self) -> list[tuple[int, int, slice | None, tuple[int, ...], Any]]:
+        """For each leaf: its index, its buffer, its part of that if shared, its shape and dtype."""
+        places = {}
+        for buffer, group in enumerate(self.groups):
+            end = 0
+            for k in group:
+                start, end = end, end + math.prod(self.specs[k][0])
+                places[k] = k, buffer, slice(start, end) if len(group) > 1 else None, *self.specs[k]
+        return [places[k] for k in range(len(self.specs))]
+
+    @functools.cached_property
+    def joined(self) -> list[tuple[int, Any] | None]:
+        """The size and dtype of each buffer that several leaves share."""
+        sizes = [sum(math.prod(self.specs[k][0]) for k in group) for group in self.groups]
+        pairs = zip(sizes, self.groups, strict=True)
+        return [(size, self.specs[ks[0]][1]) if len(ks) > 1 else None for size, ks in pairs]
 
 
 @functools.lru_cache(1024)
@@ -72,11 +91,52 @@ class Bundle(Generic[T]):
         start, shape = sum(math.prod(specs[k][0]) for k in group if k < index), specs[index][0]
         return jax.lax.slice_in_dim(buffer.ravel(), start, start + math.prod(shape)).reshape(shape)
 
+    def on_host(self) -> T:
+        """The pytree, as NumPy views of the buffers. It compiles nothing."""
+        buffers = [*map(np.asarray, self.buffers)]
+        leaves = (
+            buffers[k][part].reshape(shape) if part else buffers[k]
+            for _, k, part, shape, _ in self.layout.places
+        )
+        pytree: T = self.layout.tree.unflatten(leaves)
+        return pytree
+
+    def refilled(self, pytree: T, scalars: Container[int] = ()) -> Bundle[T] | None:
+        """`pytree` in this layout, or None if it does not fit. Its buffers stay on the host.
+
+        scalars: the places of the leaves that may be scalars, which are then broadcast.
+        """
+        (leaves, tree), layout = jax.tree.flatten(pytree), self.layout
+        if tree != layout.tree:
+            return None
+        buffers: list[Any] = [size and np.empty(*size) for size in layout.joined]
+        for leaf, (index, k, part, shape, dtype) in zip(leaves, layout.places, strict=True):
+            array = np.asarray(leaf) if part else _as_array(leaf)
+            if array.shape != shape and (array.shape or index not in scalars):
+                return None
+            if array.dtype is not dtype and _canonical(array.dtype) != dtype:
+                return None
+            if part:
+                buffers[k][part] = array.ravel()
+            elif isinstance(array, jax.Array) and array.shape == shape:
+                buffers[k] = array
+            else:
+                buffers[k] = np.full(shape, array, dtype)
+        return Bundle(layout, tuple(buffers))
+
     @functools.cached_property
     def contents(self) -> T:
         """The pytree, outside any trace."""
         pytree: T = _open(self, optimize=False)
         return pytree
+
+
+def _as_array(x: Any) -> Any:
+    return x if type(x) is np.ndarray or isinstance(x, jax.Array) else np.asarray(x)
+
+
+def _canonical(dtype: Any) -> Any:
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
 @stored_jit
@@ -90,9 +150,8 @@ def bundle(pytree: T, max_size: int | None = _MAX_JOINED_SIZE) -> Bundle[T]:
     max_size: an array with more elements keeps a buffer to itself. None joins all of them.
     """
     leaves, tree = jax.tree.flatten(pytree)
-    arrays = [x if isinstance(x, jax.Array) else np.asarray(x) for x in leaves]
-    canonical = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
-    layout = _layout(tree, tuple((x.shape, canonical(x.dtype)) for x in arrays), max_size)
+    arrays = [*map(_as_array, leaves)]
+    layout = _layout(tree, tuple((x.shape, _canonical(x.dtype)) for x in arrays), max_size)
     traced = any(map(is_tracer, arrays))
 
     def join(group: tuple[int, ...]) -> Any:

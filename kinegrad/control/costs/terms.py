@@ -93,6 +93,15 @@ class LeastSquaresTerm(Term):
     params: Any
     norm: RobustNorm | None = field(default=None, kw_only=True)
 
+    @property
+    def weights(self) -> tuple[Array, ...]:
+        """The fields that may each be a scalar, or have the shape that `weight_shapes` gives."""
+        return (self.weight,)
+
+    def weight_shapes(self, sys: System, state: State) -> tuple[tuple[int, ...], ...]:
+        residual = self.fn(sys, state, state.ctrl, self.params)
+        return (checks.as_floats(f"the result of {self.name}", residual).shape,)
+
     def residual(self, sys: System, state: State, ctrl: Array) -> Array:
         """The residuals, as a vector."""
         return self.residual_and_weight(sys, state, ctrl)[0]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -41,6 +41,18 @@ def convert_closures(owner: T, sys: System) -> T:
         converted = _with_snapshot(owner, sys)
     result: T = converted
     return result
+
+
+def code_of_functions(owner: Any) -> Iterator[Any]:
+    """What defines each function that `convert_closures` would trace, apart from its values."""
+    if isinstance(owner, Sum | tuple):
+        for part in owner.parts if isinstance(owner, Sum) else owner:
+            yield from code_of_functions(part)
+    elif isinstance(getattr(owner, "fn", None), UserFunction):
+        fn = owner.fn.fn
+        while isinstance(fn, functools.partial):
+            fn = fn.func
+        yield getattr(fn, "__code__", type(fn))
 
 
 def _with_snapshot(owner: Any, sys: System) -> Any:

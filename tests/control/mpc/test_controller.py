@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kinegrad as kg
 from kinegrad import constraints, costs, mpc
-from kinegrad.control.mpc.closed_loop import background, clocks
+from kinegrad.control.mpc.closed_loop import background, clocks, dispatch
 
 DT, HORIZON, LIMIT, EFFORT = 0.02, 60, 100.0, 1e-3
 # Gravity is not exactly zero, so that a test can switch it on with no recompile.
@@ -170,9 +170,33 @@ def test_a_fault_gives_the_last_good_plans_control_and_then_recovers(sys, fault)
         assert_allclose(controller(measured, sys=broken), good.controls[k], rtol=1e-9)
         assert (controller.status, controller.plan) == (mpc.Status.NON_FINITE, good)
         assert controller.plan_age == pytest.approx(k * DT)
+        assert str(controller.health) == (
+            "SOLVE_FAILED" if sys is not broken else "BAD_MEASUREMENT"
+        )
     ctrl = controller(at(sys, 0.3, 0.1, 4 * DT), sys=sys)
     assert_allclose(ctrl, lqr_gain() @ [0.3, 0.1], rtol=1e-6)
     assert (controller.status, controller.plan_age) == (mpc.Status.CONVERGED, 0)
+    assert not controller.health
+
+
+def test_a_plan_is_stale_once_half_of_it_is_used_and_until_the_next_call(sys):
+    controller = build(sys)
+    controller(at(sys, 1.0))
+    controller.feedback(at(sys, 0.0, t=0.45 * HORIZON * DT))
+    assert f"{controller.health}" == "OK"
+    controller.feedback(at(sys, np.nan, t=0.55 * HORIZON * DT))
+    assert f"{controller.health}" == "STALE_PLAN|BAD_MEASUREMENT"
+    controller(at(sys, 0.0, t=0.6 * HORIZON * DT))
+    assert not controller.health
+
+
+def test_a_control_that_is_held_for_two_knots_is_their_mean(sys):
+    controller = build(sys)
+    for k in range(4):
+        ctrl = controller(at(sys, 1.0, t=2 * k * DT))
+        assert_allclose(ctrl, controller.plan.controls[: 1 + (k >= 2)].mean(0), rtol=1e-12)
+    controller.feedback(at(sys, 1.0, t=7 * DT))
+    assert_array_equal(controller(at(sys, 1.0, t=8 * DT)), controller.plan.controls[0])
 
 
 def test_a_nan_before_any_plan_holds_the_pose(sys):
@@ -225,6 +249,7 @@ def test_a_time_budget_runs_what_fits_and_counts_overruns(sys, monkeypatch):
     )
     hurried(state), patient(state)
     assert (hurried.plan.iterations, hurried.overruns) == (1, 1)
+    assert (hurried.health, patient.health) == (mpc.Health.OVERRUN, mpc.Health.OK)
     assert (patient.status, patient.overruns) == (mpc.Status.CONVERGED, 0)
     assert len(patient.plan.history) == patient.plan.iterations > 1
     assert patient.plan.history.cost[0] == pytest.approx(hurried.plan.cost)
@@ -239,13 +264,14 @@ def test_the_pure_form_equals_calls_under_scan_and_vmap(sys):
             state, memory = carry
             measured = state.replace(qpos=jnp.where(lost, np.nan, state.qpos))
             ctrl, memory = controller.step(memory, measured, cost=towards(sys, target))
-            return (kg.step(sys, state, ctrl), memory), (ctrl[0], memory.status)
+            return (kg.step(sys, state, ctrl), memory), (ctrl[0], memory.status, memory.health)
 
         state = at(sys, x)
         return jax.lax.scan(turn, (state, controller.init(state)), lost)[1]
 
-    ctrls, statuses = jax.vmap(episode)(jnp.array([1.0, -2.0]), jnp.array([0.5, 0.0]))
+    ctrls, statuses, health = jax.vmap(episode)(jnp.array([1.0, -2.0]), jnp.array([0.5, 0.0]))
     assert_array_equal(statuses == mpc.Status.NON_FINITE, [lost, lost])
+    assert_array_equal(health, [lost * mpc.Health.BAD_MEASUREMENT.value] * 2)
 
     def call(state, k):
         return controller(
@@ -307,10 +333,7 @@ def test_the_background_reports_faults_and_carries_on(sys, gate):
         ctrl = controller(at(sys, np.nan, t=DT))
         assert controller.status == mpc.Status.NON_FINITE
         assert_allclose(ctrl, controller.plan.controls[1])
-        controller(at(sys, 1.0, t=2 * DT), cost=costs.reach("nowhere", [0, 0, 0]))
-        gate(controller)
-        with pytest.raises(kg.ArgumentError, match="nowhere"):
-            controller(at(sys, 1.0, t=3 * DT))
+        assert controller.health == mpc.Health.BAD_MEASUREMENT
         controller(at(sys, 1.0, t=3 * DT))
         gate(controller)
         controller(at(sys, 1.0, t=5 * DT))
@@ -319,6 +342,97 @@ def test_the_background_reports_faults_and_carries_on(sys, gate):
             pytest.approx(2 * DT),
         )
         gate(controller)
+
+
+def test_a_scalar_weight_becomes_a_vector_and_back_without_compiling(sys):
+    states = jax.tree.map(lambda *x: jnp.stack(x), *[at(sys, 0.0, t=t) for t in (0.0, 100.0)])
+    vectors = costs.track(states, [1.0, 0.1], velocity=[0.1]) + costs.effort([EFFORT])
+    controller = build(sys, cost=2 * costs.track(states) + costs.effort(1.0)).warmup()
+    measured = [at(sys, 0.5, -1.0, k * DT) for k in range(3)]
+    scalars = towards(sys)
+    with no_compiling():
+        controller(measured[0])
+        found = [controller(measured[1], cost=vectors), controller(measured[2], cost=scalars)]
+    assert_allclose(found, [lqr_gain() @ [0.5, -1]] * 2, rtol=1e-6)
+
+
+@pytest.fixture
+def compile_gate(monkeypatch):
+    """Compiles in a thread wait for `compile_gate(controller)`, which returns at their end."""
+    may_run, compiled = threading.Semaphore(0), dispatch.compiled
+
+    def gated(*args, **kwargs):
+        is_main = threading.current_thread() is threading.main_thread()
+        assert is_main or may_run.acquire(timeout=60)
+        return compiled(*args, **kwargs)
+
+    def let_one_run(controller):
+        may_run.release()
+        controller.close()
+
+    monkeypatch.setattr(dispatch, "compiled", gated)
+    return let_one_run
+
+
+def test_a_plant_in_real_time_is_replanned_for_while_changes_compile(
+    sys, compile_gate, monkeypatch
+):
+    ticks, heavy = iter(range(100)), sys.replace(body_mass=1.5 * sys.body_mass)
+    controller = build(sys).warmup()
+
+    def call(**changes):
+        k = next(ticks)
+        monkeypatch.setattr(clocks, "perf_counter", lambda: 7 + k * DT + 0.004 * (k % 5 == 0))
+        ctrl = controller(at(sys, 0.5, -1.0, k * DT), **changes)
+        assert controller.plan_age == 0
+        return ctrl, controller.health
+
+    for _ in range(12):
+        call()
+    old, compiling = pytest.approx(lqr_gain(1.5) @ [0.5, -1]), mpc.Health.COMPILING
+    assert call(final_cost=costs.reach("nowhere", [0, 0, 0]))[1] == compiling
+    call(goal=at(sys, 0.2))
+    assert call(sys=heavy) == (old, compiling)  # new numbers need not wait their turn
+    compile_gate(controller)
+    with pytest.raises(kg.ArgumentError, match="nowhere"):
+        call()
+    assert call() == (old, compiling)
+    goal = at(sys, 0.3)
+    assert call(goal=goal) == (old, compiling)
+    compile_gate(controller)
+    fresh = mpc.Controller(heavy, HORIZON, goal=goal)
+    expected = [fresh(at(sys, 0.5, -1.0, k * DT)) for k in range(3)][-1]
+    with no_compiling():
+        ctrls, healths = zip(*[call() for _ in range(3)], strict=True)
+        assert_allclose(ctrls[-1], expected, rtol=1e-6)
+        assert not any(healths)
+        assert call(cost=towards(sys)) == (old, mpc.Health.OK)
+    assert not [t for t in threading.enumerate() if t.name.startswith("kinegrad-compiler")]
+
+
+def test_the_background_keeps_its_plan_across_a_compile(sys, compile_gate):
+    with build(sys, background=True) as controller:
+        controller(at(sys, 1.0))
+        plan, goal = controller.plan, at(sys, -0.5)
+        controller(plan.states[1], goal=goal)
+        assert_allclose(controller.feedback(plan.states[2]), plan.controls[2], rtol=1e-6)
+        assert controller.health == mpc.Health.COMPILING
+        compile_gate(controller)
+        states = [plan.states[3], plan.states[4]]
+        with no_compiling():
+            found = [controller(states[0]), controller.feedback(states[1])]
+            assert not controller.health
+        assert_allclose(found, plan.controls[3:5], rtol=1e-6)
+        controller.reset()
+        assert_allclose(controller(goal), 0, atol=1e-6)
+
+
+def test_a_simulation_waits_for_a_change(sys):
+    controller, goal = build(sys), at(sys, -0.5)
+    for k in range(20):
+        controller(goal, time=100.0 * k)
+    assert_allclose(controller(goal, time=2000.0, goal=goal), 0, atol=1e-6)
+    assert not controller.health
 
 
 def test_a_forgotten_background_controller_leaves_no_thread(sys):
@@ -339,9 +453,18 @@ def test_constraints_and_the_users_dynamics_are_passed_on(sys):
     slow = constraints.inequality(lambda sys, state, ctrl, most: state.qvel**2 - most**2, 0.5)
     options = {"dynamics": twice_as_strong, "constraints": [slow], "latency": DT}
     controller = build(sys, **options, first_iterations=100, max_iterations=5)
-    positions = drive(sys, lambda state, k: 2 * controller(state), 160, delay=1)[0]
+
+    def control(state, k):
+        ctrl = controller(state)
+        assert not controller.health
+        return 2 * ctrl
+
+    positions = drive(sys, control, 160, delay=1)[0]
     assert np.abs(np.diff(positions)).max() / DT == pytest.approx(0.5, abs=0.01)
     assert abs(positions[-1]) < 0.01
+    controller.reset()
+    controller(at(sys, 1.0, 0.6))
+    assert controller.health == mpc.Health.CONSTRAINT_VIOLATED
 
 
 @pytest.mark.slow

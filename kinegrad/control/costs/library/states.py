@@ -43,6 +43,13 @@ class _StateTerm(LeastSquaresTerm):
 
     factors: tuple[Array, Array, Array]
 
+    @property
+    def weights(self) -> tuple[Array, ...]:
+        return self.weight, *self.factors
+
+    def weight_shapes(self, sys: System, state: State) -> tuple[tuple[int, ...], ...]:
+        return (2 * sys.nv + sys.na,), (sys.nv,), (sys.nv,), (sys.na,)
+
     def residual_and_weight(self, sys: System, state: State, ctrl: Array) -> tuple[Array, Array]:
         error, weight = super().residual_and_weight(sys, state, ctrl)
         factors = map(broadcast, _STATE_BLOCKS, self.factors, [(sys.nv,), (sys.nv,), (sys.na,)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from kinegrad import checks
 from kinegrad.errors import ArgumentError
 
 _BUDGET_FRACTION = 0.5  # of the time left that one run of iterations may be expected to take
+_READINGS_KEPT, _READINGS_NEEDED = 128, 8  # to compare the plant's clock with the wall clock
+_MAX_DRIFT = 0.02  # of the time passed, between two clocks that run together
 
 
 class ClockReading(NamedTuple):
@@ -30,6 +33,8 @@ class ClockReading(NamedTuple):
 
 
 def seconds(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
     array = np.asarray(checks.as_array(name, value))
     checks.check_shape(name, array, (), "a time in seconds")
     return float(array)
@@ -62,6 +67,30 @@ def read(
             "state.time, or pass time= as a Python float, such as time=time.monotonic()."
         )
     return ClockReading(now, max(now - last.now, 0.0), last.offset, now)
+
+
+class ClockComparison:
+    """Tells a plant that runs in real time from a simulation, which waits for its controller."""
+
+    def __init__(self) -> None:
+        self._readings: collections.deque[tuple[float, float]]
+        self._readings = collections.deque(maxlen=_READINGS_KEPT)
+        self._is_real_time = False
+
+    def note(self, clock: ClockReading) -> None:
+        self._readings.append((clock.now, perf_counter()))
+
+    def is_real_time(self) -> bool:
+        """Whether the plant's clock has been seen to keep pace with the wall clock.
+
+        It compares medians of the earlier and the later readings, since any one may come late.
+        """
+        if not self._is_real_time and len(self._readings) >= _READINGS_NEEDED:
+            plant, wall = np.array(self._readings).T
+            halves = np.array_split(np.stack([plant, plant - wall], 1), 2)
+            passed, drift = np.median(halves[1], 0) - np.median(halves[0], 0)
+            self._is_real_time = bool(abs(drift) < _MAX_DRIFT * passed)
+        return self._is_real_time
 
 
 @dataclass

@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import math
+import threading
 import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 from jax import Array
 
 from kinegrad import checks
 from kinegrad.control.mpc.closed_loop import clocks, dispatch, receding_horizon, settings
 from kinegrad.control.mpc.closed_loop.background import BackgroundPlanner
-from kinegrad.control.mpc.closed_loop.clocks import ClockReading, IterationTimer
-from kinegrad.control.mpc.closed_loop.dispatch import PackedTask, ReplanJob, ReplanResult, TimedPlan
+from kinegrad.control.mpc.closed_loop.changes import RunningTask, TaskChanges
+from kinegrad.control.mpc.closed_loop.clocks import ClockComparison, ClockReading, IterationTimer
+from kinegrad.control.mpc.closed_loop.dispatch import (
+    FollowResult,
+    ReplanJob,
+    ReplanResult,
+    TimedPlan,
+)
+from kinegrad.control.mpc.closed_loop.health import Health
+from kinegrad.control.mpc.closed_loop.joint_targets import has_drives
+from kinegrad.control.mpc.closed_loop.packed_task import PackedTask, carried_over, fitted, pack
 from kinegrad.control.mpc.closed_loop.receding_horizon import (
     ControllerMemory,
     PlanningTask,
     PlantRecord,
 )
-from kinegrad.control.mpc.closed_loop.settings import ControllerSetup
 from kinegrad.control.mpc.plan_result import Plan
 from kinegrad.control.solvers.problem import Status
 from kinegrad.control.solvers.solver import Solver
@@ -28,6 +39,8 @@ from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError, ContactOverflowError, KinegradWarning
 from kinegrad.numerics.jax_shims import is_tracer
 from kinegrad.numerics.packing import Bundle
+
+_OF_PLANT = (Health.STALE_PLAN | Health.BAD_MEASUREMENT).value  # each measurement renews these
 
 
 class Controller:
@@ -53,15 +66,15 @@ class Controller:
     One thread at a time may use a controller.
     """
 
-    _current: TimedPlan | None  # the last good plan, or a placeholder until `_has_plan`
+    _last_good: TimedPlan | None  # as it was solved
+    _current: TimedPlan | None  # the same in the present task's shape, or else a placeholder
     _record: Bundle[PlantRecord] | None
     _clock: ClockReading | None
+    _clocks: ClockComparison
     _status: Status | None
-    _has_plan: bool
-    _measurement_lost: bool  # the last measurement was invalid, and no solve saw it
+    _solve_health: int  # the bits from the last solve
+    _plant_health: int  # those from the last measurement
     _overruns: int
-    _last_good_setup: ControllerSetup  # the last one that did not raise
-    _submitted_setup: ControllerSetup  # that of the job in the background
 
     def __init__(
         self,
@@ -78,20 +91,21 @@ class Controller:
         **options: Any,
     ) -> None:
         solver = settings.solver_for(solver, max_iterations, time_budget)
-        self._setup = settings.make_setup(sys, horizon, substeps, solver, latency, options)
-        # It is packed on first use, as `sys` may be traced for `step`.
-        self._packed_task: PackedTask | None = None
+        setup = settings.make_setup(sys, horizon, substeps, solver, latency, options)
+        self._changes = TaskChanges(setup)
         self._budget = settings.iteration_budget(
-            self._setup.task.solver, max_iterations, first_iterations, time_budget
+            setup.task.solver, max_iterations, first_iterations, time_budget
         )
         self._background, self._timer = bool(background), IterationTimer()
+        self._lead = 0.0 if background else None  # of a solve that its call waits for
+        self._follows = self._background  # whether `dispatch.follow` is needed
         self._worker: BackgroundPlanner | None = None
         self._begin_episode()
 
     @property
     def plan(self) -> Plan | None:
         """The last good plan, or None before there is one."""
-        return self._current.plan.contents if self._current and self._has_plan else None
+        return self._last_good.plan.contents if self._last_good else None
 
     @property
     def status(self) -> Status | None:
@@ -100,13 +114,19 @@ class Controller:
         `NON_FINITE` says that the solve failed or the measurement was not finite, so that the
         control came from the last good plan.
         """
-        return Status.NON_FINITE if self._measurement_lost else self._status
+        return Status.NON_FINITE if self._plant_health & Health.BAD_MEASUREMENT else self._status
+
+    @property
+    def health(self) -> Health:
+        """What is wrong as of the last measurement, as flags. It is falsy when all is well."""
+        compiling = Health.COMPILING.value if self._changes.running.pending else 0
+        return Health(self._solve_health | self._plant_health | compiling)
 
     @property
     def plan_age(self) -> float:
         """The time [s] from the measurement behind `plan` to the last one. With no plan, inf."""
-        if self._current and self._clock and self._has_plan:
-            return self._clock.now - self._current.measured
+        if self._last_good and self._clock:
+            return self._clock.now - self._last_good.measured
         return math.inf
 
     @property
@@ -119,19 +139,20 @@ class Controller:
 
         time: the plant's clock [s], by default `state.time`. It must advance between calls.
         changes: a new `sys`, or new options such as `goal` or `cost`, kept for later calls. New
-            numbers cause no recompile; new kinds of term do.
+            numbers cause no recompile; new kinds of term do. A simulation waits for that. With
+            `background`, a `time_budget` or a plant that runs in real time, calls go on without
+            the change until a thread has compiled it, and a later call raises any error in it.
         """
-        clock = self._read(state, time, may_repeat=False)
-        setup = settings.with_changes(self._setup, changes)
-        if self._background and self._has_plan:
-            return self._in_background(setup, state, clock)
-        job = self._job(setup.task, state, clock)
-        if self._background:
-            self._compile(job)
+        clock, running = self._read(state, time, may_repeat=False), self._changes.running
+        if changes or not self._changes.is_settled:
+            running = self._changed(changes, state, self._may_wait)
+        if self._background and self._last_good:
+            return self._in_background(running, state, clock)
+        job = self._job(running, state, clock)
         result = dispatch.solve(job, self._timer)
         self._adopt(job, result, late=False)
-        self._setup = self._last_good_setup = setup
-        self._clock, self._record, self._measurement_lost = clock, result.record, False
+        self._changes.running, self._clock, self._record = running, clock, result.record
+        self._plant_health = result.health & _OF_PLANT
         return result.ctrl
 
     def feedback(self, state: State, time: float | None = None) -> Array:
@@ -139,18 +160,33 @@ class Controller:
 
         Use it between calls, when the plant is measured more often than it is planned for.
         """
-        if self._current is None:
-            raise ArgumentError("There is no plan to follow yet. Call controller(state) first.")
-        clock = self._read(state, time, may_repeat=True)
-        return self._follow(self._job(self._setup.task, state, clock))
+        return self._follow(state, time, sends_targets=False).ctrl
+
+    def joint_targets(
+        self, state: State, time: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`qpos, qvel, torque` for drivers that apply `torque + kp (qpos - q) + kd (qvel - v)`.
+
+        Each is (nu,), in the order of the actuators, for the joint or tendon that each one drives.
+        They are the plan's position [rad, m] and velocity for the time at which they will act, and
+        its force [N m, N] with the gear applied, whether the model has motors or servos. An angle
+        is on the turn that its encoder reads. Like `feedback`, this does not replan.
+        """
+        if not has_drives(self._changes.running.setup.task.sys.structure):
+            raise ArgumentError(
+                "No actuator of this model drives a hinge, a slide or a tendon, so it has no joint "
+                "targets. Use controller.feedback(state)."
+            )
+        qpos, qvel, torque = self._follow(state, time, True).targets.reshape(3, -1).copy()
+        return qpos, qvel, torque
 
     def warmup(self) -> Self:
         """Compile all that calls will need. The plan and the clock are left as they are."""
-        packed_task = self._packed_task = dispatch.pack_task(self._setup.task, self._packed_task)
-        state, clock = packed_task.task.sys.state(), clocks.read(None, 0.0, None)
-        job = ReplanJob(packed_task, *dispatch.begin(packed_task, state, clock), state, clock, 1)
-        dispatch.solve(job, self._timer)
-        self._compile(job)
+        self._follows, changes = True, self._changes
+        changes.running = self._changed({}, changes.running.setup.task.sys.state(), lambda: True)
+        task = changes.running.packed
+        assert task is not None
+        dispatch.compiled(task, task.task.sys.state(), self._lead, follows=True)
         return self
 
     def reset(self) -> None:
@@ -158,15 +194,16 @@ class Controller:
 
         The goal, cost and system stay. Your own functions read their captured values again.
         """
-        self._setup = settings.with_fresh_closures(self._setup)
         self.close()
+        self._changes.read_closures_again()
         self._begin_episode()
 
     def close(self) -> None:
-        """End the background thread, once its solve is over. A later call starts a new one."""
+        """End the threads, once their solve or compile is over. A later call starts new ones."""
         worker, self._worker = self._worker, None
         if worker:
             worker.close()
+        self._changes.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -177,7 +214,7 @@ class Controller:
     def init(self, state: State, **changes: Any) -> ControllerMemory:
         """The first memory for `step`. Give it any `changes` that alter the kinds of term."""
         memory: ControllerMemory = receding_horizon.first_memory(
-            settings.with_changes(self._setup, changes).task, state
+            settings.with_changes(self._changes.running.setup, changes).task, state
         )
         return memory
 
@@ -195,16 +232,19 @@ class Controller:
                 "the controller with max_iterations, and without time_budget or background."
             )
         checks.check_type("memory", memory, ControllerMemory, "controller.init(state)")
-        task, budget = settings.with_changes(self._setup, changes).task, self._budget
+        task, budget = (
+            settings.with_changes(self._changes.running.setup, changes).task,
+            self._budget,
+        )
         ctrl, memory = receding_horizon.step(
             task, memory, state, budget.first or budget.per_call, budget.per_call
         )
         return ctrl, memory
 
     def _begin_episode(self) -> None:
-        self._last_good_setup = self._submitted_setup = self._setup
-        self._current = self._record = self._clock = self._status = None
-        self._has_plan, self._measurement_lost, self._overruns = False, False, 0
+        self._current = self._last_good = self._record = self._clock = self._status = None
+        self._solve_health = self._plant_health = self._overruns = 0
+        self._clocks = ClockComparison()
 
     def _read(self, state: State, time: Any, may_repeat: bool) -> ClockReading:
         checks.check_type("state", state, State, "sys.state(qpos=..., qvel=..., time=...)")
@@ -213,52 +253,76 @@ class Controller:
                 "A controller remembers its plan, so it cannot be called under jit, scan or vmap. "
                 "Use controller.init and controller.step there."
             )
-        return clocks.read(self._clock, state.time, time, may_repeat)
+        clock = clocks.read(self._clock, state.time, time, may_repeat)
+        if self._last_good:
+            self._clocks.note(clock)
+        return clock
 
-    def _job(self, task: PlanningTask, state: State, clock: ClockReading) -> ReplanJob:
-        packed_task = self._packed_task = dispatch.pack_task(task, self._packed_task)
-        current, record, budget = self._current, self._record, self._budget
+    def _may_wait(self) -> bool:
+        """Whether a call may stop to compile, because the plant has not started or waits for it."""
+        on_wall_clock = self._background or self._budget.seconds is not None
+        return not (self._last_good and (on_wall_clock or self._clocks.is_real_time()))
+
+    def _changed(
+        self, changes: dict[str, Any], state: State, may_wait: Callable[[], bool]
+    ) -> RunningTask:
+        caller, lead, follows = threading.get_ident(), self._lead, self._follows
+
+        def compile_task(task: PlanningTask) -> PackedTask:
+            in_thread = threading.get_ident() != caller
+            example = fitted(state, task.sys)
+            return dispatch.compiled(pack(task, example), example, lead, follows or in_thread)
+
+        return self._changes.applied(changes, compile_task, may_wait)
+
+    def _job(self, running: RunningTask, state: State, clock: ClockReading) -> ReplanJob:
+        task, current, record, budget = running.packed, self._current, self._record, self._budget
+        assert task is not None
+        assert task.blank_plan is not None
+        if running.pending:
+            state = fitted(state, task.task.sys)
         if current is None or record is None:
-            current, record = dispatch.begin(packed_task, state, clock)
-        if budget.first and not self._has_plan:
-            return ReplanJob(packed_task, current, record, state, clock, budget.first)
+            current, record = dispatch.begin(task, state, clock, self._lead)
+        elif current.plan.layout is not task.blank_plan.layout:
+            current = current._replace(plan=carried_over(current.plan, task.blank_plan))
+        if budget.first and not self._last_good:
+            return ReplanJob(task, current, record, state, clock, budget.first, None, self._lead)
         return ReplanJob(
-            packed_task, current, record, state, clock, budget.per_call, budget.seconds
+            task, current, record, state, clock, budget.per_call, budget.seconds, self._lead
         )
-
-    def _compile(self, job: ReplanJob) -> None:
-        dispatch.follow(job)
-        if self._background:
-            dispatch.solve(job._replace(iterations=1, time_budget=None, lead=0.0), self._timer)
 
     def _adopt(self, job: ReplanJob, result: ReplanResult, late: bool) -> None:
         if result.overflowed:
             message = overflow_message(job.packed_task.task.sys.structure)
-            if not self._has_plan:
+            if not self._last_good:
                 raise ContactOverflowError(message)
             warnings.warn(f"The last good plan stays in force. {message}", KinegradWarning, 3)
         self._current, self._status = result.current, result.status
-        self._has_plan |= result.status != Status.NON_FINITE
-        self._overruns += late or result.seconds > (job.time_budget or math.inf)
+        if result.status is not Status.NON_FINITE:
+            self._last_good = result.current
+        self._solve_health = result.health & ~_OF_PLANT
+        if late or result.overran:
+            self._solve_health |= Health.OVERRUN.value
+            self._overruns += 1
 
-    def _follow(self, job: ReplanJob) -> Array:
-        ctrl, self._record, valid = dispatch.follow(job)
-        self._clock, self._measurement_lost = job.clock, not valid
-        return ctrl
+    def _follow(self, state: State, time: float | None, sends_targets: bool) -> FollowResult:
+        if self._current is None:
+            raise ArgumentError("There is no plan to follow yet. Call controller(state) first.")
+        clock = self._read(state, time, may_repeat=True)
+        return self._follow_job(self._job(self._changes.running, state, clock), sends_targets)
 
-    def _in_background(self, setup: ControllerSetup, state: State, clock: ClockReading) -> Array:
+    def _follow_job(self, job: ReplanJob, sends_targets: bool = False) -> FollowResult:
+        result = dispatch.follow(job, sends_targets)
+        self._clock, self._current, self._record = job.clock, job.current, result.record
+        self._plant_health, self._follows = result.health, True
+        return result
+
+    def _in_background(self, running: RunningTask, state: State, clock: ClockReading) -> Array:
         worker = self._worker = self._worker or BackgroundPlanner()
-        try:
-            arrived = worker.collect(clock.now)
-        except Exception:
-            self._setup = self._last_good_setup
-            raise
-        if arrived:
+        if arrived := worker.collect(clock.now):
             self._adopt(*arrived)
-            self._last_good_setup = self._submitted_setup
-        job = self._job(setup.task, state, clock)
-        ctrl, self._setup = self._follow(job), setup
-        if worker.is_idle and not self._measurement_lost:
+        job = self._job(running, state, clock)
+        ctrl, self._changes.running = self._follow_job(job).ctrl, running
+        if worker.is_idle and not self._plant_health & Health.BAD_MEASUREMENT.value:
             worker.submit(job, self._timer)
-            self._submitted_setup = setup
         return ctrl

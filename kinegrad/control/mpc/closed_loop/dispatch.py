@@ -16,6 +16,7 @@ from jax import Array
 from kinegrad.compiler.executables import stored_jit
 from kinegrad.control.mpc.closed_loop import receding_horizon
 from kinegrad.control.mpc.closed_loop.clocks import ClockReading, IterationTimer
+from kinegrad.control.mpc.closed_loop.packed_task import PackedTask, unpack
 from kinegrad.control.mpc.closed_loop.receding_horizon import (
     MeasurementTime,
     PlanningTask,
@@ -25,25 +26,11 @@ from kinegrad.control.mpc.plan_result import Plan
 from kinegrad.control.solvers import history
 from kinegrad.control.solvers.problem import Status
 from kinegrad.dynamics.model.state import Flag, State
-from kinegrad.dynamics.packing import packed, unpacked
 from kinegrad.dynamics.system import System
 from kinegrad.numerics.packing import Bundle, bundle
 from kinegrad.numerics.precision import full_precision
 
-
-class PackedTask(NamedTuple):
-    """A task, and the same packed in few arrays. The system is apart, as it changes less often."""
-
-    task: PlanningTask
-    sys: System
-    rest: Bundle[PlanningTask]
-
-
-def pack_task(task: PlanningTask, last: PackedTask | None = None) -> PackedTask:
-    if last and task is last.task:
-        return last
-    nothing: Any = None
-    return PackedTask(task, packed(task.sys), bundle(dataclasses.replace(task, sys=nothing)))
+_STATUSES = {status.value: status for status in Status}
 
 
 class TimedPlan(NamedTuple):
@@ -70,18 +57,23 @@ class ReplanResult(NamedTuple):
     record: Bundle[PlantRecord]
     current: TimedPlan
     status: Status
+    iterations: int
+    health: int
     overflowed: bool = False  # it failed for lack of room for the contacts
-    seconds: float = 0.0  # of wall-clock time
+    overran: bool = False
 
 
-def _unpack_task(sys: System, rest: Bundle[PlanningTask]) -> PlanningTask:
-    return dataclasses.replace(rest.open(), sys=unpacked(sys))
+class FollowResult(NamedTuple):
+    ctrl: Array
+    record: Bundle[PlantRecord]
+    targets: np.ndarray  # (3 nu,)
+    health: int
 
 
 @stored_jit
 @full_precision
 def _begin(sys: System, rest: Bundle[PlanningTask], state: State) -> Any:
-    plan, record = receding_horizon.begin(_unpack_task(sys, rest), state)
+    plan, record = receding_horizon.begin(unpack(sys, rest), state)
     return bundle(plan), bundle(record)
 
 
@@ -92,80 +84,99 @@ def _replan(sys: Any, rest: Any, plan: Any, record: Any, state: State, numbers: 
 
     `done` iterations on this same measurement have led to `plan`.
     """
-    task, plan, moment = _unpack_task(sys, rest), plan.open(), MeasurementTime(*numbers[:3])
+    task, plan, moment = unpack(sys, rest), plan.open(), MeasurementTime(*numbers[:3])
     iterations, done = numbers[3:5].astype(jnp.int32)
-    ctrl, record, new_plan = receding_horizon.replan(
+    ctrl, record, new_plan, health = receding_horizon.replan(
         task, plan, record.open(), state, moment, iterations, done > 0, *numbers[5:]
     )
     log = history.joined(plan.log, done, new_plan.log, new_plan.iterations)
     joined = dataclasses.replace(new_plan, iterations=done + new_plan.iterations, log=log)
-    report = jnp.stack([new_plan.status, new_plan.iterations, new_plan.states.flags[-1]])
+    report = jnp.stack([new_plan.status, new_plan.iterations, new_plan.states.flags[-1], health])
     return ctrl, bundle(record), bundle(joined), report
 
 
 @stored_jit
 @full_precision
-def _follow(sys: Any, rest: Any, plan: Any, record: Any, state: State, times: Any) -> Any:
-    task = _unpack_task(sys, rest)
-    ctrl, record, valid = receding_horizon.follow(
-        task, plan.open(), record.open(), state, MeasurementTime(*times)
+def _follow(sys: Any, rest: Any, plan: Any, record: Any, state: State, numbers: Any) -> Any:
+    """numbers: a `MeasurementTime`, and whether the plant is sent the joint targets."""
+    moment, sends_targets = MeasurementTime(*numbers[:3]), numbers[3] > 0
+    ctrl, targets, record, health = receding_horizon.follow(
+        unpack(sys, rest), plan.open(), record.open(), state, moment, sends_targets
     )
-    return ctrl, bundle(record), valid
+    return ctrl, bundle(record), jnp.append(targets, health.astype(targets.dtype))
 
 
 def begin(
-    packed_task: PackedTask, state: State, clock: ClockReading
+    packed_task: PackedTask, state: State, clock: ClockReading, lead: float | None = None
 ) -> tuple[TimedPlan, Bundle[PlantRecord]]:
     """The placeholder plan and the empty record that an episode starts from."""
-    task, sys, rest = packed_task
+    task, sys, rest, *_ = packed_task
 
     def compile_replan(begun: Any) -> None:
-        numbers = np.zeros(len(MeasurementTime._fields) + 2)
+        numbers = np.zeros(len(MeasurementTime._fields) + 2 + (lead is not None))
         _replan(sys, rest, *begun, state, numbers, optimize=task.works_on_xla, run=False)
 
     plan, record = _begin(sys, rest, state, optimize=False, meanwhile=compile_replan)
-    _ = plan.contents  # so that reading a later plan compiles nothing
     return TimedPlan(plan, clock.now, clock.now), record
 
 
-def _moment(current: TimedPlan, clock: ClockReading) -> list[float]:
-    return [clock.cost_time, clock.elapsed, clock.now - current.start]
+def compiled(
+    packed_task: PackedTask, state: State, lead: float | None, follows: bool
+) -> PackedTask:
+    """Compile all that calls with this task need, by making one. It raises the task's errors.
+
+    follows: whether to compile `follow` too.
+    """
+    clock = ClockReading(0.0, 0.0, 0.0, 0.0)
+    current, record = begin(packed_task, state, clock, lead)
+    job = ReplanJob(packed_task, current, record, state, clock, 1, lead=lead)
+    solve(job, IterationTimer())
+    if follows:
+        follow(job)
+    _ = current.plan.contents  # so that reading a later plan compiles nothing
+    return packed_task._replace(blank_plan=current.plan)
 
 
-def follow(job: ReplanJob) -> tuple[Array, Bundle[PlantRecord], bool]:
-    """The current plan's feedback law, the new record, and whether the measurement is valid."""
-    (_, sys, rest), times = job.packed_task, np.array(_moment(job.current, job.clock))
-    ctrl, record, valid = _follow(sys, rest, job.current.plan, job.record, job.state, times)
-    return ctrl, record, bool(valid)
+def _moment(current: TimedPlan, clock: ClockReading) -> tuple[float, float, float]:
+    return clock.cost_time, clock.elapsed, clock.now - current.start
+
+
+def follow(job: ReplanJob, sends_targets: bool = False) -> FollowResult:
+    """What the current plan gives for this measurement."""
+    task, numbers = job.packed_task, np.array([*_moment(job.current, job.clock), sends_targets])
+    ctrl, record, report = _follow(
+        task.sys, task.rest, job.current.plan, job.record, job.state, numbers
+    )
+    report = np.asarray(report)
+    return FollowResult(ctrl, record, report[:-1], int(report[-1]))
 
 
 def solve(job: ReplanJob, timer: IterationTimer) -> ReplanResult:
     """Replan. If that fails, the result holds the old plan and the control that it gives."""
-    began, (task, sys, rest) = perf_counter(), job.packed_task
-    lead = [] if job.lead is None else [job.lead]
-    results: list[ReplanResult] = []
-    start = job.clock.now + task.latency + sum(lead)
+    if job.time_budget is None:
+        return _iterate(job, job.current, job.iterations, 0)
+    deadline, results = perf_counter() + job.time_budget, list[ReplanResult]()
 
     def run(iterations: int, done: int) -> tuple[int, bool]:
-        current = results[-1].current if results else job.current
-        numbers = np.array([*_moment(current, job.clock), iterations, done, *lead])
-        ctrl, record, plan, report = _replan(
-            sys, rest, current.plan, job.record, job.state, numbers, optimize=task.works_on_xla
-        )
-        status, used, flags = np.asarray(report).tolist()
-        if status != Status.NON_FINITE:
-            results.append(
-                ReplanResult(ctrl, record, TimedPlan(plan, job.clock.now, start), Status(status))
-            )
-        elif not results:
-            overflowed = (
-                bool(flags & Flag.CONTACT_OVERFLOW) and not task.sys.structure.drops_contacts
-            )
-            results.append(ReplanResult(ctrl, record, current, Status.NON_FINITE, overflowed))
-        return used, status == Status.MAX_ITERATIONS
+        result = _iterate(job, results[-1].current if results else job.current, iterations, done)
+        if result.status != Status.NON_FINITE or not results:
+            results.append(result)
+        return result.iterations, result.status == Status.MAX_ITERATIONS
 
-    if job.time_budget is None:
-        run(job.iterations, 0)
-    else:
-        timer.spend(run, job.iterations, began + job.time_budget)
-    return results[-1]._replace(seconds=perf_counter() - began)
+    timer.spend(run, job.iterations, deadline)
+    return results[-1]._replace(overran=perf_counter() > deadline)
+
+
+def _iterate(job: ReplanJob, current: TimedPlan, iterations: int, done: int) -> ReplanResult:
+    (task, sys, rest, *_), now = job.packed_task, job.clock.now
+    lead = () if job.lead is None else (job.lead,)
+    numbers = np.array([*_moment(current, job.clock), iterations, done, *lead])
+    ctrl, record, plan, report = _replan(
+        sys, rest, current.plan, job.record, job.state, numbers, optimize=task.works_on_xla
+    )
+    code, used, flags, health = np.asarray(report).tolist()
+    if (status := _STATUSES[code]) is not Status.NON_FINITE:
+        current = TimedPlan(plan, now, now + task.latency + sum(lead))
+        return ReplanResult(ctrl, record, current, status, used, health)
+    overflowed = bool(flags & Flag.CONTACT_OVERFLOW) and not task.sys.structure.drops_contacts
+    return ReplanResult(ctrl, record, current, status, used, health, overflowed)

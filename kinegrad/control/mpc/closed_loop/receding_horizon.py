@@ -19,16 +19,18 @@ from jax import Array
 from kinegrad.control.costs import defaults, expansion
 from kinegrad.control.mpc import angle_unwrapping, planning
 from kinegrad.control.mpc.angle_unwrapping import TurnCount
-from kinegrad.control.mpc.closed_loop import latency
+from kinegrad.control.mpc.closed_loop import health, joint_targets, latency
+from kinegrad.control.mpc.closed_loop.health import Health
 from kinegrad.control.mpc.closed_loop.latency import SentControls
-from kinegrad.control.mpc.plan_result import AgedPlan, Plan
+from kinegrad.control.mpc.plan_result import AgedPlan, Plan, held_knots
 from kinegrad.control.mpc.status_array import register_with_status
 from kinegrad.control.solvers.problem import Status
 from kinegrad.control.solvers.solver import Solver
 from kinegrad.dynamics.model.state import State, checked
 from kinegrad.dynamics.queries.statics import holding_control
 from kinegrad.dynamics.system import System
-from kinegrad.numerics.arrays import pick
+from kinegrad.numerics.arrays import clamp, pick
+from kinegrad.numerics.jax_shims import is_tracer
 from kinegrad.numerics.precision import full_precision
 
 _MEASURED = ("act", "time", "mocap_pos", "mocap_quat", "qfrc_applied", "xfrc_applied")
@@ -87,10 +89,16 @@ class PlantRecord(NamedTuple):
 
     sent: SentControls
     turns: TurnCount
+    intervals: Array  # (2,) [s]: for how long each of the last two controls was held
+
+    @property
+    def hold(self) -> Array:
+        """For how long the next control is expected to be held [s]. One late call is no habit."""
+        return self.intervals.min()
 
 
-def _aged(plan: Plan, age: Array, **changes: Any) -> Plan:
-    return AgedPlan(**(vars(plan) | changes), age=age)
+def _aged(plan: Plan, age: Array, hold: Array, **changes: Any) -> AgedPlan:
+    return AgedPlan(**(vars(plan) | changes), age=age, hold=hold)
 
 
 def is_valid(state: State) -> Array:
@@ -117,32 +125,51 @@ def begin(task: PlanningTask, state: State) -> tuple[Plan, PlantRecord]:
         status=jnp.full_like(blank.status, Status.NON_FINITE),
     )
     sent = latency.nothing_sent(jnp.nan_to_num(state.ctrl), task.latency)
-    return plan, PlantRecord(
-        sent, angle_unwrapping.first_turns(task.sys.structure, state, task.cost_of)
-    )
+    turns = angle_unwrapping.first_turns(task.sys.structure, state, task.cost_of)
+    return plan, PlantRecord(sent, turns, jnp.zeros(2))
 
 
 def _state_on_arrival(
     task: PlanningTask, record: PlantRecord, state: State, moment: MeasurementTime
-) -> tuple[State, TurnCount, Array]:
-    """The state that the next control will meet, which is NaN if the measurement is invalid."""
+) -> tuple[State, PlantRecord, Array]:
+    """The state that the next control will meet, the new record, and whether `state` is valid.
+
+    If it is not, the first result is NaN.
+    """
     state, dynamics = checked(task.sys.structure, state), task.options.get("dynamics")
-    valid, (sent, turns) = is_valid(state), record
+    valid, (sent, turns, intervals) = is_valid(state), record
     duration = task.horizon * task.dt
     state, turns = angle_unwrapping.unwrap(task.sys, turns, state, valid, moment.elapsed, duration)
     state = dataclasses.replace(state, qvel=jnp.where(valid, state.qvel, jnp.nan), time=moment.time)
     state = latency.after_latency(task.sys, dynamics, state, sent, moment.elapsed, task.latency)
-    return state, turns, valid
+    intervals = jnp.where(moment.elapsed > 0, jnp.stack([intervals[1], moment.elapsed]), intervals)
+    return state, PlantRecord(sent, turns, jax.lax.stop_gradient(intervals)), valid
+
+
+def _with_sent(task: PlanningTask, record: PlantRecord, ctrl: Array, elapsed: Array) -> PlantRecord:
+    return record._replace(sent=latency.with_control(record.sent, ctrl, elapsed, task.latency))
 
 
 def follow(
-    task: PlanningTask, plan: Plan, record: PlantRecord, state: State, moment: MeasurementTime
-) -> tuple[Array, PlantRecord, Array]:
-    """The plan's feedback law, the record with that control in it, and whether `state` is valid."""
-    state, turns, valid = _state_on_arrival(task, record, state, moment)
-    ctrl = _aged(plan, moment.age + task.latency).control(state)
-    sent = latency.with_control(record.sent, ctrl, moment.elapsed, task.latency)
-    return ctrl, PlantRecord(sent, turns), valid
+    task: PlanningTask,
+    plan: Plan,
+    record: PlantRecord,
+    state: State,
+    moment: MeasurementTime,
+    sends_targets: Array,
+) -> tuple[Array, Array, PlantRecord, Array]:
+    """The plan's feedback law, its joint targets (3, nu), the new record, and the `Health` bits.
+
+    sends_targets: whether the plant gets the targets, and so the planned control with no feedback.
+    """
+    state, record, valid = _state_on_arrival(task, record, state, moment)
+    aged = _aged(plan, moment.age + task.latency, record.hold)
+    ctrl, targets = aged.control(state), jnp.zeros((3, task.sys.nu))
+    if joint_targets.has_drives(task.sys.structure):
+        targets = joint_targets.planned(task.sys, aged, record.turns.counted)
+    planned = held_knots(plan, aged.age / plan.dt, record.hold) @ plan.controls
+    record = _with_sent(task, record, jnp.where(sends_targets, planned, ctrl), moment.elapsed)
+    return ctrl, targets, record, health.of_following(plan, aged.age, valid)
 
 
 def replan(
@@ -154,19 +181,22 @@ def replan(
     iterations: Array,
     resumed: Array | bool = False,
     lead: Array | None = None,
-) -> tuple[Array, PlantRecord, Plan]:
-    """The control, the record with that control in it, and the new plan, which may have failed.
+) -> tuple[Array, PlantRecord, Plan, Array]:
+    """The control, the new record, the new plan, which may have failed, and the `Health` bits.
 
     The plan starts `task.latency` after the measurement, and a further `lead` [s] later if the
     old one stays in force for that long. If `resumed`, `plan` came from this same measurement.
     """
-    state, turns, valid = _state_on_arrival(task, record, state, moment)
-    age = moment.age + task.latency
-    fallback = _aged(plan, age).control(state)
+    state, record, valid = _state_on_arrival(task, record, state, moment)
+    age, hold = moment.age + task.latency, record.hold
+    fallback, of_fallback = (
+        _aged(plan, age, hold).control(state),
+        health.of_following(plan, age, valid),
+    )
     if lead is not None:
 
         def control(at: State, later: Array) -> Array:
-            return _aged(plan, age + later).control(at)
+            return _aged(plan, age + later, hold).control(at)
 
         dynamics = task.options.get("dynamics")
         state = latency.under_feedback(task.sys, dynamics, state, control, lead)
@@ -175,10 +205,14 @@ def replan(
     # A plan that has run out is marked as failed, so that `planning.plan` makes a cold start.
     expired = age >= len(plan.controls) * plan.dt
     failed = jnp.full_like(plan.status, Status.NON_FINITE)
-    warm_start = _aged(plan, age, status=jnp.where(expired, failed, plan.status))
+    warm_start = _aged(plan, age, hold, status=jnp.where(expired, failed, plan.status))
     new_plan = task.solve(state, warm_start, iterations)
     new_plan = dataclasses.replace(new_plan, status=jnp.where(valid, new_plan.status, failed))
-    ctrl = jnp.where(new_plan.status == failed, fallback, new_plan.controls[0])
+    ctrl = clamp(held_knots(new_plan, jnp.zeros(()), hold) @ new_plan.controls, *new_plan.bounds)
+    ctrl = jnp.where(new_plan.status == failed, fallback, ctrl)
+    constraints, tolerance = task.options.get("constraints", ()), task.solver.constraint_tolerance
+    bits = health.of_solve(task.sys, new_plan, constraints, tolerance, valid)
+    bits |= jnp.where(new_plan.status == failed, of_fallback, 0)
     if task.latency or lead is not None:  # the prediction may be what has failed
         flags = new_plan.states.flags | jnp.where(
             valid & (new_plan.status == failed), state.flags, 0
@@ -186,8 +220,7 @@ def replan(
         new_plan = dataclasses.replace(
             new_plan, states=dataclasses.replace(new_plan.states, flags=flags)
         )
-    sent = latency.with_control(record.sent, ctrl, moment.elapsed, task.latency)
-    return ctrl, PlantRecord(sent, turns), new_plan
+    return ctrl, _with_sent(task, record, ctrl, moment.elapsed), new_plan, bits
 
 
 @register_with_status
@@ -204,6 +237,13 @@ class ControllerMemory:
     status: Array
     time: Array = field(repr=False)
     record: PlantRecord = field(repr=False)
+    health_bits: Array = field(repr=False)
+
+    @property
+    def health(self) -> Any:
+        """A `Health`. Under a trace or for a batch, it is an int32 array of those bits."""
+        bits = self.health_bits
+        return bits if is_tracer(bits) or bits.ndim else Health(int(bits))
 
 
 @jax.jit
@@ -211,7 +251,7 @@ class ControllerMemory:
 def first_memory(task: PlanningTask, state: State) -> ControllerMemory:
     plan, record = begin(task, state)
     time = jnp.nan_to_num(checked(task.sys.structure, state).time)
-    return ControllerMemory(plan, jnp.zeros_like(time), plan.status, time, record)
+    return ControllerMemory(plan, jnp.zeros_like(time), plan.status, time, record, jnp.int32(0))
 
 
 @jax.jit
@@ -230,9 +270,9 @@ def step(
     moment = MeasurementTime(time, jnp.abs(elapsed), plan_age - task.latency)
     iterations = jnp.where(plan.status == Status.NON_FINITE, first, later).astype(jnp.int32)
     turns = pick(elapsed < 0, angle_unwrapping.unread(task.sys.structure), memory.record.turns)
-    ctrl, record, new_plan = replan(
+    ctrl, record, new_plan, bits = replan(
         task, plan, memory.record._replace(turns=turns), state, moment, iterations
     )
     failed = new_plan.status == Status.NON_FINITE
     plan, plan_age = pick(failed, (memory.plan, plan_age), (new_plan, jnp.zeros_like(plan_age)))
-    return ctrl, ControllerMemory(plan, plan_age, new_plan.status, time, record)
+    return ctrl, ControllerMemory(plan, plan_age, new_plan.status, time, record, bits)

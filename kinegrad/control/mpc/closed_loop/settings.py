@@ -112,7 +112,13 @@ def with_changes(old: ControllerSetup, changes: dict[str, Any]) -> ControllerSet
     """With a new system or options. A function is traced again if it or the structure is new."""
     if not changes:
         return old
-    raw = _apply_options(old.raw, changes)
+    return with_snapshots(old, apply_options(old.raw, changes), changes)
+
+
+def with_snapshots(
+    old: ControllerSetup, raw: PlanningTask, changes: dict[str, Any]
+) -> ControllerSetup:
+    """The setup for `raw`, which is that of `old` with these changes."""
     same = raw.sys.structure == old.raw.sys.structure
     unchanged = {name for name in raw.options if same and changes.get(name) is None}
     options = {
@@ -128,20 +134,30 @@ def with_fresh_closures(old: ControllerSetup) -> ControllerSetup:
     return with_changes(old, old.raw.options) if has_functions else old
 
 
-def _apply_options(task: PlanningTask, changes: dict[str, Any]) -> PlanningTask:
-    """A goal replaces a cost, and a cost replaces a goal."""
-    for name in changes:
-        if name != "sys" and name not in _OPTIONS:
-            raise checks.unknown_name("option", name, (*_OPTIONS, "sys"))
-    changes = {name: value for name, value in changes.items() if value is not None}
-    sys, options = changes.pop("sys", task.sys), dict(task.options)
+def _check_same_sizes(sys: System, old: System) -> None:
     check_system(sys)
-    sizes = [(s.nq, s.nv, s.na, s.nu) for s in (sys.structure, task.sys.structure)]
+    sizes = [(s.nq, s.nv, s.na, s.nu) for s in (sys.structure, old.structure)]
     if sizes[0] != sizes[1]:
         raise ArgumentError(
             f"sys has (nq, nv, na, nu) = {sizes[0]}, but this controller's model has {sizes[1]}. "
             "Build a new Controller for it."
         )
+
+
+def given(changes: dict[str, Any]) -> dict[str, Any]:
+    """The changes that are not None, if all have known names."""
+    for name in changes:
+        if name != "sys" and name not in _OPTIONS:
+            raise checks.unknown_name("option", name, (*_OPTIONS, "sys"))
+    return {name: value for name, value in changes.items() if value is not None}
+
+
+def apply_options(task: PlanningTask, changes: dict[str, Any]) -> PlanningTask:
+    """A goal replaces a cost, and a cost replaces a goal."""
+    changes = given(changes)
+    sys, options = changes.pop("sys", task.sys), dict(task.options)
+    if sys is not task.sys:
+        _check_same_sizes(sys, task.sys)
     planning.check_goal(changes.get("goal"), changes.get("cost"))
     if "goal" in changes:
         options.pop("cost", None)
