@@ -20,7 +20,15 @@ MODULES = ("apg", "compiler", "constraints", "costs", "envs", "filters", "mpc", 
 # Members that other packages of kinegrad or JAX need, and that the manual does not offer.
 INTERNAL = {"solve", "tree_flatten", "settings", "point", "changes_forces", "advance", "restart"}
 INTERNAL |= {"footprint", "with_budget"}
-INTERNAL_FIELDS = {"structure", "memory", "normalizer", "arguments", "fn", "violation_scale"}
+INTERNAL_FIELDS = {
+    "structure",
+    "memory",
+    "normalizer",
+    "arguments",
+    "fn",
+    "violation_scale",
+    "curvature_band",
+}
 # Users get these from the library, and never call their constructors.
 RESULTS = {"Belief", "Constraint", "EnvState", "Fit", "Plan", "Policy", "State", "System"}
 RESULTS |= {"Transition"}

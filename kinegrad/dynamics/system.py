@@ -25,7 +25,7 @@ from kinegrad.errors import ArgumentError
 from kinegrad.numerics.jax_shims import is_tracer
 
 _STATIC_OPTIONS = ("timestep", "integrator", "max_contacts", "softening")
-_FIXED_AT_LOAD = (*SIZES, *TABLES, "disableflags", "disableactuator")
+_FIXED_AT_LOAD = (*SIZES, *TABLES, "disableflags", "disableactuator", "max_speed")
 _COMPUTED = tuple(name for name in constants.DERIVED if name not in constants.SOURCES)
 REPLACEABLE = tuple(name for name in FIELDS if name not in _COMPUTED)
 _NONNEGATIVE = (
@@ -47,6 +47,7 @@ class System(Parameters):
     Physical parameters, such as `body_mass`, are the leaves of this pytree. Sizes (`nq`, `nv`,
     `nu`, `na`), index tables (`jnt_type`) and options (`timestep`, `integrator`) are static.
     Units are SI, and those fields that MjModel keeps in `opt`, such as `gravity`, are at the top.
+    `max_speed` (nv,) holds the speed limits that planners keep by default, and inf for none.
     """
 
     def __getattr__(self, name: str) -> Any:
@@ -112,6 +113,8 @@ class System(Parameters):
     def _checked_parameter(self, name: str, value: Any) -> jax.Array:
         if name in _COMPUTED:
             raise ArgumentError(f"{name} follows from the masses and placements. Replace those.")
+        if name == "max_speed":
+            raise ArgumentError("max_speed is fixed at load. Give it to the planner instead.")
         if name in _FIXED_AT_LOAD:
             raise ArgumentError(f"{name} is fixed at load. Edit the model and load it again.")
         if name not in FIELDS:

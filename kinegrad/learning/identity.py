@@ -22,7 +22,7 @@ from kinegrad.learning.shac.update import Trainer
 Identity = dict[str, Any]
 _MODEL = "the model's "
 _CAPACITY, _DROPS = f"{_MODEL}max_contacts", f"{_MODEL}drops_contacts"
-_NOT_PHYSICS = ("names", "pins", "looks")  # every other field of a `Structure` counts
+_NOT_PHYSICS = ("names", "pins", "looks", "speed_limits")  # all other fields of `Structure` count
 
 
 def identity(trainer: Trainer, seed: int) -> Identity:

@@ -28,6 +28,7 @@ from kinegrad.control.costs.geom_pairs import Pairs, PairSelection, separation_a
 from kinegrad.control.costs.terms import as_pytree, user_function
 from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.state import State, checked
+from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import distances
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
@@ -152,23 +153,32 @@ def joint_bounds(
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class _SpeedBounds:
+class SpeedBounds:
     joints: tuple[str | int, ...] | None
 
     def __call__(self, sys: System, state: State, limit: Array) -> Array:
-        s, dofs = sys.structure, np.arange(sys.nv)
+        dofs, limit = self._selected(sys.structure, limit)
+        return _box_violation(rows(state.qvel, dofs), -limit, limit)
+
+    def of_each_dof(self, s: Structure, limit: Array) -> Array:
+        """(nv,), with infinity for the dofs of other joints."""
+        dofs, limit = self._selected(s, limit)
+        return jnp.where(np.arange(s.nv)[:, None] == dofs, limit, jnp.inf).min(1)
+
+    def _selected(self, s: Structure, limit: Array) -> tuple[np.ndarray, Array]:
+        dofs = np.arange(s.nv)
         if self.joints is not None:
             dofs = np.array(dofs_of(s, [s.index("joint", name) for name in self.joints]))
-        limit = broadcast("the limit of speed_bounds", limit, dofs.shape)
-        return _box_violation(rows(state.qvel, dofs), -limit, limit)
+        return dofs, broadcast("the limit of speed_bounds", limit, dofs.shape)
 
 
 def speed_bounds(limit: ArrayLike, *, joints: Joints = None) -> Constraint:
     """Each entry of `qvel` [m/s, rad/s], of the named joints or of all, stays within ±`limit`.
 
     limit: a scalar, or one for each of those entries; infinite for no bound.
+    On actuated joints it also holds between the knots and on the plant, as `max_speed` does.
     """
-    fn = _SpeedBounds(joint_names(joints))
+    fn = SpeedBounds(joint_names(joints))
     return _library_constraint("speed_bounds", fn, _bound("limit", limit, 0))
 
 

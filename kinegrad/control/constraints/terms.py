@@ -44,6 +44,8 @@ class Constraint:
     params: Any
     # The size of a large violation, in the constraint's units. It sets the initial penalty.
     violation_scale: float = field(default=1.0, metadata={"static": True})
+    # How far inside an inequality's bound the penalty's curvature lasts. See `_shifted_violation`.
+    curvature_band: float = field(default=0.0, metadata={"static": True})
 
     @full_precision
     def __call__(self, sys: System, state: State, ctrl: Any = None) -> Array:
@@ -174,10 +176,21 @@ def _as_residual(sys: System, state: State, ctrl: Array, constraint: Constraint)
 def _shifted_violation(
     values: Array, constraints: ConstraintSet, shift: Array, applies: Array
 ) -> Array:
-    """c + λ/μ for equalities, and max(c + λ/μ, 0) for inequalities."""
+    """c + λ/μ for equalities, and max(c + λ/μ, 0) for inequalities.
+
+    Where hundreds of rows lie at their bounds, one that has only just become inactive cuts the next
+    step short. So a row with a band keeps a curvature that fades like a log barrier's. It adds
+    nothing to the gradient, and so does not move the optimum.
+    """
+    shifted, inside = values + shift, jnp.zeros_like(values)
+    band = np.repeat([part.curvature_band for part in constraints.parts], constraints.layout.sizes)
+    if band.any():
+        fixed = jax.lax.stop_gradient(shifted)
+        fading = band / (np.where(band > 0, band, 1.0) + jnp.abs(fixed))
+        inside = jnp.where(band > 0, fading * (shifted - fixed), 0.0)
     # A NaN fails this comparison, so it counts as active and reaches the result.
-    inactive = ~constraints.equalities & (values + shift <= 0)
-    return jnp.where(applies & ~inactive, values + shift, 0.0)
+    inactive = ~constraints.equalities & (shifted <= 0)
+    return jnp.where(applies, jnp.where(inactive, inside, shifted), 0.0)
 
 
 def _path_penalty_residual(sys: System, state: State, ctrl: Array, params: Any) -> Array:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.compiler.executables import stored_jit
+from kinegrad.control.constraints import speed_limits
 from kinegrad.control.constraints.terms import Constraint, ConstraintSet, as_constraints
 from kinegrad.control.costs import defaults, expansion
 from kinegrad.control.costs.expansion import CONTROL
@@ -26,10 +27,15 @@ from kinegrad.control.solvers.ilqr.driver import ILQR
 from kinegrad.control.solvers.problem import Guess
 from kinegrad.control.solvers.solver import Solver, check_solver
 from kinegrad.control.transcription.closures import convert_closures
-from kinegrad.control.transcription.knots import Knots, Physics, next_states
+from kinegrad.control.transcription.knots import Knots, next_states
 from kinegrad.control.transcription.robot_problem import RobotProblem
 from kinegrad.control.transcription.saturation import solve_in_stages
-from kinegrad.control.transcription.user_dynamics import Dynamics, UserPhysics, as_dynamics
+from kinegrad.control.transcription.user_dynamics import (
+    Dynamics,
+    UserPhysics,
+    as_dynamics,
+    physics_of,
+)
 from kinegrad.dynamics.collision.capacity import check_overflow
 from kinegrad.dynamics.model.state import State, checked
 from kinegrad.dynamics.packing import packed, unpacked
@@ -55,6 +61,7 @@ def plan(
     cost: Any = None,
     final_cost: Any = None,
     constraints: Constraint | Sequence[Constraint] | None = None,
+    max_speed: ArrayLike | None = None,
     dynamics: Any = None,
     substeps: int | None = None,
     solver: Solver = DEFAULT_SOLVER,
@@ -68,6 +75,9 @@ def plan(
     cost: terms from `costs`, or any JAX function `cost(sys, state, ctrl)`. It replaces the goal.
     final_cost: `final_cost(sys, state)`. By default, the terms of `cost` that ignore the control.
     constraints: a list of those from `constraints`. They hold at the knots.
+    max_speed [m/s, rad/s]: limits on `qvel`, in place of the model's own `sys.max_speed`. Give one
+        for each dof, or a scalar for all of a robot's joints; inf lifts a limit. Actuated joints
+        keep theirs at every physics step, even if the plan has not converged.
     dynamics: a function `dynamics(sys, state, ctrl)` to the next state, or `Dynamics(fn, params)`,
         to plan with in place of `kinegrad.step`.
     solver: `ILQR`, `Shooting`, `MPPI`, `CEM`, or your own subclass of `Solver`.
@@ -109,7 +119,10 @@ def plan(
     final_cost = None if final_cost is None else as_cost("final_cost", final_cost, final=True)
     if cost is None and goal is None:
         goal = defaults.default_goal(sys)
-    functions = cost, final_cost, as_constraints(constraints), as_dynamics(dynamics)
+    limits = speed_limits.with_max_speed(
+        sys.structure, as_constraints(constraints), max_speed, substeps
+    )
+    functions = cost, final_cost, limits, as_dynamics(dynamics)
     functions = convert_closures(functions, sys)
     constraint_terms = functions[2]
     optimize = works_on_xla(sys, substeps, solver, constraint_terms, dynamics)
@@ -184,7 +197,7 @@ def _problem(
             expansion.refuse_acceleration(term, sys, state)
 
     constraints = ConstraintSet.of(constraint_terms, sys, state)
-    physics = Physics(jnp.zeros(())) if dynamics is None else UserPhysics(dynamics)
+    physics = physics_of(dynamics, speed_limits.max_speed_in(constraint_terms))
     remembers = isinstance(physics, UserPhysics) and physics.reads_last_control(sys, state)
     remembers |= constraints.layout.remembers_control
     knots = Knots(substeps, remembers or any("ctrl" in read for read in running + final))
@@ -227,6 +240,7 @@ def _solve(
     guess = guess._replace(gains=cat(of_state, of_control) if remembers else of_state)
     goal_controls = holding_control(*jax.lax.stop_gradient((sys, goal or state)))
     solution = implicit.solve(solve_in_stages, problem, solver, guess, goal_controls)
+    solution = problem.within_speed_limits(solution, solver)
     return Plan(
         controls=solution.trajectory.controls,
         states=trajectory(state, next_states(solution.trajectory)),

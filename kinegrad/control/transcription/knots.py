@@ -17,13 +17,14 @@ from jax import Array
 from kinegrad.compiler.api import declared_kernel, library_kernel
 from kinegrad.control.solvers.ilqr.lq_model import AffinePolicy, LineSearchStep
 from kinegrad.control.solvers.problem import Trajectory
-from kinegrad.control.transcription import chain_rule
+from kinegrad.control.transcription import chain_rule, speed_filter
 from kinegrad.dynamics import stepping
 from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.parameters import pinned_model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import force_limits
+from kinegrad.dynamics.smooth.actuators import control_bounds
 from kinegrad.dynamics.stepping import Motion
 from kinegrad.dynamics.system import System
 from kinegrad.numerics.arrays import cat, clamp
@@ -91,22 +92,23 @@ def forward_pass(
     knots: Knots,
     policy: AffinePolicy,
     step: LineSearchStep,
-    advance: Callable[[State, Array], Motion],
+    advance: Callable[[State, Array, tuple[Array, Array]], tuple[Array, Motion]],
     limits: Callable[[State], tuple[Array, Array]],
 ) -> tuple[Motion, Array, Motion]:
     """The rollout of a policy, as the fields of a `Trajectory`.
 
-    `advance(state, ctrl)` gives the next knot, and `limits(state)` the bounds on the control.
+    `limits(state)` gives the bounds on the control, and `advance(state, ctrl, bounds)` the control
+    that is applied and the next knot.
     """
 
     def knot_step(knot: Motion, planned: AffinePolicy) -> Any:
         state = state_at(start, knot)
         error = knots.deviation(s, state, state_at(start, planned.states))
         correction = jnp.where(step.feedback > 0, planned.gains @ error, 0.0)
-        ctrl = clamp(
-            planned.controls + step.length * planned.feedforward + correction, *limits(state)
-        )
-        reached = advance(state, ctrl) | {"ctrl": ctrl}
+        bounds = limits(state)
+        ctrl = clamp(planned.controls + step.length * planned.feedforward + correction, *bounds)
+        ctrl, reached = advance(state, ctrl, bounds)
+        reached = reached | {"ctrl": ctrl}
         with_gap = knots.integrate(s, state_at(start, reached), -step.gap_fraction * planned.gaps)
         is_open = (step.gap_fraction > 0) & planned.gaps.any()
         for name in ("qpos", "qvel", "act"):
@@ -124,6 +126,7 @@ class Physics:
     """The system's own dynamics. `user_dynamics.UserPhysics` has the same methods."""
 
     saturation_time: Array  # [s]: how far into a knot a servo may stay saturated
+    max_speed: Array | None = None  # (nv,), which `rollout_policy` keeps at every step
 
     def limits(self, sys: System, state: State) -> tuple[Array, Array]:
         return _limits(sys, state, self.saturation_time)
@@ -145,7 +148,11 @@ class Physics:
     def rollout_policy(
         self, sys: System, start: State, knots: Knots, policy: AffinePolicy, step: LineSearchStep
     ) -> Any:
-        return _rollout_policy(sys, start, knots, self.saturation_time, policy, step)
+        return _rollout_policy(sys, start, knots, self, policy, step)
+
+    def safe_control(self, sys: System, state: State, ctrl: Array, steps: Array) -> Array:
+        """`ctrl`, or one near it that keeps `max_speed` if it is held for this many steps."""
+        return _safe_control(sys, state, ctrl, steps, self.max_speed)
 
     def linearize(
         self,
@@ -197,23 +204,35 @@ def _rollout_policy(
     sys: System,
     start: State,
     knots: Knots,
-    saturation_time: Array,
+    physics: Physics,
     policy: AffinePolicy,
     step: LineSearchStep,
 ) -> tuple[Motion, Array, Motion]:
-    model, saturation_time = (
-        pinned_model(sys),
-        jnp.where(step.may_saturate, UNLIMITED_SATURATION, saturation_time),
-    )
+    model, max_speed = pinned_model(sys), physics.max_speed
+    saturation_time = jnp.where(step.may_saturate, UNLIMITED_SATURATION, physics.saturation_time)
+
+    def advance(state: State, ctrl: Array, bounds: tuple[Array, Array]) -> tuple[Array, Motion]:
+        if max_speed is None:
+            return ctrl, _advance(sys, state, knots, ctrl)
+        return speed_filter.filter_physics(
+            sys, model, state, ctrl, knots.substeps, max_speed, bounds
+        )
+
     return forward_pass(
         sys.structure,
         start,
         knots,
         policy,
         step,
-        lambda state, ctrl: _advance(sys, state, knots, ctrl),
+        advance,
         lambda state: force_limits.effective_bounds(model, state, saturation_time),
     )
+
+
+@declared_kernel(lambda sys, state, ctrl, *_: ctrl)
+def _safe_control(sys: System, state: State, ctrl: Array, steps: Array, max_speed: Any) -> Array:
+    model, bounds = pinned_model(sys), control_bounds(sys)
+    return speed_filter.filter_physics(sys, model, state, ctrl, steps, max_speed, bounds)[0]
 
 
 def _linearize_shapes(sys: System, state: State, knots: Knots, *_: Any) -> Any:

@@ -15,10 +15,12 @@ from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.compiler import kernel
+from kinegrad.control.constraints.speed_limits import driven_dofs
 from kinegrad.control.constraints.terms import ConstraintSet
 from kinegrad.control.costs import expansion
 from kinegrad.control.costs.expansion import CONTROL, TangentBlocks
 from kinegrad.control.costs.terms import Cost
+from kinegrad.control.solvers.augmented_lagrangian import violation
 from kinegrad.control.solvers.ilqr.lq_model import (
     AffinePolicy,
     ControlBounds,
@@ -29,8 +31,11 @@ from kinegrad.control.solvers.ilqr.lq_model import (
 from kinegrad.control.solvers.problem import (
     Duals,
     Score,
+    Solution,
+    Status,
     Trajectory,
 )
+from kinegrad.control.solvers.solver import Solver
 from kinegrad.control.transcription.knots import (
     KNOT_FIELDS,
     Knots,
@@ -87,6 +92,13 @@ class RobotProblem:
         return self.constraints.equalities
 
     @property
+    def enforced(self) -> np.ndarray:
+        if self.physics.max_speed is None:
+            return np.zeros_like(self.equalities)
+        driven = driven_dofs(self.sys.structure)  # their rows come last
+        return np.pad(driven, (len(self.equalities) - len(driven), 0))
+
+    @property
     def violation_scale(self) -> float:
         return self.constraints.violation_scale
 
@@ -129,6 +141,23 @@ class RobotProblem:
         return Trajectory(
             *self.physics.rollout_policy(self.sys, self.start, self.knots, policy, step)
         )
+
+    def within_speed_limits(self, solution: Solution, solver: Solver) -> Solution:
+        """A finished solution, filtered, with its violation measured from the limits themselves."""
+        if (max_speed := self.physics.max_speed) is None:
+            return solution
+        trajectory, score, status = solution.trajectory, solution.score, solution.status
+        if not solver.bounds_forces:  # it has not used `rollout_policy`, which is what filters
+            gains, zero = jnp.zeros_like(solution.gains), jnp.zeros(())
+            policy = AffinePolicy(*trajectory[:2], gains[..., 0], gains, gains[:, 0])
+            trajectory = self.rollout_policy(policy, LineSearchStep(zero, zero, zero, zero == 0))
+            score = self.score(trajectory)
+        excess = jnp.maximum(jnp.abs(next_states(trajectory)["qvel"]) - max_speed, 0.0)
+        values = cat(score.constraints[:, : -self.sys.nv], jnp.pad(excess, ((1, 0), (0, 0))))
+        is_met = violation(values, self.equalities) <= solver.constraint_tolerance
+        status = jnp.where(is_met & (status == Status.INFEASIBLE), Status.STALLED.value, status)
+        score = score._replace(constraints=values)
+        return solution._replace(trajectory=trajectory, score=score, status=status)
 
     def score(self, trajectory: Trajectory) -> Score:
         def running(knot: Motion, ctrl: Array) -> Any:

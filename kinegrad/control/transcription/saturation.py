@@ -56,13 +56,14 @@ def solve_in_stages(
     has_stages = solver.bounds_forces and part_of_a_knot and can_saturate(s)
     if not has_stages or not isinstance(problem.physics, Physics):
         return run_solver(solver, problem, guess), problem.physics
+    max_speed = problem.physics.max_speed
     cold = (guess.kind == GuessKind.POSE) | (guess.kind == GuessKind.STATES)
 
     def run_stage(carry: _SaturationCarry) -> _SaturationCarry:
         stage, earlier = carry.stage, carry.solution
         left, last = budget - earlier.iterations, ~cold | (stage == _SaturationStage.FREELY)
         saturation_time = jnp.array([0.0, part_of_a_knot, UNLIMITED_SATURATION])[stage]
-        staged = dataclasses.replace(problem, physics=Physics(saturation_time))
+        staged = dataclasses.replace(problem, physics=Physics(saturation_time, max_speed))
         limited = solver.with_budget(jnp.where(last, left, (left + 1) // 2))
         later = run_solver(limited, staged, carry.guess)
         solution, rejected = _merge(problem, earlier, later, solver.constraint_tolerance)
@@ -92,7 +93,7 @@ def solve_in_stages(
     unsolved = Solution.unsolved(guess, no_score)
     start = _SaturationCarry(first.astype(jnp.int32), guess, unsolved, jnp.zeros(()))
     end = while_loop(lambda carry: carry.stage < _SaturationStage.DONE, run_stage, start)
-    return end.solution, Physics(end.saturation_time)
+    return end.solution, Physics(end.saturation_time, max_speed)
 
 
 def _merge(
@@ -100,7 +101,9 @@ def _merge(
 ) -> tuple[Solution, Array]:
     """The result of both stages, with one log, and whether the later stage's plan was rejected."""
     old_violation, new_violation = (
-        augmented_lagrangian.violation(x.score.constraints, problem.equalities)
+        augmented_lagrangian.violation(
+            jnp.where(problem.enforced, 0.0, x.score.constraints), problem.equalities
+        )
         for x in (earlier, later)
     )
     # A later stage usually stalls at a jump, which does not undo an earlier convergence.
@@ -111,7 +114,10 @@ def _merge(
     status = jnp.where(keep_status, earlier.status, later.status)
 
     # If the jumps have kept it from meeting the constraints again, the earlier plan stands.
-    rejected = (earlier.iterations > 0) & (old_violation <= tolerance) & (new_violation > tolerance)
+    worse = new_violation > tolerance
+    if problem.enforced.any():  # both keep those limits, so only their costs can tell them apart
+        worse |= later.score.cost > earlier.score.cost
+    rejected = (earlier.iterations > 0) & (old_violation <= tolerance) & worse
     log = history.joined(earlier.log, earlier.iterations, later.log, later.iterations)
     solution = replace_if(rejected, earlier, later._replace(status=status))
     return solution._replace(iterations=earlier.iterations + later.iterations, log=log), rejected

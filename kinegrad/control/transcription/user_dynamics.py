@@ -17,7 +17,8 @@ from kinegrad.compiler.api import reads
 from kinegrad.control.costs.arguments import as_params
 from kinegrad.control.costs.terms import user_function
 from kinegrad.control.solvers.ilqr.lq_model import AffinePolicy, LineSearchStep
-from kinegrad.control.transcription.knots import Knots, forward_pass, state_at
+from kinegrad.control.transcription import speed_filter
+from kinegrad.control.transcription.knots import Knots, Physics, forward_pass, state_at
 from kinegrad.dynamics.model.state import Flag, State, checked
 from kinegrad.dynamics.smooth.actuators import control_bounds
 from kinegrad.dynamics.stepping import Motion, motion_of
@@ -72,6 +73,12 @@ class Dynamics:
         return dataclasses.replace(after, time=time, ctrl=ctrl, flags=flags | state.flags)
 
 
+def physics_of(dynamics: Dynamics | None, max_speed: Array | None) -> Physics | UserPhysics:
+    if dynamics is None:
+        return Physics(jnp.zeros(()), max_speed)
+    return UserPhysics(dynamics, max_speed)
+
+
 def as_dynamics(dynamics: Any) -> Dynamics | None:
     return dynamics if dynamics is None or isinstance(dynamics, Dynamics) else Dynamics(dynamics)
 
@@ -82,6 +89,7 @@ class UserPhysics:
     """`Dynamics`, with the methods of `knots.Physics`."""
 
     dynamics: Dynamics
+    max_speed: Array | None = None
 
     def reads_last_control(self, sys: System, state: State) -> bool:
         """Whether the dynamics read `state.ctrl`. Raises if they change a field held fixed."""
@@ -131,15 +139,21 @@ class UserPhysics:
     def rollout_policy(
         self, sys: System, start: State, knots: Knots, policy: AffinePolicy, step: LineSearchStep
     ) -> Any:
+        def advance(state: State, ctrl: Array, _: Any) -> tuple[Array, Motion]:
+            if self.max_speed is None:
+                return ctrl, self.advance(sys, state, knots, ctrl)
+            return self._filtered(sys, state, ctrl, knots.substeps)
+
         return forward_pass(
-            sys.structure,
-            start,
-            knots,
-            policy,
-            step,
-            lambda state, ctrl: self.advance(sys, state, knots, ctrl),
-            lambda state: control_bounds(sys),
+            sys.structure, start, knots, policy, step, advance, lambda _: control_bounds(sys)
         )
+
+    def safe_control(self, sys: System, state: State, ctrl: Array, steps: Array) -> Array:
+        return self._filtered(sys, state, ctrl, steps)[0]
+
+    def _filtered(self, sys: System, state: State, ctrl: Array, steps: Any) -> tuple[Array, Motion]:
+        assert self.max_speed is not None
+        return speed_filter.filter_dynamics(sys, self.dynamics, state, ctrl, steps, self.max_speed)
 
     def linearize(
         self,

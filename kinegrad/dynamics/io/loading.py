@@ -16,7 +16,7 @@ from kinegrad import checks
 from kinegrad.dynamics.collision.capacity import default_max_contacts
 from kinegrad.dynamics.collision.pairs import COLLISIONS, pair_table
 from kinegrad.dynamics.collision.shapes.hull_tables import hull_tables
-from kinegrad.dynamics.io import size_limits
+from kinegrad.dynamics.io import size_limits, speed_limits
 from kinegrad.dynamics.io.includes import model_files
 from kinegrad.dynamics.model import appearance
 from kinegrad.dynamics.model.parameters import FIELDS, find_pins, holder_of
@@ -111,6 +111,7 @@ def load(
         solmix=int(m.opt.solmix),
         noslip=bool(m.opt.noslip_iterations),
         looks=appearance.of_model(m, visuals, leaves, _model_source(source, m, is_urdf)),
+        speed_limits=speed_limits.read_speed_limits(m),
     )
     size_limits.check_mechanisms(structure)
     structure = dataclasses.replace(structure, max_contacts=default_max_contacts(structure))

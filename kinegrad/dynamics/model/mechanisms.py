@@ -163,6 +163,7 @@ def _family(s: Structure, tables: Any, members: list[dict[str, np.ndarray]]) -> 
         max_contacts=0,
         softening=None,
         looks=None,
+        speed_limits=(),
     )
     return Family(structure, index)
 

@@ -83,6 +83,7 @@ class Structure:
     noslip: bool  # whether the model asks for MuJoCo's noslip solver
     drops_contacts: bool = False  # whether an overflow keeps the deepest contacts and goes on
     looks: Appearance | None = None  # left out of the digest, so that it never causes a recompile
+    speed_limits: tuple[float, ...] = ()  # one for each dof, or none. Only planners read them.
 
     def __getattr__(self, name: str) -> Any:
         if name in SIZES or name in TABLES:
@@ -95,7 +96,8 @@ class Structure:
         mixing = (self.fricmix, self.solmix)
         capacity = (self.max_contacts, self.drops_contacts)
         contact = (capacity, self.softening, self.elliptic, mixing, self.noslip)
-        digest = hashlib.sha256(repr((self.sizes, self.names, options, contact)).encode())
+        plain = (self.sizes, self.names, options, contact, *self.speed_limits)
+        digest = hashlib.sha256(repr(plain).encode())
         digest.update(self.contact_pairs.tobytes())
         for name, array in sorted({**self.tables, **self.pins, **self.hulls}.items()):
             digest.update(name.encode() + array.tobytes())
@@ -113,6 +115,11 @@ class Structure:
     @cached_property
     def topology(self) -> Topology:
         return Topology(self.tables)
+
+    @property
+    def max_speed(self) -> np.ndarray:
+        """(nv,) [m/s, rad/s]: each dof's speed limit, or infinity."""
+        return np.array(self.speed_limits or (np.inf,) * self.nv, float)
 
     @property
     def dof_actuators(self) -> np.ndarray:

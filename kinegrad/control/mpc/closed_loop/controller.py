@@ -47,7 +47,7 @@ class Controller:
     """Call it with each measured state. It shifts its last plan, replans, and returns a control.
 
     `horizon`, `substeps`, `solver` and all `options` (`goal`, `cost`, `final_cost`,
-    `constraints`, `dynamics`) are those of `mpc.plan`.
+    `constraints`, `max_speed`, `dynamics`) are those of `mpc.plan`.
 
     max_iterations: the solver's budget in each call. By default that of `solver`, if it is not
         that solver's own default; else unlimited under a `time_budget`; else its

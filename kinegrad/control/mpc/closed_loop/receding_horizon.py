@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kinegrad.control.constraints.speed_limits import with_speed_bounds
 from kinegrad.control.costs import defaults, expansion
 from kinegrad.control.mpc import angle_unwrapping, planning
 from kinegrad.control.mpc.angle_unwrapping import TurnCount
@@ -26,6 +27,8 @@ from kinegrad.control.mpc.plan_result import AgedPlan, Plan, held_knots
 from kinegrad.control.mpc.status_array import register_with_status
 from kinegrad.control.solvers.problem import Status
 from kinegrad.control.solvers.solver import Solver
+from kinegrad.control.transcription.speed_filter import filtered_control
+from kinegrad.control.transcription.user_dynamics import physics_of
 from kinegrad.dynamics.model.state import State, checked
 from kinegrad.dynamics.queries.statics import holding_control
 from kinegrad.dynamics.system import System
@@ -35,6 +38,9 @@ from kinegrad.numerics.precision import full_precision
 
 _MEASURED = ("act", "time", "mocap_pos", "mocap_quat", "qfrc_applied", "xfrc_applied")
 _DIVERGED = 1e10  # beyond this a position or a velocity has diverged, as in MuJoCo
+# For speed limits, a control is held as long as any recent one was, within these bounds [s].
+_SHORTEST_HOLD, _LONGEST_HOLD = 0.02, 0.1
+_FIRST_HOLD = 0.05  # [s], when there has been none
 
 
 @jax.tree_util.register_dataclass
@@ -60,6 +66,21 @@ class PlanningTask:
         substeps = self.substeps or defaults.default_substeps(self.sys)
         return planning.works_on_xla(self.sys, substeps, self.solver, constraints, dynamics)
 
+    @property
+    def max_speed(self) -> Any:
+        """(nv,): the limits to keep on the plant, or None."""
+        limit, constraints = self.options.get("max_speed"), self.options.get("constraints", ())
+        return with_speed_bounds(self.sys.structure, limit, constraints)
+
+    def safe_control(self, state: State, ctrl: Array, recent: Array) -> Array:
+        """`ctrl`, changed if it would exceed a speed limit before the next one replaces it."""
+        if (max_speed := self.max_speed) is None:
+            return ctrl
+        hold = jnp.where(recent > 0, jnp.clip(recent, _SHORTEST_HOLD, _LONGEST_HOLD), _FIRST_HOLD)
+        steps = jnp.ceil(hold / self.sys.timestep - 1e-3).astype(jnp.int32)
+        physics = physics_of(self.options.get("dynamics"), max_speed)
+        return filtered_control(physics, self.sys, state, ctrl, steps)
+
     def cost_of(self, state: State) -> Array:
         """A stand-in for the cost of staying at this state, to choose a first reading's turn."""
         costs = [self.options.get(name) for name in ("cost", "final_cost")]
@@ -71,8 +92,9 @@ class PlanningTask:
     def solve(self, state: State, warm_start: Plan | None, iterations: Any) -> Plan:
         solver = self.solver.with_budget(iterations)
         spacing: dict[str, Any] = {"horizon": self.horizon, "substeps": self.substeps}
+        options = self.options | {"max_speed": self.max_speed}
         return planning.plan(
-            self.sys, state, **spacing, **self.options, solver=solver, warm_start=warm_start
+            self.sys, state, **spacing, **options, solver=solver, warm_start=warm_start
         )
 
 
@@ -164,7 +186,8 @@ def follow(
     """
     state, record, valid = _state_on_arrival(task, record, state, moment)
     aged = _aged(plan, moment.age + task.latency, record.hold)
-    ctrl, targets = aged.control(state), jnp.zeros((3, task.sys.nu))
+    ctrl = task.safe_control(state, aged.control(state), record.intervals.max())
+    targets = jnp.zeros((3, task.sys.nu))
     if joint_targets.has_drives(task.sys.structure):
         targets = joint_targets.planned(task.sys, aged, record.turns.counted)
     planned = held_knots(plan, aged.age / plan.dt, record.hold) @ plan.controls
@@ -210,6 +233,7 @@ def replan(
     new_plan = dataclasses.replace(new_plan, status=jnp.where(valid, new_plan.status, failed))
     ctrl = clamp(held_knots(new_plan, jnp.zeros(()), hold) @ new_plan.controls, *new_plan.bounds)
     ctrl = jnp.where(new_plan.status == failed, fallback, ctrl)
+    ctrl = task.safe_control(state, ctrl, record.intervals.max())
     constraints, tolerance = task.options.get("constraints", ()), task.solver.constraint_tolerance
     bits = health.of_solve(task.sys, new_plan, constraints, tolerance, valid)
     bits |= jnp.where(new_plan.status == failed, of_fallback, 0)

@@ -7,7 +7,10 @@ import inspect
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kinegrad import checks
+from kinegrad.control.constraints.speed_limits import as_max_speed
 from kinegrad.control.constraints.terms import as_constraints
 from kinegrad.control.costs import defaults
 from kinegrad.control.costs.terms import as_cost
@@ -22,6 +25,7 @@ from kinegrad.control.transcription.user_dynamics import as_dynamics
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
+from kinegrad.numerics.jax_shims import is_tracer
 
 _FIRST_ITERATIONS = 10  # of a real-time iteration, whose plant may be moving meanwhile
 _UNLIMITED = 2**20  # iterations, when only time is limited; exact in float32
@@ -105,6 +109,8 @@ def make_setup(
     plain = PlanningTask(
         sys, {"goal": defaults.default_goal(sys)}, solver, horizon, substeps, latency
     )
+    if options.get("max_speed") is None and sys.structure.speed_limits:
+        options = options | {"max_speed": sys.max_speed}
     return with_changes(ControllerSetup(plain, plain), options)
 
 
@@ -132,6 +138,12 @@ def with_fresh_closures(old: ControllerSetup) -> ControllerSetup:
     """With the present values of all that the user's functions capture."""
     has_functions = any(old.task.options[k] is not x for k, x in old.raw.options.items())
     return with_changes(old, old.raw.options) if has_functions else old
+
+
+def _has_own_limits(task: PlanningTask) -> bool:
+    """Whether its speed limits are its system's, so that they go with that system."""
+    limit = task.options.get("max_speed", task.sys.max_speed)
+    return not is_tracer(limit) and np.allclose(limit, task.sys.max_speed)
 
 
 def _check_same_sizes(sys: System, old: System) -> None:
@@ -167,6 +179,10 @@ def apply_options(task: PlanningTask, changes: dict[str, Any]) -> PlanningTask:
         changes[name] = as_cost(name, changes[name], final=name == "final_cost")
     if "constraints" in changes:
         changes["constraints"] = as_constraints(changes["constraints"])
+    if "max_speed" in changes:
+        changes["max_speed"] = as_max_speed(sys.structure, changes["max_speed"])
+    elif sys.structure.speed_limits != task.sys.structure.speed_limits and _has_own_limits(task):
+        changes["max_speed"] = as_max_speed(sys.structure, sys.max_speed)
     if "dynamics" in changes:
         changes["dynamics"] = as_dynamics(changes["dynamics"])
     return dataclasses.replace(task, sys=sys, options=options | changes)

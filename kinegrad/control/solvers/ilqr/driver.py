@@ -154,7 +154,8 @@ def _suffices(context: _ILQRContext, trial: Trial, remaining: Array) -> Array:
     """Whether further iterations can wait for the next call."""
     before, after = jnp.abs(context.first_merit), jnp.abs(trial.merit)
     as_planned = jnp.maximum(before, after) <= _SURPRISE * jnp.minimum(before, after)
-    violation = augmented_lagrangian.violation(trial.score.constraints, context.problem.equalities)
+    values = jnp.where(context.problem.enforced, 0.0, trial.score.constraints)
+    violation = augmented_lagrangian.violation(values, context.problem.equalities)
     return (
         (context.guess.kind == GuessKind.PLAN)
         & jnp.isfinite(after + remaining)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from jax import Array
 
 from kinegrad.control.solvers.problem import ControlProblem, Duals, Trajectory
@@ -55,6 +56,10 @@ class LineSearchStep(NamedTuple):
 
 class ILQRProblem(ControlProblem, Protocol):
     """What iLQR needs of a problem, beyond what every solver does."""
+
+    @property
+    def enforced(self) -> np.ndarray:
+        """(p,): the constraints that are only a margin to a limit that `rollout_policy` keeps."""
 
     def bounds_along(self, trajectory: Trajectory) -> ControlBounds:
         """The limits on the controls at each knot, measured from the trajectory's own."""

@@ -50,6 +50,7 @@ class UrdfJoint:
     axis: np.ndarray = field(default_factory=lambda: np.eye(3)[0])  # unit, in the child's frame
     limits: tuple[float, float] | None = None
     effort: float | None = None
+    velocity: float | None = None
     damping: float = 0.0
     friction: float = 0.0
     mimic: Mimic | None = None
@@ -81,17 +82,22 @@ def read_joint(element: Element) -> UrdfJoint:
     if kind == "fixed":
         return UrdfJoint(*common)
     limit, dynamics = element.find("limit"), element.find("dynamics")
-    effort = number(limit, "effort", owner, 0.0, finite=False)
     mimic = _mimic(element.find("mimic"), kind, owner)
     return UrdfJoint(
         *common,
         axis=_axis(element, owner) if kind in (*SCALAR_JOINTS, "planar") else np.eye(3)[0],
         limits=_limits(limit, owner, mimic) if kind in ("revolute", "prismatic") else None,
-        effort=effort if 0 < effort < math.inf else None,  # exporters write 0 or -1 for "unset"
+        effort=_magnitude(limit, "effort", owner),
+        velocity=_magnitude(limit, "velocity", owner) if kind in SCALAR_JOINTS else None,
         damping=non_negative_number(dynamics, "damping", owner, 0.0),
         friction=non_negative_number(dynamics, "friction", owner, 0.0),
         mimic=mimic,
     )
+
+
+def _magnitude(limit: Element | None, attribute: str, owner: str) -> float | None:
+    value = number(limit, attribute, owner, 0.0, finite=False)
+    return value if 0 < value < math.inf else None  # exporters write 0 or -1 for "unset"
 
 
 def _axis(joint: Element, owner: str) -> np.ndarray:

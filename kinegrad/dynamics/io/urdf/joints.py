@@ -9,6 +9,7 @@ import mujoco
 import numpy as np
 
 from kinegrad import checks
+from kinegrad.dynamics.io.speed_limits import add_speed_limit
 from kinegrad.dynamics.io.urdf import poses
 from kinegrad.dynamics.io.urdf.description import SCALAR_JOINTS, UrdfJoint
 from kinegrad.dynamics.io.urdf.tree import KinematicTree
@@ -54,6 +55,12 @@ def _mujoco_joints(joint: UrdfJoint) -> list[tuple[str, Any, np.ndarray]]:
         return [("", _BALL, z)]
     kind = _SLIDE if joint.kind == "prismatic" else _HINGE
     return [] if joint.kind == "fixed" else [("", kind, joint.axis)]
+
+
+def add_speed_limits(spec: Any, tree: KinematicTree) -> None:
+    for joint in tree.joints:
+        if joint.velocity:
+            add_speed_limit(spec, joint.name, joint.velocity)
 
 
 def add_motors(spec: Any, tree: KinematicTree, actuated: Sequence[str] | None) -> None:

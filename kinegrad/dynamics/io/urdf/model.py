@@ -41,6 +41,7 @@ def read_urdf(path: Path, options: UrdfOptions, *, meshes: bool) -> Any:
         messages += body_inertias.add_inertias(bodies, tree, settings)
         mimics.add_equalities(spec, tree)
         joints.add_motors(spec, tree, actuated)
+        joints.add_speed_limits(spec, tree)
         if options.floor:
             collisions.add_floor(spec)
         collisions.add_geoms(spec, bodies, shapes)

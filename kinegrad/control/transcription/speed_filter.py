@@ -1,0 +1,253 @@
+"""A predictive safety filter that keeps joints within their speed limits at every physics step.
+
+It simulates a control for as long as that will be held. If a joint gets too fast, it corrects the
+control by a Gauss-Newton step within the bounds, and simulates again. The step's model has no
+contacts, so it corrects a joint that bears on something too little rather than too much. A control
+that is safe is never changed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kinegrad.control.constraints.speed_limits import driven_dofs
+from kinegrad.dynamics import stepping
+from kinegrad.dynamics.forward import configuration_of
+from kinegrad.dynamics.model import manifold
+from kinegrad.dynamics.model.enums import DynType
+from kinegrad.dynamics.model.parameters import Model
+from kinegrad.dynamics.model.state import State
+from kinegrad.dynamics.model.structure import Structure
+from kinegrad.dynamics.queries import force_limits, reactions
+from kinegrad.dynamics.smooth import actuators
+from kinegrad.dynamics.smooth.bodies import place_bodies
+from kinegrad.dynamics.smooth.mass_matrix import crba
+from kinegrad.dynamics.smooth.transmissions import transmissions
+from kinegrad.dynamics.stepping import Motion
+from kinegrad.dynamics.system import System
+from kinegrad.numerics import loops
+from kinegrad.numerics.arrays import clamp, pick
+from kinegrad.numerics.box_qp import box_qp
+from kinegrad.numerics.jax_shims import while_loop
+from kinegrad.numerics.linalg import dense_spd_solve
+
+_MAX_CORRECTIONS = 8
+_PATIENCE = 3  # corrections, after which no actuator may saturate
+_AIM = 0.005  # of a limit: how far inside it a correction aims, since its model is approximate
+_FORCE_MARGIN = 0.05  # of a force range: how far a correction stays from saturation
+# A joint that is too fast is corrected at the expense of the others' speeds, by this weight. One
+# that starts at over `_BRAKING` times its limit may be beyond help, and gets the inverse weight.
+_PRIORITY, _BRAKING = 100.0, 1.05
+_EQUALITY_INERTIA = 100.0  # of the inertia that an equality moves, which is added to lock it
+
+
+class _HeldControl(NamedTuple):
+    """What a control does while it is held. The arrays are (nv,)."""
+
+    reached: Motion
+    excess: Array  # the largest by which each velocity is beyond its limit, with its sign
+    safe_velocity: Array  # the last before it was
+    safe_travel: Array  # the displacement until then
+
+
+_Step = Callable[[Motion, Array], Motion]  # one physics step under a control
+_Correction = Callable[[Array, _HeldControl, Array], Array]  # also takes the number made so far
+
+
+def filtered_control(physics: Any, sys: System, state: State, ctrl: Array, steps: Array) -> Array:
+    """`physics.safe_control`. Its derivative is that of `ctrl`, or NaN if the filter has acted."""
+    physics, *constants = jax.lax.stop_gradient((physics, sys, state, ctrl))
+    return _in_place_of(ctrl, physics.safe_control(*constants, steps))
+
+
+@jax.custom_jvp
+def _in_place_of(ctrl: Array, safe: Array) -> Array:
+    return safe
+
+
+@_in_place_of.defjvp
+def _in_place_of_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    ctrl, safe = primals
+    return safe, tangents[0] * jnp.where(jnp.all(ctrl == safe), 1.0, jnp.nan)
+
+
+def filter_physics(
+    sys: System,
+    model: Model,
+    state: State,
+    ctrl: Array,
+    steps: Any,
+    max_speed: Array,
+    bounds: tuple[Array, Array],
+) -> tuple[Array, Motion]:
+    """A control near `ctrl` that is safe for this many steps, and the motion that it leads to."""
+    s = sys.structure
+
+    def step(motion: Motion, ctrl: Array) -> Motion:
+        return stepping.step_kernel(sys, dataclasses.replace(state, **motion, ctrl=ctrl))[0]
+
+    def correct(ctrl: Array, held: _HeldControl, count: Array) -> Array:
+        response, force_per_ctrl = _response(model, state, steps * s.timestep)
+        if not force_limits.can_saturate(s):
+            return _corrected(s, state, ctrl, response, held.excess, max_speed, bounds)
+        direction, acts_on = held.excess @ force_per_ctrl, jnp.abs(force_per_ctrl)
+        brakes = jnp.where(_must_brake(state, max_speed), 1.0, 0.0) @ acts_on > 0
+        # If a saturated actuator cannot hold its joint, its neighbours must give way, and the
+        # linear model holds only once none of them is saturated.
+        low, high = force_limits.effective_bounds(model, state, jnp.zeros(()))
+        overpowered = jnp.where(direction > 0, ctrl <= low, (direction < 0) & (ctrl >= high))
+        gentle = (jnp.any(overpowered & ~brakes) | (count >= _PATIENCE)) & ~brakes
+        box = pick(gentle, (clamp(low, *bounds), clamp(high, *bounds)), bounds)
+        eased = clamp(_unsaturated(model, state, ctrl, held, direction), *box)
+        # The joints that this affects must be simulated again before they are corrected.
+        is_stale = (acts_on @ jnp.abs(eased - ctrl) > 0) | jnp.any(gentle & (eased != ctrl))
+        excess = jnp.where(is_stale, 0.0, held.excess)
+        return _corrected(s, state, eased, response, excess, max_speed, box)
+
+    return _iterate(s, step, correct, stepping.motion_of(state), ctrl, steps, max_speed)
+
+
+def filter_dynamics(
+    sys: System,
+    dynamics: Callable[[System, State, Array], State],
+    state: State,
+    ctrl: Array,
+    steps: Any,
+    max_speed: Array,
+) -> tuple[Array, Motion]:
+    """`filter_physics` for the user's own dynamics, whose model is their derivative."""
+    s, start = sys.structure, stepping.motion_of(state) | {"ctrl": state.ctrl}
+
+    def step(motion: Motion, ctrl: Array) -> Motion:
+        after = dynamics(sys, dataclasses.replace(state, **motion), ctrl)
+        return stepping.motion_of(after, (*motion,))
+
+    def correct(ctrl: Array, held: _HeldControl, count: Array) -> Array:
+        def velocity(ctrl: Array) -> Array:
+            return loops.for_range(0, steps, lambda _, motion: step(motion, ctrl), start)["qvel"]
+
+        response, bounds = jax.jacfwd(velocity)(ctrl), actuators.control_bounds(sys)
+        return _corrected(s, state, ctrl, response, held.excess, max_speed, bounds)
+
+    return _iterate(s, step, correct, start, ctrl, steps, max_speed)
+
+
+def _iterate(
+    s: Structure,
+    step: _Step,
+    correct: _Correction,
+    start: Motion,
+    ctrl: Array,
+    steps: Any,
+    max_speed: Array,
+) -> tuple[Array, Motion]:
+    limit = jnp.where(driven_dofs(s), max_speed, jnp.inf)
+
+    def attempt(carry: tuple[Array, Motion, Array, Array]) -> Any:
+        ctrl, _, count, _ = carry
+        held = _hold(s, step, start, ctrl, steps, limit)
+        is_unsafe = jnp.any(jnp.abs(held.excess) > 0) & (count < _MAX_CORRECTIONS)
+        better = jax.lax.cond(is_unsafe, lambda: correct(ctrl, held, count), lambda: ctrl)
+        again = jnp.any(better != ctrl) & jnp.isfinite(better).all()
+        return jnp.where(again, better, ctrl), held.reached, count + 1, again
+
+    first = ctrl, start, jnp.int32(0), jnp.array(True)
+    ctrl, reached, _, _ = while_loop(lambda carry: carry[3], attempt, first)
+    return ctrl, reached
+
+
+def _hold(
+    s: Structure, step: _Step, start: Motion, ctrl: Array, steps: Any, limit: Array
+) -> _HeldControl:
+    """A joint that starts too fast must get no faster, and must be within its limit at the end."""
+    meanwhile = jnp.maximum(limit, jnp.abs(start["qvel"]))
+
+    def one_step(k: Array, held: _HeldControl) -> _HeldControl:
+        reached = step(held.reached, ctrl)
+        velocity, allowed = reached["qvel"], jnp.where(k == steps - 1, limit, meanwhile)
+        excess = velocity - clamp(velocity, -allowed, allowed)
+        excess = jnp.where(jnp.abs(excess) > jnp.abs(held.excess), excess, held.excess)
+        return _HeldControl(
+            reached,
+            excess,
+            jnp.where(excess == 0, velocity, held.safe_velocity),
+            held.safe_travel + jnp.where(excess == 0, s.timestep * velocity, 0.0),
+        )
+
+    zero = jnp.zeros_like(limit)
+    held: _HeldControl = loops.for_range(
+        0, steps, one_step, _HeldControl(start, zero, start["qvel"], zero)
+    )
+    return held
+
+
+def _must_brake(state: State, max_speed: Array) -> Array:
+    return jnp.abs(state.qvel) > _BRAKING * max_speed
+
+
+def _corrected(
+    s: Structure,
+    state: State,
+    ctrl: Array,
+    response: Array,
+    excess: Array,
+    max_speed: Array,
+    bounds: tuple[Array, Array],
+) -> Array:
+    """The control within the bounds that removes each velocity's `excess`, by least squares.
+
+    It keeps the other velocities as they are, as far as it can.
+    response: (nv, nu), the change of velocity per unit of control.
+    """
+    limited, too_fast = driven_dofs(s) & (max_speed < jnp.inf), excess != 0
+    priority = jnp.where(_must_brake(state, max_speed), 1 / _PRIORITY, _PRIORITY)
+    # An unlimited joint gets a little weight, or any control at all could be spent on the others.
+    weight = jnp.where(too_fast, priority, jnp.where(limited, 1.0, driven_dofs(s) / _PRIORITY))
+    error = jnp.where(too_fast, excess + jnp.sign(excess) * _AIM * max_speed, 0.0)
+    hessian = (response.T * weight) @ response
+    diagonal = jnp.diagonal(hessian)
+    regularization = jnp.where(diagonal > 0, np.finfo(diagonal.dtype).eps ** 0.75 * diagonal, 1.0)
+    low, high = jnp.minimum(bounds[0] - ctrl, 0.0), jnp.maximum(bounds[1] - ctrl, 0.0)
+    change, _ = box_qp(hessian + jnp.diag(regularization), (weight * error) @ response, low, high)
+    return clamp(ctrl + change, *bounds)
+
+
+def _unsaturated(
+    model: Model, state: State, ctrl: Array, held: _HeldControl, direction: Array
+) -> Array:
+    """`ctrl`, less any part that saturates an actuator as it drives a joint through its limit.
+
+    direction: (nu,), positive where a control is too high, and negative where it is too low.
+    """
+    qpos = manifold.move_position(model.structure, state.qpos, held.safe_travel)
+    last_safe = dataclasses.replace(state, qpos=qpos, qvel=held.safe_velocity)
+    low, high = force_limits.effective_bounds(model, last_safe, jnp.zeros(()))
+    margin = _FORCE_MARGIN * (high - low)
+    ctrl = jnp.where((direction > 0) & (ctrl > high), high - margin, ctrl)
+    return jnp.where((direction < 0) & (ctrl < low), low + margin, ctrl)
+
+
+def _response(model: Model, state: State, duration: Any) -> tuple[Array, Array]:
+    """(nv, nu) each, per unit of control: the velocity after one implicit step, and the force."""
+    s, configuration = model.structure, configuration_of(state)
+    model = dataclasses.replace(model, pins_intact=jnp.array(True))  # each step checks them
+    bodies = place_bodies(model, configuration)
+    mass = crba(model, bodies)
+    if (equalities := reactions.equality_stiffness(model, state, mass)) is not None:
+        mass += _EQUALITY_INERTIA * equalities
+    length, moment = transmissions(model, configuration, bodies.kin)
+    gain, _, per_length, per_velocity = actuators.linearize_force(
+        model, length, moment @ state.qvel
+    )
+    is_direct = (s.actuator_dyntype == DynType.NONE) & actuators.is_enabled(s)
+    force_per_ctrl = moment.T * jnp.where(is_direct, gain, 0.0)
+    resistance = jnp.maximum(-per_velocity - per_length * duration / 2, 0.0)
+    damping = jnp.diag(jnp.abs(model.dof_damping)) + (moment.T * resistance) @ moment
+    return duration * dense_spd_solve(mass + duration * damping, force_per_ctrl), force_per_ctrl
