@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kinegrad import checks
-from kinegrad.dynamics.model.enums import JointType
+from kinegrad.dynamics.model.enums import GeomType, JointType
 from kinegrad.dynamics.model.parameters import Parameters
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries.floating_base import floating_joints
@@ -59,6 +59,7 @@ class Legs:
     com: np.ndarray  # (3,): the robot's centre of mass, in the heading frame
     dof_axes: np.ndarray  # (nv, 3): in the heading frame
     ground: float  # its z in the world, under the feet
+    surfaces: dict[int, np.ndarray]  # the `top_face` of each fixed geom that it may walk on
     height: float  # of the base's origin over the ground
     length: float  # of a leg: the height of the hips over the ground
     extension: float  # the distance from hip to foot, as a share of that with a straight knee
@@ -155,7 +156,7 @@ def _base(s: Structure, feet: tuple[int, ...] | None) -> int:
     return int(bodies[np.argmax(carries @ (1 + s.nv * s.dof_actuators.any(1)))])
 
 
-def ground_pairs(s: Structure, base: int) -> np.ndarray:
+def _ground_pairs(s: Structure, base: int) -> np.ndarray:
     """(k, 2): each geom of the robot with each fixed geom that it may touch."""
     pairs = np.concatenate([s.contact_pairs[:, :2], s.contact_pairs[:, 1::-1]])
     own, other = s.geom_bodyid[pairs].T
@@ -265,12 +266,21 @@ def _ground_height(posed: PosedSystem, geoms: np.ndarray, soles: np.ndarray, top
     return float(found[np.isfinite(found)].mean())
 
 
+def _surfaces(
+    posed: PosedSystem, geoms: np.ndarray, soles: np.ndarray, top: float
+) -> dict[int, np.ndarray]:
+    """A face of a round solid or a mesh is only a guess, so it counts only if a foot is on it."""
+    flat = np.isin(posed.structure.geom_type, (GeomType.PLANE, GeomType.HFIELD, GeomType.BOX))
+    known = [g for g in geoms if flat[g] or any(-np.inf < posed.top_of(g, x) < top for x in soles)]
+    return {int(g): face for g in known if (face := posed.top_face(g)) is not None}
+
+
 def _analyse(posed: PosedSystem, base: int, named: tuple[int, ...] | None) -> Legs:
     s, com = posed.structure, posed.center_of_mass(base)
     gravity = posed.field("gravity")
     if not -gravity[2] > np.linalg.norm(gravity[:2]):
         raise ArgumentError(f"Walking needs gravity along -z, but this model's is {gravity}.")
-    own, fixed = map(np.unique, ground_pairs(s, base).T)
+    own, fixed = map(np.unique, _ground_pairs(s, base).T)
     outlines = {int(g): posed.outline(g) for g in own}
     floor = min(shape.bottoms.min() for shape in outlines.values())
     height = com[2] - floor
@@ -329,6 +339,7 @@ def _analyse(posed: PosedSystem, base: int, named: tuple[int, ...] | None) -> Le
         com=com,
         dof_axes=posed.axis @ heading,
         ground=ground,
+        surfaces=_surfaces(posed, fixed, points, ground + _FOOT_BAND * height),
         height=float(posed.pos[base, 2] - origin[2]),
         length=length,
         extension=float(np.mean(extensions)),

@@ -137,24 +137,44 @@ class PosedSystem:
                 points = s.mesh_vert[s.mesh_vertadr[mesh] :][: s.mesh_vertnum[mesh]]
         return Outline(pos + points @ rot.T, radius)
 
-    def top_of(self, geom: int, point: np.ndarray) -> float:
-        """The height of a geom at the x and y of `point`, or -inf if it is not there.
+    def top_face(self, geom: int) -> np.ndarray | None:
+        """(3, 3): the map from (1, x, y) in the world to (z, u, v) on a geom's upper face.
 
-        A solid counts as its bounding box.
+        The face is where |u| and |v| are at most 1. A height field's is its plane of zero height,
+        and a solid other than a box counts as its bounding box. A wall or a ceiling has none.
         """
-        s, (pos, rot) = self.structure, self.geom_frame(geom)
-        if s.geom_type[geom] == GeomType.PLANE:
-            if rot[2, 2] < 0.5:  # a wall or a ceiling
-                return -np.inf
-            return float(pos[2] - (point - pos)[:2] @ rot[:2, 2] / rot[2, 2])
-        if s.geom_type[geom] == GeomType.HFIELD:
+        kind, (pos, rot) = self.structure.geom_type[geom], self.geom_frame(geom)
+        size = self.field("geom_size")[geom]
+        if kind == GeomType.PLANE:
+            size = np.array([np.inf, np.inf, 0])
+        elif kind == GeomType.HFIELD:
+            size = self.structure.hfield_size[self.structure.geom_dataid[geom], :3] * [1, 1, 0]
+        elif kind == GeomType.BOX:
+            order = np.argsort(np.abs(rot[2]))
+            rot, size = rot[:, order] * np.where(rot[2, order] < 0, -1, 1), size[order]
+        else:
+            centers, radius = self.outline(geom)
+            low, high = centers.min(0) - radius, centers.max(0) + radius
+            pos, rot, size = (low + high) / 2, np.eye(3), (high - low) / 2
+        if rot[2, 2] < 0.5:
+            return None
+        center = pos + size[2] * rot[:, 2]
+        height = np.append(center @ rot[:, 2], -rot[:2, 2]) / rot[2, 2]
+        offset = np.vstack([np.eye(3)[1:], height]) - np.outer(center, [1, 0, 0])
+        return np.vstack([height, rot[:, :2].T @ offset / size[:2, None]])
+
+    def top_of(self, geom: int, point: np.ndarray) -> float:
+        """The height of a geom at the x and y of `point`, or -inf if it is not there."""
+        s, face = self.structure, self.top_face(geom)
+        if face is None:
+            return -np.inf
+        height, *place = face @ [1, *point[:2]]
+        if np.abs(place).max() > 1:
+            return -np.inf
+        if s.geom_type[geom] == GeomType.HFIELD:  # at the nearest node
             k = s.geom_dataid[geom]
-            share = ((point - pos) @ rot)[:2] / s.hfield_size[k, :2] / 2 + 0.5
-            if np.any((share < 0) | (share > 1)):
-                return -np.inf
-            column, row = np.round(share * [s.hfield_ncol[k] - 1, s.hfield_nrow[k] - 1]).astype(int)
-            elevation = s.hfield_data[s.hfield_adr[k] + row * s.hfield_ncol[k] + column]
-            return float(pos[2] + s.hfield_size[k, 2] * elevation)
-        centers, radius = self.outline(geom)
-        low, high = centers.min(0) - radius, centers.max(0) + radius
-        return float(high[2]) if np.all(((low <= point) & (point <= high))[:2]) else -np.inf
+            cells = np.array([s.hfield_ncol[k], s.hfield_nrow[k]]) - 1
+            column, row = np.round(np.add(place, 1) / 2 * cells).astype(int)
+            node = s.hfield_adr[k] + row * s.hfield_ncol[k] + column
+            height += s.hfield_size[k, 2] * s.hfield_data[node]
+        return float(height)

@@ -26,7 +26,7 @@ _FREQUENCY = 0.38
 _LIFT = 0.2
 _MAX_EXTENSION = 0.9  # a straighter leg has no reach to spare for a stride
 
-_VELOCITY = (300.0, 300.0, 10.0)
+_VELOCITY = (450.0, 450.0, 10.0)
 _TURN = (17.0, 17.0, 500.0)
 _HEIGHT = 150.0
 _UPRIGHT = 200.0
@@ -34,7 +34,7 @@ _CLEARANCE = 300.0
 _PLACEMENT = 20.0
 _LEG_POSTURE, _OTHER_POSTURE = 0.5, 20.0
 _JOINT_VELOCITY = 0.2
-_EFFORT = 7.5
+_EFFORT = 40.0
 _OTHER_ACCELERATION = 100.0  # that which costs another joint as much as a unit torque costs a leg's
 
 

@@ -12,6 +12,7 @@ from jax import Array
 
 from kinegrad.control.costs.terms import LeastSquaresTerm, Term, as_pytree
 from kinegrad.control.costs.walking.gaits import Command, Gait
+from kinegrad.control.costs.walking.terrain import Terrain
 from kinegrad.dynamics.forward import configuration_of
 from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.enums import DynType
@@ -93,6 +94,11 @@ def _measure(sys: System, configuration: Configuration, qvel: Array, at: Markers
     )
 
 
+def ground_under_feet(sys: System, now: BodyMotion, terrain: Terrain) -> Array:
+    """(n,) [m]: its z in the world."""
+    return terrain.heights(sys.structure, now.feet[:, :2], now.position[2])
+
+
 def term(name: str, weight: Any, fn: Any, *params: Any) -> Term:
     """The term with the residuals `fn(sys, state, ctrl, params)`, for values known to be valid."""
     dtype = jnp.result_type(float)
@@ -131,14 +137,15 @@ def turn(legs: Legs, command: Command, weight: Any) -> Term:
 
 
 def _height_error(sys: System, state: State, ctrl: Array, params: Any) -> Array:
-    markers, target = params
-    error: Array = measure(sys, state, markers).position[2] - target
+    markers, terrain, target = params
+    now = measure(sys, state, markers)
+    error: Array = now.position[2] - ground_under_feet(sys, now, terrain).mean() - target
     return error
 
 
 def height(legs: Legs, weight: Any) -> Term:
-    """(): the base's height, less that of the pose."""
-    return term("height", weight, _height_error, Markers.of(legs), legs.ground + legs.height)
+    """(): the base's height over the ground under its feet, less that of the pose."""
+    return term("height", weight, _height_error, Markers.of(legs), Terrain.of(legs), legs.height)
 
 
 def _tilt(sys: System, state: State, ctrl: Array, params: Any) -> Array:
@@ -151,11 +158,15 @@ def upright(legs: Legs, weight: Any) -> Term:
 
 
 def _clearance_error(sys: System, state: State, ctrl: Array, params: Any) -> Array:
-    markers, command, gait, stance, ground, standing_speed = params
+    markers, command, gait, stance, terrain, standing_speed = params
     speed_sq = jnp.mean(jnp.sum(foot_speeds(command, stance, state.time) ** 2, 1))
     stepping = jnp.minimum(1.0, (speed_sq + 1e-30) / (standing_speed**2 + 1e-30))
     rise = stepping * gait.rise(state.time)
-    clearance = measure(sys, state, markers).feet[:, 2] - stance[:, 2] - ground
+    now = measure(sys, state, markers)
+    # A foot must rise before it meets a step, but not beside what is too tall to step on.
+    ceiling = (now.position[2] + now.feet[:, 2].mean()) / 2
+    ground = terrain.heights(sys.structure, now.feet[:, :2], ceiling, gait.lift)
+    clearance = now.feet[:, 2] - stance[:, 2] - ground
     # A foot that stands may sink into soft ground.
     return jnp.where(rise > 0, clearance - rise, jnp.maximum(clearance, 0.0))
 
@@ -166,7 +177,7 @@ def foot_clearance(legs: Legs, command: Command, gait: Gait, weight: Any, *, res
     rests: whether the feet stay down under a zero command.
     """
     standing_speed = rests * _STANDING_SPEED * legs.length / legs.time_scale
-    params = Markers.of(legs), command, gait, legs.stance, legs.ground, standing_speed
+    params = Markers.of(legs), command, gait, legs.stance, Terrain.of(legs), standing_speed
     return term("gait", weight, _clearance_error, *params)
 
 
