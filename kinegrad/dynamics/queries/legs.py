@@ -66,6 +66,7 @@ class Legs:
     mass: float  # of the robot
     gravity: float
     inertia: np.ndarray  # (nv,): the diagonal of the mass matrix
+    weight: np.ndarray  # (nv,): the joint forces that would hold the pose with the feet in the air
     load: np.ndarray  # (nv,): the joint forces that hold the pose on all feet
     gear: np.ndarray  # (nu,): the size of each actuator's gear, with the sign of its first entry
     actuator_dofs: np.ndarray  # (nu,): the hinge or slide that each actuator is on, or -1
@@ -346,6 +347,7 @@ def _analyse(posed: PosedSystem, base: int, named: tuple[int, ...] | None) -> Le
         mass=float(posed.mass @ posed.subtree(base)),
         gravity=float(np.linalg.norm(gravity)),
         inertia=inertia,
+        weight=weight,
         load=_standing_load(posed, bodies, points, (high - low) / 2, weight, is_own & floating),
         gear=np.copysign(np.linalg.norm(gear, axis=1), gear[:, 0]),
         actuator_dofs=np.where(on_joint.any(0), on_joint.argmax(0), -1),

@@ -19,6 +19,7 @@ from kinegrad.control.costs.terms import Cost, Sum, Term
 from kinegrad.control.costs.walking import biped, quadruped
 from kinegrad.control.costs.walking.gaits import Command, Gait
 from kinegrad.dynamics.model.state import State
+from kinegrad.dynamics.queries.floating_base import floating_joints
 from kinegrad.dynamics.queries.legs import Legs, find_legs
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.system import System
@@ -49,8 +50,8 @@ def walking(
     velocity [m/s]: forward and to the left, as the robot faces. A scalar is forward.
     turn [rad/s]: to the left. Either command may be a `reference`.
     feet: the name of a site, body or geom on each foot. By default, the limbs that reach lowest.
-    pose: a state, a `qpos` or a keyframe's name in which the robot stands, at any height. By
-        default, the keyframe that is most like standing.
+    pose: one in which the robot stands, at any height: a state, a `qpos`, the joints' part of
+        one, or a keyframe's name. By default, the keyframe that is most like standing.
     gait: "trot" (the default), "walk", "pace" or "bound" on four legs, and "walk" on two. Or when
         each foot lifts off, as a share of the cycle: in the order of `feet`, or else from left to
         right with the front feet first.
@@ -101,9 +102,18 @@ def _pose_key(sys: System, pose: Pose) -> bytes | None:
     qpos = checks.as_array("pose", pose.qpos if isinstance(pose, State) else pose)
     if is_tracer(qpos):
         raise ArgumentError("pose decides which limbs are legs, so it cannot be traced.")
-    checks.check_shape("pose", qpos, (sys.nq,), "this model's qpos")
     checks.check_finite("pose", qpos)
-    return np.asarray(qpos, float).tobytes()
+    if qpos.shape == (sys.nq,):
+        return np.asarray(qpos, float).tobytes()
+    s, whole = sys.structure, np.array(sys.qpos0, float)
+    of_joints = ~np.repeat(floating_joints(s), np.diff([*s.jnt_qposadr, s.nq]))
+    if qpos.shape != (count := int(of_joints.sum()),):
+        raise ArgumentError(
+            f"pose has shape {qpos.shape}, but needs ({s.nq},) for a whole qpos, or ({count},) "
+            "for the joints without the floating base."
+        )
+    whole[of_joints] = qpos
+    return whole.tobytes()
 
 
 def _velocity(value: Target) -> Any:

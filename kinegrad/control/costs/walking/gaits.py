@@ -10,6 +10,8 @@ from jax import Array
 
 from kinegrad.control.costs.references import target_at
 
+_RAMP = 0.05  # of a swing
+
 
 class Command(NamedTuple):
     """Each is an array or a reference trajectory."""
@@ -41,6 +43,11 @@ class Gait(NamedTuple):
         swing, _ = self.progress(time)
         rise: Array = self.lift * jnp.where(swing < 1, jnp.sin(np.pi * swing), 0.0)
         return rise
+
+    def relief(self, time: Array) -> Array:
+        """(n,): 0 for a foot that stands and 1 for one that swings, with short ramps between."""
+        swing, _ = self.progress(time)
+        return jnp.minimum(jnp.minimum(swing, 1 - swing) / _RAMP, 1.0)
 
     def lead(self, time: Array) -> Array:
         """(n,) [s]: how far each foot is ahead of its place under the body, per unit of speed.

@@ -34,7 +34,7 @@ _CLEARANCE = 300.0
 _PLACEMENT = 20.0
 _LEG_POSTURE, _OTHER_POSTURE = 0.5, 20.0
 _JOINT_VELOCITY = 0.2
-_EFFORT = 40.0
+_EFFORT = 70.0
 _OTHER_ACCELERATION = 100.0  # that which costs another joint as much as a unit torque costs a leg's
 
 
@@ -59,6 +59,7 @@ def terms(legs: Legs, command: Command, gait: Gait) -> list[Term]:
     in_leg[np.concatenate(legs.dofs)] = True
     torque = legs.mass * legs.gravity * length
     of_others = np.clip(_OTHER_ACCELERATION * legs.inertia / time**2, 1e-6 * torque, torque)
+    effort = _EFFORT / np.where(in_leg, torque, of_others) ** 2
     return [
         shared_terms.velocity(legs, command, np.array(_VELOCITY) * (time / length) ** 2),
         shared_terms.turn(legs, command, np.array(_TURN) * time**2),
@@ -68,5 +69,5 @@ def terms(legs: Legs, command: Command, gait: Gait) -> list[Term]:
         shared_terms.foot_placement(legs, command, gait, _PLACEMENT / length**2),
         shared_terms.posture(legs, np.where(in_leg, _LEG_POSTURE, _OTHER_POSTURE)),
         shared_terms.joint_velocity(legs, np.full(len(in_leg), _JOINT_VELOCITY * time**2)),
-        shared_terms.effort(legs, _EFFORT / np.where(in_leg, torque, of_others) ** 2),
+        shared_terms.effort(legs, command, gait, effort, rests=True),
     ]

@@ -59,6 +59,7 @@ class BodyMotion(NamedTuple):
     foot_rot: Array  # (n, 3, 3): world from body
     foot_velocity: Array  # (n, 3)
     foot_spin: Array  # (n, 3)
+    foot_jacobians: Array  # (n, nv, 3): the transposed Jacobians of `feet`
 
 
 def measure(sys: System, state: State, markers: Markers) -> BodyMotion:
@@ -91,6 +92,7 @@ def _measure(sys: System, configuration: Configuration, qvel: Array, at: Markers
         foot_rot,
         foot_velocity,
         foot_spin,
+        kinematics.point_jacobians(sys.structure, kin, np.array(at.feet), points)[1],
     )
 
 
@@ -157,11 +159,19 @@ def upright(legs: Legs, weight: Any) -> Term:
     return term("upright", weight, _tilt, Markers.of(legs))
 
 
+def _standing_speed(legs: Legs, rests: bool) -> float:
+    return rests * _STANDING_SPEED * legs.length / legs.time_scale
+
+
+def _stepping(command: Command, stance: Array, standing_speed: Array, time: Array) -> Array:
+    """1 if the robot is to step, and 0 if it is to stand."""
+    speed_sq = jnp.mean(jnp.sum(foot_speeds(command, stance, time) ** 2, 1))
+    return jnp.where(speed_sq < standing_speed**2, speed_sq / (standing_speed**2 + 1e-12), 1.0)
+
+
 def _clearance_error(sys: System, state: State, ctrl: Array, params: Any) -> Array:
     markers, command, gait, stance, terrain, standing_speed = params
-    speed_sq = jnp.mean(jnp.sum(foot_speeds(command, stance, state.time) ** 2, 1))
-    stepping = jnp.minimum(1.0, (speed_sq + 1e-30) / (standing_speed**2 + 1e-30))
-    rise = stepping * gait.rise(state.time)
+    rise = _stepping(command, stance, standing_speed, state.time) * gait.rise(state.time)
     now = measure(sys, state, markers)
     # A foot must rise before it meets a step, but not beside what is too tall to step on.
     ceiling = (now.position[2] + now.feet[:, 2].mean()) / 2
@@ -176,7 +186,7 @@ def foot_clearance(legs: Legs, command: Command, gait: Gait, weight: Any, *, res
 
     rests: whether the feet stay down under a zero command.
     """
-    standing_speed = rests * _STANDING_SPEED * legs.length / legs.time_scale
+    standing_speed = _standing_speed(legs, rests)
     params = Markers.of(legs), command, gait, legs.stance, Terrain.of(legs), standing_speed
     return term("gait", weight, _clearance_error, *params)
 
@@ -239,17 +249,26 @@ def demanded_force(sys: System, state: State, ctrl: Array, duration: Array) -> A
 
 
 def _effort_error(sys: System, state: State, ctrl: Array, params: Any) -> Array:
-    gear, load, duration = params
+    (dofs, gear, in_the_air, duration), markers, command, gait, stance, slowest, weight = params
+    standing = 1 - _stepping(command, stance, slowest, state.time) * gait.relief(state.time)
+    forces = weight * standing / jnp.maximum(standing.sum(), 1.0)
+    support = forces @ measure(sys, state, markers).foot_jacobians[..., 2]
+    load = in_the_air - rows(jnp.append(support, 0.0), list(dofs))
     error: Array = gear * demanded_force(sys, state, ctrl, duration) - load
     return error
 
 
-def effort(legs: Legs, weight: np.ndarray) -> Term:
-    """(nu,): each actuator's torque on its joint, less that of standing, for motors and servos.
+def effort(legs: Legs, command: Command, gait: Gait, weight: np.ndarray, *, rests: bool) -> Term:
+    """(nu,): each actuator's torque, less that with which the gait's stance legs bear the robot.
 
+    On hard ground a loaded foot hardly moves, so the gradient of its height cannot show the planner
+    how to lift it. This term takes the load off it.
     weight: (nv,). An actuator that is not on a hinge or a slide gets the legs' mean.
     """
     on_joint, dofs = legs.actuator_dofs >= 0, legs.actuator_dofs
     weights = np.where(on_joint, weight[dofs], weight[np.concatenate(legs.dofs)].mean())
-    load = np.where(on_joint, legs.load[dofs], 0.0)
-    return term("effort", weights, _effort_error, legs.gear, load, legs.time_scale / 4)
+    driven = Dofs(np.where(on_joint, dofs, len(weight)).tolist())
+    sharing = (dofs == dofs[:, None]).sum(1) ** on_joint  # actuators on one joint share its load
+    drives = driven, legs.gear * sharing, legs.weight[dofs] * on_joint, legs.time_scale / 4
+    steps = command, gait, legs.stance, _standing_speed(legs, rests), legs.mass * legs.gravity
+    return term("effort", weights / sharing**2, _effort_error, drives, Markers.of(legs), *steps)
