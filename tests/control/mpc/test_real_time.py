@@ -53,3 +53,15 @@ def test_one_iteration_a_call_controls_as_well_as_many_and_a_hard_push_gets_a_se
     assert iterations[0] > 2
     assert iterations[60] == 2
     assert np.mean(iterations[1:]) < 1.1
+
+
+def test_a_plan_with_controls_on_their_bounds_is_called_converged_only_at_the_optimum():
+    slider = """<mujoco><option timestep=".02"/><worldbody><body><geom size=".1" mass="1.5"/>
+        <joint name="x" type="slide" axis="1 0 0"/></body></worldbody>
+        <actuator><motor joint="x" ctrlrange="-100 100"/></actuator></mujoco>"""
+    sys = kg.load(mujoco.MjModel.from_xml_string(slider))
+    state, goal = sys.state(qpos=[0.5], qvel=[-1.0]), sys.state(qpos=[-0.5])
+    controller = mpc.Controller(sys, 60, goal=goal)
+    controller(state)
+    assert controller.status == mpc.Status.CONVERGED
+    assert_allclose(controller.plan.cost, mpc.plan(sys, state, 60, goal=goal).cost, rtol=1e-5)

@@ -106,7 +106,7 @@ def judge(
     return Verdict(at_minimum, stalled, mu)
 
 
-def expected_merit(forecast: Forecast, backward: BackwardPass) -> Array:
+def _expected_merit(forecast: Forecast, backward: BackwardPass) -> Array:
     """After a full step, which closes every gap."""
     return forecast.merit + backward.gap_cost - backward.expected_decrease
 
@@ -118,7 +118,19 @@ def remaining_decrease(
 
     After a full step, that is the model's error plus what the regularisation has held back.
     """
-    model_error = jnp.abs(trial.merit - expected_merit(forecast, backward))
+    model_error = jnp.abs(trial.merit - _expected_merit(forecast, backward))
     after_full_step = model_error + forecast.remaining - backward.expected_decrease
     remaining = jnp.where(trial.step_length == 1, after_full_step, forecast.remaining)
     return jnp.where(verdict.at_minimum | verdict.stalled, 0.0, remaining)
+
+
+def possible_decrease(
+    forecast: Forecast, backward: BackwardPass, trial: Trial, remaining: Array
+) -> Array:
+    """A more cautious `remaining_decrease`, for a solver that may stop on it.
+
+    Feedback that saturates leaves a disturbed plan above what the model expects. And if the model
+    holds controls on their bounds, it says nothing of the gain from releasing them.
+    """
+    shortfall = trial.merit - _expected_merit(forecast, backward)
+    return jnp.where(backward.clamps, jnp.inf, jnp.maximum(remaining, shortfall))

@@ -135,13 +135,12 @@ def _iterate(context: _ILQRContext, carry: _ILQRCarry) -> _ILQRCarry:
 
     remaining = convergence.remaining_decrease(forecast, backward, forward.trial, verdict)
     remaining = jnp.where(model.simplified, jnp.inf, remaining)
-    if context.real_time:  # a full step that saves just what the model said needs no confirmation
-        landed = (forward.trial.step_length == 1) & (remaining <= forecast.tolerance)
+    if context.real_time:
+        at_most = convergence.possible_decrease(forecast, backward, forward.trial, remaining)
+        # A full step that saves just what the model said needs no second iteration to confirm it.
+        landed = (forward.trial.step_length == 1) & (at_most <= forecast.tolerance)
         verdict = verdict._replace(at_minimum=verdict.at_minimum | landed)
-        # Feedback that saturates leaves a disturbed plan far above what the model expects.
-        shortfall = forward.trial.merit - convergence.expected_merit(forecast, backward)
-        suffices = _suffices(context, forward.trial, jnp.maximum(remaining, shortfall))
-        carry = carry._replace(suffices=suffices)
+        carry = carry._replace(suffices=_suffices(context, forward.trial, at_most))
 
     solution = _accept(context, solution, model, backward, forecast, forward, verdict)
     carry = carry._replace(
@@ -158,7 +157,8 @@ def _suffices(context: _ILQRContext, trial: Trial, remaining: Array) -> Array:
     violation = augmented_lagrangian.violation(values, context.problem.equalities)
     return (
         (context.guess.kind == GuessKind.PLAN)
-        & jnp.isfinite(after + remaining)
+        & jnp.isfinite(after)
+        & ~jnp.isnan(remaining)
         & (as_planned | (remaining <= _WORTHWHILE_SHARE * after))
         & (violation <= context.tolerances.constraints)
     )

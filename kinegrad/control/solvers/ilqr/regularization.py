@@ -31,6 +31,7 @@ class BackwardPass(NamedTuple):
     expected_decrease: Array  # of the cost, from a full step; NaN if no mu was large enough
     gap_cost: Array  # the increase of the cost that is expected from closing the gaps
     regularization: Array  # the mu that it took
+    clamps: Array  # whether the feed-forward term puts any control on a bound
 
 
 class _BackwardAttempt(NamedTuple):
@@ -73,7 +74,9 @@ def regularized_backward_pass(
 
     def attempt(carry: _BackwardAttempt) -> _BackwardAttempt:
         mu, bounds, rounds = carry.next_mu, carry.bounds, carry.clamping_rounds
-        result = BackwardPass(*backward_pass(dynamics, running, final, bounds, mu), mu)
+        feedforward, *rest = backward_pass(dynamics, running, final, bounds, mu)
+        clamps = jnp.any((feedforward <= bounds.low) | (feedforward >= bounds.high))
+        result = BackwardPass._make((feedforward, *rest, mu, clamps))
         definite = jnp.isfinite(result.expected_decrease) & jnp.isfinite(result.gains[0]).all()
         can_increase = mu < MAX / 10
         if not clamp:
@@ -90,7 +93,7 @@ def regularized_backward_pass(
 
     unknown, feedforward = jnp.full_like(mu, jnp.nan), jnp.zeros_like(bounds.low)
     gains = jnp.zeros((*feedforward.shape, len(final.gradient)), feedforward.dtype)
-    placeholder = BackwardPass(feedforward, gains, unknown, unknown, mu)
+    placeholder = BackwardPass(feedforward, gains, unknown, unknown, mu, jnp.array(False))
     start = _BackwardAttempt(placeholder, mu, bounds, jnp.int32(0), unknown, jnp.array(True))
     result: BackwardPass = while_loop(lambda carry: carry.repeat, attempt, start).result
     return result
