@@ -1,8 +1,10 @@
-"""A `jit` whose XLA executables are kept on disk, beside the kernels that they call.
+"""A `jit` that compiles an eager call to one native program, and keeps that on disk.
 
-A call that involves only this package's own functions finds its executable without tracing. Any
-other is traced and lowered first, and is known by the text of its module. JAX has a cache of that
-second kind too, but switching it on would change a global setting.
+A function that cannot become a program is compiled by XLA, around its kernels, and XLA's executable
+is kept instead. JAX has such a cache too, but switching it on would change a global setting.
+
+A call that involves only this package's own functions finds its code without tracing. Any other is
+traced first, and is known by its equations or by the text of XLA's module.
 """
 
 from __future__ import annotations
@@ -20,71 +22,72 @@ import jax
 import numpy as np
 
 from kinegrad.compiler import cache, interpreter, lowering, progress
-from kinegrad.compiler.cpu import builds, machine, native
+from kinegrad.compiler.cpu import machine, native
 from kinegrad.compiler.errors import NotCompilableError
-from kinegrad.compiler.frontend.jaxprs import as_function, lift_tracers
+from kinegrad.compiler.frontend.jaxprs import (
+    as_function,
+    expand_high_primitives,
+    has_effects,
+    lift_tracers,
+    output_specs,
+)
 from kinegrad.compiler.frontend.serialization import (
     dump_executable,
     hoisted_constants,
     load_executable,
     load_lapack,
 )
-from kinegrad.compiler.frontend.tracing import Spec, fresh_traces, is_eager
+from kinegrad.compiler.frontend.tracing import Spec, is_eager, outside_any_trace, spec_of
 from kinegrad.compiler.frontend.translation import to_program
+from kinegrad.compiler.programs.driver import NativeProgram, compile_program
 from kinegrad.compiler.static_data import ForeignDataError, StaticData
 
 T = TypeVar("T")
-_Meanwhile = Callable[[Any], None] | None
 
-_PARTS = "xla_cpu_parallel_codegen_split_count"  # each has its cost
 # XLA runs only the small operations between kernels. Its older emitters compile them twice as fast.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False, _PARTS: min(os.cpu_count() or 1, 8)}
-# This more than halves the time again, but a loop over elements then runs several times slower.
-_UNOPTIMIZED = {"xla_backend_optimization_level": 0}
+_OPTIONS = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 8),
+}
 _CUSTOM_CALL = re.compile(r"custom_call @\"?([\w.$]+)")
 _KERNEL, _LAPACK = native.TARGET_PREFIX, "lapack_"  # how the names of such calls' targets begin
-_JOINING = "joining the kernels with XLA"
 _gives_head_starts = ContextVar("gives_head_starts", default=False)
 
 
 def stored_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit`, with every keyword argument static. Only an eager call on a CPU uses the disk.
-
-    The result also takes `optimize=False`, for a call that spends nearly all its time in kernels.
-    XLA then compiles the rest sooner, unless it has to stand in for a kernel.
-
-    And it takes `meanwhile`. If the call has to be compiled, that gets zeros like its results while
-    XLA is at work, and can compile the next call by passing `run=False`.
-    """
+    """`jax.jit`, with every keyword argument static. Only an eager call on a CPU differs."""
 
     def of_leaves(tree: Any, static: tuple[tuple[str, Any], ...], *leaves: Any) -> Any:
         return fn(*tree.unflatten(leaves), **dict(static))
 
-    of_leaves.__name__ = fn.__name__
+    def enter(static: tuple[tuple[str, Any], ...], *args: Any) -> Any:
+        """Calls the program, or gives XLA's executable. It is traced in place of `fn`."""
+        leaves, tree = jax.tree.flatten(args)
+        specs = [*map(spec_of, leaves)]
+        trace = functools.partial(jitted_with_all_args.trace, tree, static, *specs)
+        with outside_any_trace():
+            code = interpreter.on_roomy_stack(
+                lambda: _load_or_compile((call, tree, static), specs, trace)
+            )
+        return (
+            code if isinstance(code, _XlaCode) else code.out_tree.unflatten(code.program(*leaves))
+        )
+
+    of_leaves.__name__ = enter.__name__ = fn.__name__
     jitted = jax.jit(of_leaves, static_argnums=(0, 1))
     # Without its unused arguments, a module's text would not say which ones it reads.
     jitted_with_all_args = jax.jit(of_leaves, static_argnums=(0, 1), keep_unused=True)
     # `jit` itself is the cache in memory: it is quick, and obeys settings and `jax.clear_caches`.
-    slot_for = jax.jit(lambda *_: _Slot(), static_argnums=(0, 1))
+    entered = jax.jit(enter, static_argnums=0)
 
     @functools.wraps(fn)
-    def call(
-        *args: Any,
-        optimize: bool = True,
-        run: bool = True,
-        meanwhile: _Meanwhile = None,
-        **kwargs: Any,
-    ) -> Any:
-        (leaves, tree), static = jax.tree.flatten(args), tuple(kwargs.items())
-        if not _is_plain_call(leaves):
-            return jitted(tree, static, *leaves) if run else None
-        slot = slot_for(tree, static, *leaves)
-        if slot.executable is None:
-            trace = functools.partial(jitted_with_all_args.trace, tree, static, *leaves)
-            slot.executable = interpreter.on_roomy_stack(
-                lambda: _load_or_compile((call, tree, static), leaves, trace, optimize, meanwhile)
-            )
-        return slot.executable(*leaves) if run else None
+    def call(*args: Any, **kwargs: Any) -> Any:
+        static = tuple(kwargs.items())
+        if not _is_plain_call(args):
+            leaves, tree = jax.tree.flatten(args)
+            return jitted(tree, static, *leaves)
+        result = entered(static, *args)
+        return result.executable(*jax.tree.leaves(args)) if type(result) is _XlaCode else result
 
     return call
 
@@ -101,95 +104,100 @@ def with_head_start(fn: Callable[[], T]) -> T:
     for eqn in equations:
         if eqn.name == "call":  # later versions of JAX keep the `jit` around each kernel
             equations += eqn.params["body"].equations
-        elif eqn.name == "kernel":
-            with contextlib.suppress(NotCompilableError), native.deferred(wait=False):
-                operands = [Spec(*operand) for operand in eqn.in_types]
-                jax.eval_shape(functools.partial(native.call, **eqn.params), operands)
+        elif eqn.name == "kernel" and any(0 not in t.shape for t in eqn.out_types):
+            with contextlib.suppress(NotCompilableError):
+                native.start_kernel(eqn.params["row"], *native.layout_of(**eqn.params))
     result: T = jax.tree.unflatten(jax.tree.structure(shapes), as_function(jaxpr)())
     return result
 
 
-def _is_plain_call(leaves: list[Any]) -> bool:
+def _is_plain_call(args: Any) -> bool:
     """Whether this is an eager call on the default CPU, with no debugging mode switched on."""
-    if not is_eager() or jax.default_backend() != "cpu":
-        return False
     settings: Any = jax.config
-    if settings.jax_disable_jit or settings.jax_debug_nans:
+    if not is_eager() or settings.jax_disable_jit or settings.jax_debug_nans:
         return False
-    return jax.device_count() == 1 or not any(getattr(x, "committed", False) for x in leaves)
+    if jax.default_backend() != "cpu":
+        return False
+    if jax.device_count() == 1:
+        return True
+    return not any(getattr(x, "committed", False) for x in jax.tree.leaves(args))
+
+
+class _ProgramCode(NamedTuple):
+    program: NativeProgram
+    out_tree: Any
 
 
 @jax.tree_util.register_static
-class _Slot:
-    """A mutable cell for an executable. It is a static pytree, so `jit` returns the same one."""
+class _XlaCode:
+    """An executable as a static pytree, so that `jit` can return it."""
 
-    executable: Any = None
+    def __init__(self, executable: Any) -> None:
+        self.executable = executable
 
 
 class _CallEntry(NamedTuple):
-    """Where a call's executable is kept, if no trace is needed to tell it from all others."""
+    """Where a call's code is kept, if no trace is needed to tell it from all others."""
 
     name: str
     static_data: StaticData
 
-    def load(self, leaves: list[Any], device: Any) -> Any:
+    def load(self, specs: list[Spec], device: Any) -> _ProgramCode | _XlaCode | None:
         if (stored := cache.read(self.name)) is None:
             return None
-        targets, out_tree, executable = pickle.loads(stored)
+        targets, out_tree, code = pickle.loads(stored)
         if not all(map(_restore_target, targets)):
             return None
-        in_tree = jax.tree.structure((tuple(leaves), {}))
-        return load_executable(executable, in_tree, self.static_data.loads(out_tree), device)
+        out_tree = self.static_data.loads(out_tree)
+        if isinstance(code, NativeProgram):
+            return _ProgramCode(code, out_tree)
+        in_tree = jax.tree.structure((tuple(specs), {}))
+        return _XlaCode(load_executable(code, in_tree, out_tree, device))
 
-    def store(self, compiled: Any, targets: list[str]) -> None:
-        out_tree = self.static_data.dumps(compiled.out_tree)
-        cache.write(self.name, pickle.dumps((targets, out_tree, dump_executable(compiled))))
+    def store(self, targets: list[str], out_tree: Any, code: NativeProgram | bytes) -> None:
+        cache.write(self.name, pickle.dumps((targets, self.static_data.dumps(out_tree), code)))
 
 
 def _load_or_compile(
-    static_data: Any,
-    leaves: list[Any],
-    trace: Callable[[], Any],
-    optimize: bool,
-    meanwhile: _Meanwhile,
-) -> Any:
-    """Whatever JAX cannot store or load again costs only a recompile."""
+    static_data: Any, specs: list[Spec], trace: Callable[[], Any]
+) -> _ProgramCode | _XlaCode:
+    """Whatever cannot be stored or loaded again costs only a recompile."""
     device = next(iter(jax.device_put(np.zeros(())).devices()))
-    context = _context(leaves, device, optimize)
+    context = _context(specs, device)
     call_entry = _call_entry(static_data, context) if context else None
     with contextlib.suppress(Exception):
-        if call_entry and (loaded := call_entry.load(leaves, device)):
+        if call_entry and (loaded := call_entry.load(specs, device)):
             return loaded
 
-    settings = optimize, meanwhile, device, context, call_entry
+    fallbacks, is_native = lowering.fallback_count(), lowering.backend() == "native"
     with progress.stage("tracing"):
-        try:
-            with native.promising(True):
-                return _build(trace, *settings)
-        except NotCompilableError:  # XLA must run a promised kernel, so its caller is lowered anew
-            retrace = functools.partial(_trace_afresh, trace)
-        with native.promising(False):
-            return _build(retrace, *settings)
+        with _giving_head_starts(is_native):
+            traced = trace()
+        if is_native and (program := _as_program(traced.jaxpr, specs)):
+            with contextlib.suppress(Exception):
+                if call_entry:
+                    call_entry.store([program.target], traced.out_tree, program)
+            return _ProgramCode(program, traced.out_tree)
+        return _XlaCode(_on_xla(traced, fallbacks, device, context, call_entry))
 
 
-def _trace_afresh(trace: Callable[[], Any]) -> Any:
-    with fresh_traces():
-        return trace()
+def _as_program(jaxpr: Any, specs: list[Spec]) -> NativeProgram | None:
+    if has_effects(jaxpr):
+        return None
+    with progress.stage("generating machine code"), contextlib.suppress(NotCompilableError):
+        program = to_program(expand_high_primitives(jaxpr))
+        return compile_program(program, specs, output_specs(jaxpr))
+    return None
 
 
-def _build(
-    trace: Callable[[], Any],
-    optimize: bool,
-    meanwhile: _Meanwhile,
+def _on_xla(
+    traced: Any,
+    fallbacks: int,
     device: Any,
     context: tuple[Any, ...] | None,
     call_entry: _CallEntry | None,
 ) -> Any:
-    """Trace and lower the call, and then compile it unless its text is in the cache."""
-    fallbacks = lowering.fallback_count()
-    is_native = lowering.backend() == "native"  # whose self-check cannot be deferred
-    with _giving_head_starts(is_native):
-        traced = trace()
+    """Lower the call, and then compile it unless its text is in the cache."""
     with progress.stage("generating machine code"), native.deferred():
         lowered = traced.lower()
         text = lowered.as_text()
@@ -200,22 +208,18 @@ def _build(
     for target in targets:
         if target.startswith(_KERNEL):
             native.restore(target)
-    optimize |= has_fallback or not is_native
-    optimize |= not all(target.startswith(_KERNEL) for target in targets)
-    options = _OPTIONS if optimize else _OPTIONS | _UNOPTIMIZED
 
     restorable = all(target.startswith((_KERNEL, _LAPACK)) for target in targets)
     if call_entry and restorable and not has_fallback:
-        compiled = _compile_with_kernels(lowered, options, targets, meanwhile)
+        compiled = _compile(lowered)
         with contextlib.suppress(Exception):
-            call_entry.store(compiled, targets)
+            call_entry.store(targets, compiled.out_tree, dump_executable(compiled))
         return compiled
     entry = context and _module_entry(lowered, text, context)
     if entry and (stored := cache.read(entry)):
-        native.keep_promises(targets)
         with contextlib.suppress(Exception):
             return load_executable(stored, lowered.in_tree, lowered.out_tree, device)
-    compiled = _compile_with_kernels(lowered, options, targets, meanwhile)
+    compiled = _compile(lowered)
     if entry:
         with contextlib.suppress(Exception):
             cache.write(entry, dump_executable(compiled))
@@ -231,13 +235,14 @@ def _giving_head_starts(enabled: bool) -> Iterator[None]:
         _gives_head_starts.reset(token)
 
 
-def _context(leaves: list[Any], device: Any, optimize: bool) -> tuple[Any, ...] | None:
+def _context(specs: list[Spec], device: Any) -> tuple[Any, ...] | None:
     """What an executable depends on besides its function, or None if that cannot be known."""
     try:
         host = machine.host()
     except Exception:  # LLVM does not work here, which the self-check reports
         return None
-    return [*map(jax.typeof, leaves)], device.id, host, os.environ.get("XLA_FLAGS"), optimize
+    types = [(s.shape, str(s.dtype), s.weak_type) for s in specs]
+    return types, device.id, host, os.environ.get("XLA_FLAGS")
 
 
 def _call_entry(static_data: Any, context: tuple[Any, ...]) -> _CallEntry | None:
@@ -270,26 +275,8 @@ def _restore_target(target: str) -> bool:
     return True
 
 
-def _compile_with_kernels(
-    lowered: Any, options: dict[str, Any], targets: list[str], meanwhile: _Meanwhile
-) -> Any:
-    """If some kernels are only promised, XLA works on another core while this one makes them."""
-    if not native.promised(targets) and not meanwhile:
-        with progress.stage(_JOINING), interpreter.collecting_meanwhile():
-            return _compile(lowered, options)
-    options = options | {_PARTS: builds.spare_cores()}
-    finish = builds.in_background(lambda: _compile(lowered, options))
-    if meanwhile:
-        meanwhile(
-            jax.tree.map(lambda y: jax.device_put(np.zeros(y.shape, y.dtype)), lowered.out_info)
-        )
-    with progress.stage("generating machine code"):
-        native.keep_promises(targets)
-    with progress.stage(_JOINING):
-        return finish()
-
-
-def _compile(lowered: Any, options: dict[str, Any]) -> Any:
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # this XLA may lack an option
-        return lowered.compile(options)
-    return lowered.compile()
+def _compile(lowered: Any) -> Any:
+    with progress.stage("joining the kernels with XLA"), interpreter.collecting_meanwhile():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # this XLA may lack an option
+            return lowered.compile(_OPTIONS)
+        return lowered.compile()

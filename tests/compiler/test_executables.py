@@ -1,25 +1,37 @@
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kinegrad.compiler import executables, kernel
+from kinegrad.compiler import cache, executables, kernel
 from kinegrad.compiler.api import declared_kernel
+from kinegrad.compiler.cpu import builds, machine
 from kinegrad.compiler.executables import stored_jit
+from kinegrad.compiler.programs.codegen import ProgramGenerator
 from kinegrad.errors import KinegradWarning
 
 X = np.array([0.2, -0.4, 0.9])
 
 
-@pytest.fixture
-def compiles(tmp_path, monkeypatch):
+@pytest.fixture(params=["program", "xla"])
+def compiles(request, tmp_path, monkeypatch):
+    """The calls that are compiled: as programs, or by XLA as if they could not be programs."""
     monkeypatch.setenv("KINEGRAD_CACHE_DIR", str(tmp_path))
-    seen, real = [], executables._compile
-    monkeypatch.setattr(executables, "_compile", lambda *args: seen.append(args) or real(*args))
+    kernel(jnp.cos)(X)  # which loads the runtime
+    runtime = cache.name("runtime", machine.host())
+    monkeypatch.setattr(builds, "_builds", {runtime: builds._builds[runtime]})
+    seen, by_xla, finish = [], executables._compile, ProgramGenerator.finish
+    monkeypatch.setattr(executables, "_compile", lambda x: seen.append(x) or by_xla(x))
+    monkeypatch.setattr(ProgramGenerator, "finish", lambda *x: seen.append(x) or finish(*x))
+    if request.param == "xla":
+        monkeypatch.setattr(executables, "_as_program", lambda *_: None)
     return seen
+
+
+on_xla = pytest.mark.parametrize("compiles", ["xla"], indirect=True)
 
 
 def build(gain):
@@ -54,6 +66,7 @@ def test_functions_that_differ_deep_in_a_large_constant_are_kept_apart(make, com
         assert len(compiles) == count
 
 
+@on_xla
 def test_a_damaged_executable_costs_a_recompile(compiles, tmp_path):
     build(2)(X, power=1)
     for path in tmp_path.iterdir():
@@ -86,19 +99,27 @@ def like_argument(x):
     return x
 
 
-def test_xla_compiles_a_caller_before_its_declared_kernel_is_traced(compiles, monkeypatch):
-    joined, compile_ = threading.Event(), executables._compile
-    monkeypatch.setattr(executables, "_compile", lambda *a: (compile_(*a), joined.set())[0])
+def test_a_side_effect_is_kept(capfd):
+    fn = stored_jit(lambda x: (jax.debug.print("saw {}", x), 2 * x)[1])
+    assert fn(3.0) == 6
+    jax.effects_barrier()
+    assert "saw 3" in capfd.readouterr().out
 
-    @declared_kernel(like_argument)
-    def late(x):
-        assert joined.wait(60)
-        return jnp.sin(x)
 
-    rows, interval = np.outer([1, 2, 3, 4, 5], X), sys.getswitchinterval()
-    found = stored_jit(lambda x: 2 * jax.vmap(late)(x))(rows)
-    np.testing.assert_allclose(found, 2 * np.sin(rows))
-    assert sys.getswitchinterval() == interval
+def test_threads_run_one_program_at_once():
+    def orbit(x):
+        return jax.lax.fori_loop(0, 50, lambda _, y: jnp.sin(y) + x, x)
+
+    def relax(step, x):
+        return jax.lax.fori_loop(0, 30, lambda _, y: jnp.roll(step(y), 1) - y.mean(), x) / 30
+
+    starts = np.random.default_rng(0).uniform(0.1, 1, (6, 1001))
+    run = stored_jit(lambda x: relax(lambda y: jax.vmap(kernel(orbit))(y / 4), x))
+    expected = [jax.jit(lambda x: relax(lambda y: orbit(y / 4), x))(x) for x in starts]
+    with ThreadPoolExecutor(6) as pool:
+        for _ in range(3):
+            found = list(pool.map(lambda x: np.asarray(run(x)), starts))
+            np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
 def test_a_declared_kernel_is_made_after_an_interrupt(compiles):
@@ -110,10 +131,11 @@ def test_a_declared_kernel_is_made_after_an_interrupt(compiles):
             raise errors.pop()
         return jnp.cos(x)
 
-    fn = stored_jit(lambda x: interrupted(x) + 1)
+    fn, interval = stored_jit(lambda x: interrupted(x) + 1), sys.getswitchinterval()
     with pytest.raises(KeyboardInterrupt):
         fn(X)
     np.testing.assert_allclose(fn(X), np.cos(X) + 1)
+    assert sys.getswitchinterval() == interval
 
 
 def test_a_declared_kernel_can_still_fall_back_to_xla(compiles):
@@ -135,9 +157,10 @@ def test_a_kernel_that_breaks_its_declaration_is_refused(compiles):
         stored_jit(lambda x: shorter(x))(X)
 
 
+@on_xla
 def test_a_kernel_is_not_passed_the_arguments_that_no_result_reads(compiles):
     both = jax.jit(lambda unread, x: (unread + 1, 3 * x))
     fn = stored_jit(lambda unread, x: kernel(lambda *args: both(*args)[1])(jnp.tanh(unread), x))
     np.testing.assert_allclose(fn(np.ones((400, 400)), X), 3 * X)
-    assert "custom_call" in (text := compiles[0][0].as_text())
+    assert "custom_call" in (text := compiles[0].as_text())
     assert not [line for line in text.splitlines() if "custom_call" in line and "400x400" in line]

@@ -61,7 +61,7 @@ class _ObjectFile:
 
 @dataclass(eq=False)
 class Build:
-    """The code of a kernel or of a shared callee. Each file may call those before it."""
+    """The code of a kernel, a shared callee or a program. Each file may call those before it."""
 
     entry: str  # its name in the cache, which also makes its symbols unique
     target: machine.Target
@@ -74,6 +74,11 @@ class Build:
 
     def symbol(self, name: str) -> str:
         return f"{name}_{self.entry[:20]}"
+
+    @property
+    def functions(self) -> tuple[str, str]:
+        """A kernel's symbols: for the work that all rows share, and for one block of rows."""
+        return self.symbol("prepare"), self.symbol("block")
 
     def add(self, text: str, symbols: list[str]) -> None:
         """Start to assemble a module."""

@@ -42,15 +42,15 @@ def generate_module(
     Most of a long kernel goes into other modules, which are added to `build` on the way.
     """
     module = _ModuleGenerator(g, arguments, results, lanes, build, is_callee=False)
-    return module.finish(
-        "prepare", "block", runtime.handler(build.scratch_bytes, lanes, build.cost)
-    )
+    prepare, block = build.functions
+    handler = runtime.kernel_handler(prepare, block, build.scratch_bytes, lanes, build.cost)
+    return module.finish(prepare, block, handler)
 
 
 def _generate_callee(call: SharedCall, varying: Sequence[bool], lanes: int, build: Build) -> None:
     g, results = call.callee(varying)
     module = _ModuleGenerator(g, len(varying), results, lanes, build, is_callee=True)
-    prepare, block = build.symbol("prepare"), build.symbol("block")
+    prepare, block = build.functions
     build.add(module.finish(prepare, block, runtime.FOOTER), [prepare, block])
 
 

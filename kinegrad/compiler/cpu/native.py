@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from kinegrad.compiler import cache, interpreter, progress
+from kinegrad.compiler import cache, progress
 from kinegrad.compiler.cpu import builds, machine, runtime
 from kinegrad.compiler.cpu.builds import Build
 from kinegrad.compiler.cpu.codegen import generate_module
@@ -33,19 +31,19 @@ MAX_LOADED = 10_000
 TARGET_PREFIX = "kinegrad_"  # of the names of FFI targets
 _registered: set[str] = set()
 _postponed: ContextVar[list[Build] | None] = ContextVar("postponed", default=None)
-# A kernel that is promised to XLA before it has code: what generates that, and for good, the
-# function that points its stand-in at it.
-_promised: dict[str, Callable[[], Build]] = {}
-_redirects: dict[str, Callable[[int], None]] = {}
-_makes_promises = ContextVar("makes_promises", default=False)
+
+
+def layout_of(row: RowFunction, grid: Grid, axes: Axes) -> tuple[GridLayout, int]:
+    """The grid as the kernel sees it, and the number of its lanes."""
+    dtypes = {dtype_code(s.dtype) for s in (*row.inputs, *row.outputs)}
+    lanes = machine.host().lanes(8 if "f8" in dtypes else 4)
+    layout = lay_out(grid, axes, [s.size for s in row.inputs], lanes)
+    return layout, lanes if layout.grid else 1
 
 
 def call(args: Sequence[Any], row: RowFunction, grid: Grid, axes: Axes) -> list[Any]:
     """Run `row` over the grid through XLA's FFI. Raises `NotCompilableError`."""
-    specs = [*row.inputs, *row.outputs]
-    dtypes = {dtype_code(s.dtype) for s in specs}
-    lanes = machine.host().lanes(8 if "f8" in dtypes else 4)
-    layout = lay_out(grid, axes, [s.size for s in row.inputs], lanes)
+    layout, lanes = layout_of(row, grid, axes)
     shapes = [Spec(layout.grid + s.shape, stored_dtype(dtype_code(s.dtype))) for s in row.outputs]
     operands = [
         _converted(layout.arrange(x, has), stored_dtype(dtype_code(x.dtype)))
@@ -55,7 +53,7 @@ def call(args: Sequence[Any], row: RowFunction, grid: Grid, axes: Axes) -> list[
     nonempty = [s for s in shapes if s.size] if math.prod(grid) else []
     if not nonempty:
         return [jnp.zeros(grid + s.shape, s.dtype) for s in row.outputs]
-    name = _ffi_target(row, layout, lanes if layout.grid else 1)
+    name = _ffi_target(row, layout, lanes)
     results = iter(jax.ffi.ffi_call(name, nonempty)(*operands))
     return [
         _converted(layout.restore(next(results), grid), s.dtype)
@@ -100,34 +98,39 @@ def source(row: RowFunction, layout: GridLayout, lanes: int, build: Build) -> st
     return generate_module(g, operand_count, buffers, lanes, build)
 
 
-def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
-    """Compile and register the kernel if that is needed, and return its FFI target's name.
-
-    The length of the first axis is read at run time, so all batch sizes share their code.
-    """
-    target = machine.host()
+def _entry(row: RowFunction, layout: GridLayout, lanes: int) -> str:
+    """The length of the first axis is read at run time, so all batch sizes share their code."""
     types = [(s.shape, s.dtype.name) for s in (*row.inputs, *row.outputs)]
-    entry = cache.name(row.digest, types, layout.grid[1:], layout.axes, lanes, target)
-    name = TARGET_PREFIX + entry
-    if name in _registered:
-        return name
-    _check_room()
+    return cache.name(row.digest, types, layout.grid[1:], layout.axes, lanes, machine.host())
+
+
+def start_kernel(row: RowFunction, layout: GridLayout, lanes: int) -> Build:
+    """Find a kernel's code, or generate it and start LLVM. Raises `NotCompilableError`."""
 
     def generate(build: Build) -> None:
-        with _postponing(None):  # tracing may run other kernels
-            build.add(source(row, layout, lanes, build), ["handler"])
+        build.add(source(row, layout, lanes, build), [*build.functions, "handler"])
 
-    def obtain() -> Build:
-        with progress.stage("generating code for", row.name):
-            return builds.obtain(entry, target, generate)
+    with progress.stage("generating code for", row.name):
+        return start(_entry(row, layout, lanes), generate)
 
+
+def start(entry: str, generate: Callable[[Build], None]) -> Build:
+    """`builds.obtain`, for code that calls the runtime library."""
+    _check_room()
     _load_runtime()
-    if (postponed := _postponed.get()) is None:
-        _register(obtain())
-    elif row.declared and _makes_promises.get() and not builds.find(entry, target):
-        _promise(name, obtain)
-    else:
-        postponed.append(obtain())
+    with _postponing(None):  # tracing may run other kernels
+        return builds.obtain(entry, machine.host(), generate)
+
+
+def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
+    """Compile and register the kernel if that is needed, and return its FFI target's name."""
+    name = TARGET_PREFIX + _entry(row, layout, lanes)
+    if name not in _registered:
+        build = start_kernel(row, layout, lanes)
+        if (postponed := _postponed.get()) is None:
+            register(build)
+        else:
+            postponed.append(build)
     return name
 
 
@@ -138,7 +141,7 @@ def restore(name: str) -> bool:
     ):
         with contextlib.suppress(NotCompilableError):
             _check_room()
-            _register(build)
+            register(build)
     return name in _registered
 
 
@@ -148,59 +151,16 @@ def _check_room() -> None:
 
 
 @contextlib.contextmanager
-def deferred(wait: bool = True) -> Iterator[None]:
+def deferred() -> Iterator[None]:
     """Lowering inside this context only starts LLVM, so nothing lowered there may run there.
 
-    Leaving it waits for those kernels. Unless it does, XLA can use one only after `restore`.
+    Leaving it waits for those kernels.
     """
     started: list[Build] = []
     with _postponing(started):
         yield
-    for build in reversed(started) if wait else ():  # other threads work from the other end
-        _register(build)
-
-
-@contextlib.contextmanager
-def promising(enabled: bool) -> Iterator[None]:
-    """In this context, `deferred` leaves even the tracing of a declared kernel until later.
-
-    XLA may compile a call to it at once, but may run that only after `keep_promises`.
-    """
-    token = _makes_promises.set(enabled)
-    try:
-        yield
-    finally:
-        _makes_promises.reset(token)
-
-
-def promised(names: Collection[str]) -> list[str]:
-    """Those of these FFI targets that only have a stand-in, in the order of their lowering."""
-    return [name for name in [*_promised] if name in names]
-
-
-def keep_promises(names: Collection[str]) -> None:
-    """Compile those of these FFI targets that are `promised`. Raises `NotCompilableError`."""
-    started = [obtain() for name, obtain in [*_promised.items()] if name in names]
-    if started:
-        with interpreter.collecting_meanwhile():
-            for build in reversed(started):
-                _register(build)
-
-
-@functools.cache
-def _stand_in() -> tuple[bytes, list[str]]:
-    text, symbols = runtime.stand_in()
-    return machine.assemble(text, machine.host()), symbols
-
-
-def _promise(name: str, obtain: Callable[[], Build]) -> None:
-    with machine.LOCK:
-        if name not in _registered:
-            if name not in _redirects:
-                handler, redirect = machine.load(*_stand_in())
-                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-                _redirects[name] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(redirect)
-            _promised[name] = obtain
+    for build in reversed(started):  # other threads work from the other end
+        register(build)
 
 
 @contextlib.contextmanager
@@ -212,17 +172,15 @@ def _postponing(started: list[Build] | None) -> Iterator[None]:
         _postponed.reset(token)
 
 
-def _register(build: Build) -> None:
+def register(build: Build) -> str:
+    """Wait for a build and load it. Gives the name of its FFI target."""
     _load_runtime()
     name, address = TARGET_PREFIX + build.entry, build.load()
     with machine.LOCK:
         if name not in _registered:
-            if name in _redirects:
-                _redirects[name](address)
-            else:
-                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
             _registered.add(name)
-            _promised.pop(name, None)
+    return name
 
 
 def _load_runtime() -> None:

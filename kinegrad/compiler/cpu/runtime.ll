@@ -1,24 +1,23 @@
-; Runs a kernel for XLA. Byte offsets are those of xla/ffi/api/c_api.h, as shipped in jaxlib:
+; Runs a kernel or a program for XLA: it supplies the memory and the threads that threads.ll needs.
+; Byte offsets are those of xla/ffi/api/c_api.h, as shipped in jaxlib:
 ;   CallFrame   8 extension, 16 api, 24 context, 56 and 72 arguments, 96 and 112 results
 ;   Buffer      16 dtype, 24 data, 32 rank, 40 dims
 ;   Api         32 major and 36 minor version, 48 Error_Create, 64 Error_Destroy,
 ;               136 ThreadPool_Schedule, 144 ThreadPool_NumThreads
 ;
-; The caller and its helpers claim blocks of rows from one counter. The caller waits for finished
-; blocks and never for helpers, which may still be queued behind other callers. A late helper
-; finds no block left, so it touches nothing but the job, which is reference-counted on the heap.
+; A call borrows a workspace from a list that only grows, to the most calls that have run at once.
+; So it allocates nothing once a workspace is large enough, and a late helper still finds its crew.
 
-; references, next block, blocks done, blocks, blocks per claim, rows, lanes, scratch bytes,
-; prepare, block, then the data of each argument and result
-%Job = type { i64, i64, i64, i64, i64, i64, i64, i64, ptr, ptr, [0 x ptr] }
+; 0 the crew, 1 whether it is in use, 2 the next workspace, 3 XLA's call frame, 4 its memory, which
+; begins with the table of arguments and results, 5 the size of that, 6 the memory after the table
+%Workspace = type { %Crew, i64, ptr, ptr, ptr, i64, ptr }
 %Call = type { i64, ptr, ptr, ptr, ptr }
 
 @no_memory = private constant [36 x i8] c"kinegrad: out of memory in a kernel\00"
-@heap_is_primed = internal global i8 0
+@workspaces = internal global ptr null
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
-declare i32 @sched_yield()
 declare i32 @madvise(ptr, i64, i32)
 
 define internal ptr @follow(ptr %base, i64 %at) #0 {
@@ -30,15 +29,8 @@ define internal ptr @follow(ptr %base, i64 %at) #0 {
 ; glibc returns freed memory to the system, and takes page faults to use it again, unless it has
 ; freed a block as large before. The largest that counts is 32 MiB. No page of this one is touched.
 define internal void @prime_heap() #0 {
-  %primed = load atomic i8, ptr @heap_is_primed monotonic, align 1
-  %done = trunc i8 %primed to i1
-  br i1 %done, label %end, label %prime
-prime:
-  store atomic i8 1, ptr @heap_is_primed monotonic, align 1
   %block = call ptr @malloc(i64 33030144)
   call void @free(ptr %block)
-  br label %end
-end:
   ret void
 }
 
@@ -100,78 +92,6 @@ end:
   ret void
 }
 
-define internal void @release(ptr %job) #0 {
-  %before = atomicrmw sub ptr %job, i64 1 acq_rel
-  %last = icmp eq i64 %before, 1
-  br i1 %last, label %discard, label %end
-discard:
-  call void @free(ptr %job)
-  br label %end
-end:
-  ret void
-}
-
-; Runs blocks until none is left. False if there was no memory for scratch.
-define internal i1 @work(ptr %job) #0 {
-entry:
-  %fields = load %Job, ptr %job
-  %blocks = extractvalue %Job %fields, 3
-  %grain = extractvalue %Job %fields, 4
-  %rows = extractvalue %Job %fields, 5
-  %lanes = extractvalue %Job %fields, 6
-  %bytes = extractvalue %Job %fields, 7
-  %prepare = extractvalue %Job %fields, 8
-  %block = extractvalue %Job %fields, 9
-  %next = getelementptr %Job, ptr %job, i64 0, i32 1
-  %done = getelementptr %Job, ptr %job, i64 0, i32 2
-  %io = getelementptr %Job, ptr %job, i64 0, i32 10
-  %padded = add i64 %bytes, 64
-  %memory = call ptr @malloc(i64 %padded)
-  %failed = icmp eq ptr %memory, null
-  br i1 %failed, label %fail, label %align
-align:
-  call void @advise(ptr %memory, i64 %bytes)
-  %beyond = getelementptr i8, ptr %memory, i64 63
-  %scratch = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
-  br label %claim
-claim:
-  %prepared = phi i1 [false, %align], [true, %report]
-  %start = atomicrmw add ptr %next, i64 %grain monotonic
-  %wanted = add i64 %start, %grain
-  %stop = call i64 @llvm.smin.i64(i64 %wanted, i64 %blocks)
-  %any = icmp slt i64 %start, %blocks
-  br i1 %any, label %claimed, label %end
-claimed:
-  br i1 %prepared, label %each, label %once
-once:
-  call void %prepare(ptr %scratch, ptr %io, i64 0, i64 0)
-  br label %each
-each:
-  %b = phi i64 [%start, %claimed], [%start, %once], [%b.next, %each]
-  %first = mul i64 %b, %lanes
-  %left = sub i64 %rows, %first
-  %count = call i64 @llvm.smin.i64(i64 %left, i64 %lanes)
-  call void %block(ptr %scratch, ptr %io, i64 %first, i64 %count)
-  %b.next = add i64 %b, 1
-  %more = icmp slt i64 %b.next, %stop
-  br i1 %more, label %each, label %report
-report:
-  %finished = sub i64 %stop, %start
-  %ignored = atomicrmw add ptr %done, i64 %finished release
-  br label %claim
-end:
-  call void @free(ptr %memory)
-  ret i1 true
-fail:
-  ret i1 false
-}
-
-define internal void @help(ptr %job) #0 {
-  %ignored = call i1 @work(ptr %job)
-  call void @release(ptr %job)
-  ret void
-}
-
 ; Calls the API function at this offset on three pointers. Gives its error, or null.
 define internal ptr @ask(ptr %frame, i64 %at, i64 %size, ptr %a, ptr %b, ptr %c) #0 {
   %args = alloca %Call
@@ -186,38 +106,45 @@ define internal ptr @ask(ptr %frame, i64 %at, i64 %size, ptr %a, ptr %b, ptr %c)
   ret ptr %error
 }
 
-; Schedules up to %most helpers, one for each other thread of XLA's pool, if it has one.
-define internal void @recruit(ptr %frame, ptr %job, i64 %most) #0 {
-entry:
-  %threads = alloca i64
-  %context = call ptr @follow(ptr %frame, i64 24)
-  %unknown = call ptr @ask(ptr %frame, i64 144, i64 32, ptr %context, ptr %threads, ptr null)
-  %known = icmp eq ptr %unknown, null
-  br i1 %known, label %count, label %refused
-count:
-  %pool = load i64, ptr %threads
-  %others = sub i64 %pool, 1
-  %helpers = call i64 @llvm.smin.i64(i64 %others, i64 %most)
-  br label %test
-test:
-  %k = phi i64 [0, %count], [%k.next, %schedule]
-  %more = icmp slt i64 %k, %helpers
-  br i1 %more, label %schedule, label %end
-schedule:
-  %k.next = add i64 %k, 1
-  %held = atomicrmw add ptr %job, i64 1 monotonic
-  %failure = call ptr @ask(ptr %frame, i64 136, i64 40, ptr %context, ptr @help, ptr %job)
-  %scheduled = icmp eq ptr %failure, null
-  br i1 %scheduled, label %test, label %undo
-undo:
-  call void @release(ptr %job)
-  br label %refused
-refused:
-  %error = phi ptr [%unknown, %entry], [%failure, %undo]
+; Whether the API function succeeded that gave this error.
+define internal i1 @succeeded(ptr %frame, ptr %error) #0 {
+  %none = icmp eq ptr %error, null
+  br i1 %none, label %end, label %discard
+discard:
   %ignored = call ptr @ask(ptr %frame, i64 64, i64 24, ptr %error, ptr null, ptr null)
   br label %end
 end:
-  ret void
+  ret i1 %none
+}
+
+define internal i1 @wake(ptr %workspace) #0 {
+  %frame.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 3
+  %frame = load ptr, ptr %frame.field
+  %context = call ptr @follow(ptr %frame, i64 24)
+  %error = call ptr @ask(ptr %frame, i64 136, i64 40, ptr %context, ptr @kinegrad_help,
+                         ptr %workspace)
+  %woken = call i1 @succeeded(ptr %frame, ptr %error)
+  ret i1 %woken
+}
+
+; Up to %wanted helpers: one for each other thread of XLA's pool, if it has one.
+define internal i64 @count_helpers(ptr %frame, i64 %wanted) #0 {
+  %threads = alloca i64
+  %any = icmp sgt i64 %wanted, 0
+  br i1 %any, label %inquire, label %none
+inquire:
+  %context = call ptr @follow(ptr %frame, i64 24)
+  %error = call ptr @ask(ptr %frame, i64 144, i64 32, ptr %context, ptr %threads, ptr null)
+  %known = call i1 @succeeded(ptr %frame, ptr %error)
+  br i1 %known, label %count, label %none
+count:
+  %pool = load i64, ptr %threads
+  %others = call i64 @llvm.usub.sat.i64(i64 %pool, i64 1)
+  %useful = call i64 @llvm.umin.i64(i64 %others, i64 %wanted)
+  %helpers = call i64 @llvm.umin.i64(i64 %useful, i64 255)
+  ret i64 %helpers
+none:
+  ret i64 0
 }
 
 define internal void @collect(ptr %table, ptr %buffers, i64 %count) #0 {
@@ -239,92 +166,230 @@ end:
   ret void
 }
 
-; %grain is the number of blocks in one claim, and %share the number that is worth a thread.
-define ptr @kinegrad_run(ptr %frame, ptr %prepare, ptr %block, i64 %bytes, i64 %lanes,
-                         i64 %grain, i64 %share) #0 {
+; A workspace that no other call is using, or null if there is no memory for one.
+define internal ptr @borrow() #0 {
 entry:
-  %extension = call ptr @follow(ptr %frame, i64 8)
-  %asked = icmp ne ptr %extension, null
-  br i1 %asked, label %describe, label %measure
-describe:
-  %metadata = call ptr @follow(ptr %extension, i64 24)
-  %version = getelementptr i8, ptr %metadata, i64 24
-  store <2 x i32> <i32 0, i32 3>, ptr %version, align 4
-  ret ptr null
-measure:
+  %head = load atomic ptr, ptr @workspaces acquire, align 8
+  br label %test
+test:
+  %known = phi ptr [%head, %entry], [%next, %try]
+  %exists = icmp ne ptr %known, null
+  br i1 %exists, label %try, label %make
+try:
+  %next.field = getelementptr %Workspace, ptr %known, i64 0, i32 2
+  %next = load ptr, ptr %next.field
+  %use = getelementptr %Workspace, ptr %known, i64 0, i32 1
+  %used = atomicrmw xchg ptr %use, i64 1 acquire
+  %free = icmp eq i64 %used, 0
+  br i1 %free, label %found, label %test
+found:
+  ret ptr %known
+make:
   call void @prime_heap()
+  %new = call ptr @malloc(i64 ptrtoint (ptr getelementptr (%Workspace, ptr null, i64 1) to i64))
+  %failed = icmp eq ptr %new, null
+  br i1 %failed, label %end, label %fill
+fill:
+  %with.wake = insertvalue %Workspace zeroinitializer, ptr @wake, 0, 6
+  %in.use = insertvalue %Workspace %with.wake, i64 1, 1
+  store %Workspace %in.use, ptr %new
+  %link = getelementptr %Workspace, ptr %new, i64 0, i32 2
+  br label %push
+push:
+  %first = load atomic ptr, ptr @workspaces acquire, align 8
+  store ptr %first, ptr %link
+  %exchange = cmpxchg ptr @workspaces, ptr %first, ptr %new release monotonic
+  %pushed = extractvalue { ptr, i1 } %exchange, 1
+  br i1 %pushed, label %end, label %push
+end:
+  ret ptr %new
+}
+
+; Whether a workspace has this much memory, after it has grown if that is needed.
+define internal i1 @reserve(ptr %workspace, i64 %bytes) #0 {
+  %memory.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 4
+  %size.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 5
+  %size = load i64, ptr %size.field
+  %fits = icmp ule i64 %bytes, %size
+  br i1 %fits, label %succeed, label %grow
+grow:
+  %old = load ptr, ptr %memory.field
+  call void @free(ptr %old)
+  %new = call ptr @malloc(i64 %bytes)
+  store ptr %new, ptr %memory.field
+  %failed = icmp eq ptr %new, null
+  %got = select i1 %failed, i64 0, i64 %bytes
+  store i64 %got, ptr %size.field
+  br i1 %failed, label %fail, label %advise
+advise:
+  call void @advise(ptr %new, i64 %bytes)
+  br label %succeed
+succeed:
+  ret i1 true
+fail:
+  ret i1 false
+}
+
+; Gives a workspace back. It keeps its memory, unless that is over 64 MiB.
+define internal void @close(ptr %workspace) #0 {
+  %use = getelementptr %Workspace, ptr %workspace, i64 0, i32 1
+  %memory.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 4
+  %size.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 5
+  %size = load i64, ptr %size.field
+  %large = icmp ugt i64 %size, 67108864
+  br i1 %large, label %discard, label %end
+discard:
+  %memory = load ptr, ptr %memory.field
+  call void @free(ptr %memory)
+  store ptr null, ptr %memory.field
+  store i64 0, ptr %size.field
+  br label %end
+end:
+  store atomic i64 0, ptr %use release, align 8
+  ret void
+}
+
+; A workspace for this call, with %common bytes and %each more for every thread. It has up to
+; %wanted helpers, and fewer if memory is short. Null if there is too little even for one thread.
+define internal ptr @open(ptr %frame, i64 %common, i64 %each, i64 %wanted) #0 {
+entry:
+  %workspace = call ptr @borrow()
+  %missing = icmp eq ptr %workspace, null
+  br i1 %missing, label %fail, label %measure
+measure:
   %arguments.field = getelementptr i8, ptr %frame, i64 56
   %arguments = load i64, ptr %arguments.field
   %results.field = getelementptr i8, ptr %frame, i64 96
   %results = load i64, ptr %results.field
+  %pointers = add i64 %arguments, %results
+  %table = mul i64 %pointers, 8
+  %padded = add i64 %table, 63
+  %fixed = add i64 %padded, %common
+  %most = call i64 @count_helpers(ptr %frame, i64 %wanted)
+  br label %try
+try:
+  %helpers = phi i64 [%most, %measure], [%fewer, %short]
+  %threads = add i64 %helpers, 1
+  %scratch = mul i64 %threads, %each
+  %bytes = add i64 %fixed, %scratch
+  %enough = call i1 @reserve(ptr %workspace, i64 %bytes)
+  br i1 %enough, label %fill, label %short
+short:
+  %fewer = lshr i64 %helpers, 1
+  %alone = icmp eq i64 %helpers, 0
+  br i1 %alone, label %undo, label %try
+fill:
+  %room.field = getelementptr %Crew, ptr %workspace, i64 0, i32 5
+  store i64 %helpers, ptr %room.field
+  %frame.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 3
+  store ptr %frame, ptr %frame.field
+  %memory.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 4
+  %io = load ptr, ptr %memory.field
+  %beyond = getelementptr i8, ptr %io, i64 %padded
+  %rest = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
+  %rest.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 6
+  store ptr %rest, ptr %rest.field
   %argument.list = call ptr @follow(ptr %frame, i64 72)
   %result.list = call ptr @follow(ptr %frame, i64 112)
+  call void @collect(ptr %io, ptr %argument.list, i64 %arguments)
+  %io.results = getelementptr ptr, ptr %io, i64 %arguments
+  call void @collect(ptr %io.results, ptr %result.list, i64 %results)
+  ret ptr %workspace
+undo:
+  call void @close(ptr %workspace)
+  br label %fail
+fail:
+  ret ptr null
+}
+
+; 8 is XLA_FFI_Error_Code_RESOURCE_EXHAUSTED.
+define internal ptr @out_of_memory(ptr %frame) #0 {
+  %error = call ptr @ask(ptr %frame, i64 48, i64 28, ptr @no_memory, ptr inttoptr (i64 8 to ptr),
+                         ptr null)
+  ret ptr %error
+}
+
+; Whether this call only asks for the version of the interface, which it is then given.
+define internal i1 @describe(ptr %frame) #0 {
+  %extension = call ptr @follow(ptr %frame, i64 8)
+  %asked = icmp ne ptr %extension, null
+  br i1 %asked, label %answer, label %end
+answer:
+  %metadata = call ptr @follow(ptr %extension, i64 24)
+  %version = getelementptr i8, ptr %metadata, i64 24
+  store <2 x i32> <i32 0, i32 3>, ptr %version, align 4
+  br label %end
+end:
+  ret i1 %asked
+}
+
+; %grain is the number of rows that a thread claims at once, and %share the number worth a thread.
+define ptr @kinegrad_run_kernel(ptr %frame, ptr %prepare, ptr %block, i64 %bytes, i64 %lanes,
+                                i64 %grain, i64 %share) #0 {
+entry:
+  %asked = call i1 @describe(ptr %frame)
+  br i1 %asked, label %succeed, label %measure
+measure:
   %batched = icmp sgt i64 %lanes, 1
-  br i1 %batched, label %batch, label %allocate
+  br i1 %batched, label %batch, label %open
 batch:
+  %results.field = getelementptr i8, ptr %frame, i64 96
+  %results = load i64, ptr %results.field
+  %result.list = call ptr @follow(ptr %frame, i64 112)
   %result = load ptr, ptr %result.list
   %dims = call ptr @follow(ptr %result, i64 40)
   %length = load i64, ptr %dims
   call void @advise_results(ptr %result.list, i64 %results)
-  br label %allocate
-allocate:
+  br label %open
+open:
   %rows = phi i64 [1, %measure], [%length, %batch]
-  %last = sub i64 %rows, 1
-  %full = sdiv i64 %last, %lanes
-  %blocks = add i64 %full, 1
-  %pointers = add i64 %arguments, %results
-  %job.end = getelementptr %Job, ptr null, i64 0, i32 10, i64 %pointers
-  %job.bytes = ptrtoint ptr %job.end to i64
-  %job = call ptr @malloc(i64 %job.bytes)
-  %failed = icmp eq ptr %job, null
-  br i1 %failed, label %fail, label %fill
-fill:
-  %j0 = insertvalue %Job zeroinitializer, i64 1, 0
-  %j3 = insertvalue %Job %j0, i64 %blocks, 3
-  %j4 = insertvalue %Job %j3, i64 %grain, 4
-  %j5 = insertvalue %Job %j4, i64 %rows, 5
-  %j6 = insertvalue %Job %j5, i64 %lanes, 6
-  %j7 = insertvalue %Job %j6, i64 %bytes, 7
-  %j8 = insertvalue %Job %j7, ptr %prepare, 8
-  %j9 = insertvalue %Job %j8, ptr %block, 9
-  store %Job %j9, ptr %job
-  %io = getelementptr %Job, ptr %job, i64 0, i32 10
-  call void @collect(ptr %io, ptr %argument.list, i64 %arguments)
-  %io.results = getelementptr ptr, ptr %io, i64 %arguments
-  call void @collect(ptr %io.results, ptr %result.list, i64 %results)
-  %shares = sdiv i64 %blocks, %share
-  %helpers = sub i64 %shares, 1
-  %large = icmp sgt i64 %helpers, 0
-  br i1 %large, label %spread, label %run
-spread:
-  call void @recruit(ptr %frame, ptr %job, i64 %helpers)
-  br label %run
+  %spare = sub i64 %lanes, 1
+  %rounded = add i64 %rows, %spare
+  %shares = udiv i64 %rounded, %share
+  %wanted = sub i64 %shares, 1
+  %workspace = call ptr @open(ptr %frame, i64 0, i64 %bytes, i64 %wanted)
+  %failed = icmp eq ptr %workspace, null
+  br i1 %failed, label %fail, label %run
 run:
-  %worked = call i1 @work(ptr %job)
-  %done = getelementptr %Job, ptr %job, i64 0, i32 2
-  br i1 %worked, label %wait, label %cancel
-cancel:
-  ; Take all unclaimed blocks, so that no helper starts one after the buffers have gone.
-  %next = getelementptr %Job, ptr %job, i64 0, i32 1
-  %taken = atomicrmw add ptr %next, i64 %blocks monotonic
-  %started = call i64 @llvm.smin.i64(i64 %taken, i64 %blocks)
-  br label %wait
-wait:
-  %expected = phi i64 [%blocks, %run], [%started, %cancel], [%expected, %yield]
-  %finished = load atomic i64, ptr %done acquire, align 8
-  %pending = icmp slt i64 %finished, %expected
-  br i1 %pending, label %yield, label %end
-yield:
-  %ignored = call i32 @sched_yield()
-  br label %wait
-end:
-  call void @release(ptr %job)
-  br i1 %worked, label %succeed, label %fail
+  %io.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 4
+  %io = load ptr, ptr %io.field
+  %scratch.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 6
+  %scratch = load ptr, ptr %scratch.field
+  call void @kinegrad_launch(ptr %workspace, ptr %prepare, ptr %block, ptr %io, ptr %scratch,
+                             i64 %bytes, i64 %rows, i64 %lanes, i64 %grain, i64 %wanted)
+  call void @close(ptr %workspace)
+  br label %succeed
 succeed:
   ret ptr null
 fail:
-  ; 8 is XLA_FFI_Error_Code_RESOURCE_EXHAUSTED.
-  %error = call ptr @ask(ptr %frame, i64 48, i64 28, ptr @no_memory, ptr inttoptr (i64 8 to ptr),
-                         ptr null)
+  %error = call ptr @out_of_memory(ptr %frame)
+  ret ptr %error
+}
+
+; Helpers are woken at the start, so that they have arrived by the first launch.
+define ptr @kinegrad_run_program(ptr %frame, ptr %program, i64 %common, i64 %each,
+                                 i64 %wanted) #0 {
+  %asked = call i1 @describe(ptr %frame)
+  br i1 %asked, label %succeed, label %open
+open:
+  %workspace = call ptr @open(ptr %frame, i64 %common, i64 %each, i64 %wanted)
+  %failed = icmp eq ptr %workspace, null
+  br i1 %failed, label %fail, label %run
+run:
+  %io.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 4
+  %io = load ptr, ptr %io.field
+  %arena.field = getelementptr %Workspace, ptr %workspace, i64 0, i32 6
+  %arena = load ptr, ptr %arena.field
+  %expects = getelementptr %Crew, ptr %workspace, i64 0, i32 4
+  store atomic i64 1, ptr %expects monotonic, align 8
+  call void @recruit(ptr %workspace, i64 %wanted)
+  call void %program(ptr %io, ptr %arena, ptr %workspace)
+  store atomic i64 0, ptr %expects monotonic, align 8
+  call void @close(ptr %workspace)
+  br label %succeed
+succeed:
+  ret ptr null
+fail:
+  %error = call ptr @out_of_memory(ptr %frame)
   ret ptr %error
 }

@@ -1,12 +1,13 @@
 """The runtime library that all kernels share.
 
-`runtime.ll` decodes XLA's call frame and spreads blocks of rows over threads. The functions
-generated here transpose between XLA's rows (an array of structures) and SIMD lanes (a structure of
-arrays).
+`threads.ll` spreads blocks of rows over threads, and `runtime.ll` serves XLA's calls with it. The
+functions generated here transpose between rows (an array of structures) and SIMD lanes (a structure
+of arrays).
 """
 
 from __future__ import annotations
 
+import itertools
 from importlib import resources
 
 import numpy as np
@@ -25,47 +26,34 @@ attributes #0 = { noinline nounwind "stackrealign"
 """
 
 
-def handler(scratch_bytes: int, lanes: int, block_cost: int) -> str:
-    """The entry point and the last lines of a kernel's module."""
-    blocks_per_claim, blocks_per_thread = (
-        -(-cost // (block_cost + 1)) for cost in (_CLAIM_COST, _THREAD_COST)
-    )
-    sizes = ", ".join(
-        f"i64 {x}" for x in (scratch_bytes, lanes, blocks_per_claim, blocks_per_thread)
-    )
+def rows_worth(lanes: int, block_cost: int) -> tuple[int, int]:
+    """How many of a kernel's rows are worth a claim, and how many are worth a thread."""
+    claim, thread = (lanes * -(-cost // (block_cost + 1)) for cost in (_CLAIM_COST, _THREAD_COST))
+    return claim, thread
+
+
+def kernel_handler(
+    prepare: str, block: str, scratch_bytes: int, lanes: int, block_cost: int
+) -> str:
+    """The entry point for XLA, and the last lines of a kernel's module."""
+    sizes = scratch_bytes, lanes, *rows_worth(lanes, block_cost)
+    return _handler("kinegrad_run_kernel", [prepare, block], sizes)
+
+
+def program_handler(run: str, arena_bytes: int, scratch_bytes: int, helpers: int) -> str:
+    """The same for a program, whose arena goes on with `scratch_bytes` for each thread."""
+    return _handler("kinegrad_run_program", [run], (arena_bytes, scratch_bytes, helpers))
+
+
+def _handler(driver: str, functions: list[str], numbers: tuple[int, ...]) -> str:
+    args = ["ptr %frame", *(f"ptr @{name}" for name in functions), *(f"i64 {x}" for x in numbers)]
     return f"""
-declare ptr @kinegrad_run(ptr, ptr, ptr, i64, i64, i64, i64)
+declare ptr @{driver}({", ".join(arg.split()[0] for arg in args)})
 define ptr @handler(ptr %frame) #0 {{
-  %error = call ptr @kinegrad_run(ptr %frame, ptr @prepare, ptr @block, {sizes})
+  %error = call ptr @{driver}({", ".join(args)})
   ret ptr %error
 }}
 {FOOTER}"""
-
-
-def stand_in() -> tuple[str, list[str]]:
-    """A handler that XLA can be given before a kernel's own, and a function to point it at that.
-
-    Until then it answers XLA's questions, and fails any call by asking for too much memory.
-    """
-    text = f"""
-@target = internal global ptr @unready
-declare ptr @kinegrad_run(ptr, ptr, ptr, i64, i64, i64, i64)
-define internal ptr @unready(ptr %frame) #0 {{
-  %error = call ptr @kinegrad_run(ptr %frame, ptr null, ptr null, i64 {1 << 62}, i64 1, i64 1,
-                                  i64 {1 << 62})
-  ret ptr %error
-}}
-define ptr @handler(ptr %frame) #0 {{
-  %target = load atomic ptr, ptr @target acquire, align 8
-  %error = call ptr %target(ptr %frame)
-  ret ptr %error
-}}
-define void @redirect(ptr %target) #0 {{
-  store atomic ptr %target, ptr @target release, align 8
-  ret void
-}}
-{FOOTER}"""
-    return text, ["handler", "redirect"]
 
 
 def table(name: str, data: bytes, dtype: str) -> str:
@@ -85,14 +73,15 @@ def mover_name(direction: str, width: int, lanes: int) -> str:
 def module(lanes: int) -> tuple[str, list[str]]:
     """The shared code for kernels with this many lanes, and the names that it exports."""
     if lanes == 1:
-        driver = resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
-        parts = {"kinegrad_run": driver} | {mover_name("repeat", w, 1): _repeat(w) for w in (4, 8)}
+        folder = resources.files(__package__)
+        driver = [folder.joinpath(name).read_text("utf-8") for name in ("threads.ll", "runtime.ll")]
+        entries = ["kinegrad_launch", "kinegrad_run_kernel", "kinegrad_run_program"]
+        movers = {mover_name("repeat", width, 1): _repeat(width) for width in (4, 8)}
     else:
-        movers = [
-            (direction, width, lanes) for direction in ("gather", "scatter") for width in (4, 8)
-        ]
-        parts = {mover_name(*mover): _transposer(*mover) for mover in movers}
-    return "\n".join([*parts.values(), FOOTER]), list(parts)
+        driver, entries = [], []
+        kinds = itertools.product(("gather", "scatter"), (4, 8), [lanes])
+        movers = {mover_name(*kind): _transposer(*kind) for kind in kinds}
+    return "\n".join([*driver, *movers.values(), FOOTER]), [*entries, *movers]
 
 
 def _repeat(width: int) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kinegrad.compiler.cpu import machine
 from kinegrad.compiler.cpu.cholesky import cholesky_function, substitution_function
-from kinegrad.compiler.cpu.llvm_ir import binary_prefix, type_of
+from kinegrad.compiler.cpu.llvm_ir import FunctionWriter, binary_prefix, type_of
 from kinegrad.compiler.cpu.matmul import MatmulOperand, matmul_function
 from kinegrad.compiler.cpu.memory import MemoryAccess
 from kinegrad.compiler.ir.graph import BOOL, Graph
@@ -23,6 +23,27 @@ def table_bytes(g: Graph, frame: int) -> int:
     """A frame begins with the callee's table of pointers, and goes on with its scratch memory."""
     call = g.attr[frame][0]
     return -(-8 * (len(call.buffers) + len(call.row.outputs)) // ALIGNMENT) * ALIGNMENT
+
+
+def compute(w: FunctionWriter, g: Graph, i: int, args: Sequence[str], lanes: int) -> str:
+    """Write the arithmetic of node `i`, given the registers of its arguments."""
+    op, dtype = g.op[i], g.dtype[g.args[i][0]]
+    if op == "copy":
+        return args[0]
+    if op == "select":
+        mask, kind = type_of(BOOL, lanes), type_of(g.dtype[i], lanes)
+        return w.let(f"select {mask} {args[0]}, {kind} {args[1]}, {kind} {args[2]}")
+    if op == "convert":
+        return w.convert(args[0], dtype, g.dtype[i], lanes)
+    if op == "bitcast":
+        return w.let(f"bitcast {type_of(dtype, lanes)} {args[0]} to {type_of(g.dtype[i], lanes)}")
+    if op == "call":
+        # If the C library lacks the function, raise now, while XLA can still take over.
+        machine.address_of(g.attr[i] + "f" * (dtype == "f4"))
+        return w.library_call(g.attr[i], args, dtype, lanes)
+    if op == "wrap":
+        return w.wrap(args[0], g.attr[i], dtype, lanes)
+    return w.operate(op, args, dtype, lanes)
 
 
 class SegmentGenerator(MemoryAccess):
@@ -89,21 +110,7 @@ class SegmentGenerator(MemoryAccess):
             return w.let(f"icmp ne ptr {self._pointer(self.kernel.arguments + g.attr[i])}, null")
         if op == "select":
             return self._select(g.args[i][0], g.args[i][1], g.args[i][2], lanes)
-        args, dtype = [self.value(a, lanes) for a in g.args[i]], g.dtype[g.args[i][0]]
-        if op == "copy":
-            return args[0]
-        if op == "convert":
-            return w.convert(args[0], dtype, g.dtype[i], lanes)
-        if op == "bitcast":
-            source_type, target_type = type_of(dtype, lanes), type_of(g.dtype[i], lanes)
-            return w.let(f"bitcast {source_type} {args[0]} to {target_type}")
-        if op == "call":
-            # If the C library lacks the function, raise now, while XLA can still take over.
-            machine.address_of(g.attr[i] + "f" * (dtype == "f4"))
-            return w.library_call(g.attr[i], args, dtype, lanes)
-        if op == "wrap":
-            return w.wrap(args[0], g.attr[i], dtype, lanes)
-        return w.operate(op, args, dtype, lanes)
+        return compute(w, g, i, [self.value(a, lanes) for a in g.args[i]], lanes)
 
     def _compute_buffer(self, buffer: int) -> None:
         match self.g.op[buffer]:

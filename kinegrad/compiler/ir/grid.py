@@ -17,16 +17,18 @@ class GridLayout(NamedTuple):
     grid: Grid
     axes: Axes
 
+    def order(self, has: Sequence[bool], rank: int) -> list[int]:
+        """The new order of an argument's axes. `has` says which of the original axes it has."""
+        present = [k for k, h in enumerate(has) if h]
+        order = [present.index(k) for group in self.groups for k in group if has[k]]
+        return order + [k for k in range(rank) if k not in order]
+
     def arrange(self, x: Any, has: Sequence[bool]) -> Any:
-        """Bring an argument into this layout. `has` says which of the original axes it has."""
+        """Bring an argument into this layout."""
         if not any(has):
             return x
-        present = [k for k, h in enumerate(has) if h]
-        groups = [[present.index(k) for k in group] for group in self.groups if has[group[0]]]
-        order = [k for group in groups for k in group]
-        order += [k for k in range(x.ndim) if k not in order]
-        sizes = [math.prod(x.shape[k] for k in group) for group in groups]
-        return x.transpose(order).reshape(*sizes, *x.shape[len(present) :])
+        sizes = [n for n, group in zip(self.grid, self.groups, strict=True) if has[group[0]]]
+        return x.transpose(self.order(has, x.ndim)).reshape(*sizes, *x.shape[sum(has) :])
 
     def restore(self, y: Any, grid: Grid) -> Any:
         """Bring a result from this layout back to the original `grid`."""

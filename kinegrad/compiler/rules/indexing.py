@@ -23,7 +23,7 @@ _MAX_SELECTS = 1024  # beyond this, a scatter at run-time indices goes through m
 _MAX_UNROLLED_WINDOWS = 4
 # Beyond this, a scatter at constant indices goes through memory too, if its updates lie there.
 _MANY_WINDOWS = 48
-_COMBINE: dict[str, Callable[[GraphBuilder, int, int], int]] = {
+SCATTER_COMBINERS: dict[str, Callable[[GraphBuilder, int, int], int]] = {
     "scatter": lambda g, old, new: new,
     "scatter-add": GraphBuilder.add,
     "scatter-sub": GraphBuilder.sub,
@@ -114,7 +114,7 @@ def _gather(g: GraphBuilder, eqn: Equation, x: Array, indices: Array) -> Array:
     return arrays.selection(g, eqn.out_types[0].shape, at, x, indices)
 
 
-@lowers(*_COMBINE)
+@lowers(*SCATTER_COMBINERS)
 def _scatter(g: GraphBuilder, eqn: Equation, x: Array, indices: Array, updates: Array) -> Array:
     if eqn.name == "scatter" and eqn.params["update_jaxpr"] is not None:
         raise NotCompilableError("there is no rule for `.at[...].apply`")
@@ -162,7 +162,10 @@ def _scatter_in_memory(
     g: GraphBuilder, eqn: Equation, x: Array, indices: Array, updates: Array
 ) -> Array:
     """Update one window after another, in a loop if there are many."""
-    window_dims, combine = eqn.params["dimension_numbers"].update_window_dims, _COMBINE[eqn.name]
+    window_dims, combine = (
+        eqn.params["dimension_numbers"].update_window_dims,
+        SCATTER_COMBINERS[eqn.name],
+    )
     batch_axes = [k for k in range(len(updates.shape)) if k not in window_dims]
     window_index = arrays.all_indices(tuple(updates.shape[k] for k in window_dims))
 
@@ -197,7 +200,7 @@ def _scatter_unrolled(
     g: GraphBuilder, eqn: Equation, x: Array, indices: Array, updates: Array
 ) -> Array:
     """A run-time index becomes one select, or one branch, for each value that it could take."""
-    index, combine = arrays.all_indices(updates.shape), _COMBINE[eqn.name]
+    index, combine = arrays.all_indices(updates.shape), SCATTER_COMBINERS[eqn.name]
     window_start, within, max_start, in_bounds = _scatter_windows(g, eqn, indices, index)
     is_one_window = len(index) == len(eqn.params["dimension_numbers"].update_window_dims)
     result, values = arrays.unroll(g, x).copy(), arrays.unroll(g, updates)

@@ -20,10 +20,10 @@ from kinegrad.compiler.rules.scalarize import lowers, scalarize
 from kinegrad.compiler.rules.shapes import transpose
 
 _MAX_SORT_LENGTH = 64
-_COMBINERS = {"sum": "add", "prod": "mul", **{op: op for op in ("max", "min", "and", "or", "xor")}}
+COMBINERS = {"sum": "add", "prod": "mul", **{op: op for op in ("max", "min", "and", "or", "xor")}}
 
 
-def _identity_element(kind: str, dtype: str) -> Any:
+def identity_element(kind: str, dtype: str) -> Any:
     """The identity element of a reduction."""
     if kind not in ("max", "min"):
         return {"prod": 1, "and": -1}.get(kind, 0)
@@ -52,12 +52,12 @@ def _fold(
     return arrays.map_nodes(lambda i: g.final(loop_node, i), carried)
 
 
-@lowers(*(f"reduce_{kind}" for kind in _COMBINERS))
+@lowers(*(f"reduce_{kind}" for kind in COMBINERS))
 def _reduce(g: GraphBuilder, eqn: Equation, x: Array) -> Array:
     kind, axes = eqn.name.removeprefix("reduce_"), eqn.params["axes"]
     shape, dtype = eqn.out_types[0].shape, dtype_code(eqn.out_types[0].dtype)
-    combine = functools.partial(SCALAR_RULES[_COMBINERS[kind]], g)
-    identity = g.const(_identity_element(kind, dtype), dtype)
+    combine = functools.partial(SCALAR_RULES[COMBINERS[kind]], g)
+    identity = g.const(identity_element(kind, dtype), dtype)
     if x.size == 0:
         return np.full(shape, identity)
     x = transpose(g, x, [*(k for k in range(len(x.shape)) if k not in axes), *axes])
@@ -76,7 +76,7 @@ def _reduce(g: GraphBuilder, eqn: Equation, x: Array) -> Array:
 
 @lowers("cumsum", "cumprod", "cummax", "cummin")
 def _cumulative(g: GraphBuilder, eqn: Equation, x: Array) -> Array:
-    combine = functools.partial(SCALAR_RULES[_COMBINERS[eqn.name.removeprefix("cum")]], g)
+    combine = functools.partial(SCALAR_RULES[COMBINERS[eqn.name.removeprefix("cum")]], g)
     result = arrays.unroll(g, x).copy()
     lines = np.moveaxis(result, eqn.params["axis"], 0)[:: -1 if eqn.params["reverse"] else 1]
     for k in range(1, len(lines)):

@@ -43,7 +43,7 @@ def test_a_call_works_after_an_interrupt_while_it_waited_for_llvm(monkeypatch):
 
     f = stored_jit(lambda x: kernel(lambda y: 1.25 * jnp.cos(y))(x))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(native, "_register", interrupt)
+        patch.setattr(native, "register", interrupt)
         f(X)
     np.testing.assert_allclose(f(X), 1.25 * np.cos(X))
 

@@ -4,6 +4,7 @@
 runs what it linked: under qemu for AArch64, and directly for x86-64.
 """
 
+import contextlib
 import functools
 import itertools
 import pickle
@@ -26,11 +27,14 @@ import kinegrad as kg
 from kinegrad.compiler import kernel
 from kinegrad.compiler.cpu import builds, machine, native, runtime
 from kinegrad.compiler.cpu.machine import Target
+from kinegrad.compiler.frontend.program import ArrayType
 from kinegrad.compiler.frontend.row_function import RowFunction
 from kinegrad.compiler.frontend.tracing import spec_of
+from kinegrad.compiler.frontend.translation import to_program
 from kinegrad.compiler.ir.graph import dtype_code
 from kinegrad.compiler.ir.grid import lay_out
 from kinegrad.compiler.passes.allocation import stored_dtype
+from kinegrad.compiler.programs import driver
 from kinegrad.compiler.rules.elementwise import _LIBRARY_FUNCTIONS
 
 pytestmark = pytest.mark.skipif(
@@ -54,6 +58,17 @@ def words(*values):
 
 def stored(x):
     return np.asarray(x).astype(stored_dtype(dtype_code(x.dtype)))
+
+
+@contextlib.contextmanager
+def as_text():
+    """New builds keep the text of their modules in place of object code."""
+    with (
+        mock.patch.object(machine, "assemble", lambda text, _: text),
+        mock.patch.object(builds, "find", lambda *_: None),
+        mock.patch.object(builds, "_builds", {}),
+    ):
+        yield
 
 
 class Call:
@@ -80,11 +95,7 @@ class Call:
         if (key := (lanes, target.vector_bytes, target.panel_vectors)) not in self.sources:
             layout = lay_out((self.count,), self.axes, [s.size for s in self.row.inputs], lanes)
             build = builds.Build(f"{id(self):020x}", target)
-            with (
-                mock.patch.object(machine, "assemble", lambda text, _: text),
-                mock.patch.object(builds, "find", lambda *_: None),
-                mock.patch.object(builds, "_builds", {}),
-            ):
+            with as_text():
                 build.add(native.source(self.row, layout, lanes, build), ["handler"])
             self.sources[key] = [(file.wait(), file.symbols) for file in build.object_files()]
         return self.sources[key]
@@ -94,6 +105,27 @@ class Call:
         header = words(self.count, len(operands), len(self.on_host))
         sizes = words(*(stored(y).nbytes for y in self.on_host))
         return header + b"".join(words(x.nbytes) + x.tobytes() for x in operands) + sizes
+
+
+class ProgramCall(Call):
+    """`fn(*args)` in float64, as one program."""
+
+    def __init__(self, fn, *args):
+        self.flat, self.count, self.float_bytes = [*map(jnp.asarray, args)], 2, 8
+        self.program, self.on_host = to_program(jax.make_jaxpr(fn)(*args)), jax.jit(fn)(*args)
+
+    def modules(self, target):
+        given, results = (
+            [ArrayType(x.shape, x.dtype) for x in xs] for xs in (self.flat, self.on_host)
+        )
+        build = builds.Build(f"{id(self):020x}", target)
+        with (
+            as_text(),
+            mock.patch.object(machine, "host", lambda: target),
+            mock.patch.object(native, "_load_runtime", lambda: None),
+        ):
+            driver.generate(self.program, given, [True] * len(given), results, build)
+        return [(file.wait(), file.symbols) for file in build.object_files()]
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +206,26 @@ def test_the_runtime_and_every_library_call_link_and_run(name, runner):
     log = check_against_host(TARGETS[name], library_calls(), runner, {8: 1e-12, 4: 2e-5})
     assert {"helper", "import malloc", "import erfc", "import erfcf", "import sin"} <= {*log}
     assert ("import madvise" in log) == TARGETS[name].is_linux
+
+
+@pytest.mark.parametrize("name", [*TARGETS][:4])
+@pytest.mark.slow_after(1)
+def test_a_program_links_and_runs(name, runner):
+    @kernel
+    def orbit(x):
+        return jax.lax.fori_loop(0, 300, lambda _, y: jnp.sin(y) / 2 + x, x)
+
+    def fn(x, order):
+        def turn(k, y):
+            moved = jax.vmap(orbit)(y[order]) - jnp.exp(-y.max())
+            return jax.lax.cond(k == 1, jnp.flip, lambda z: z * np.linspace(1, 2, len(z)), moved)
+
+        y = jax.lax.fori_loop(0, 3, turn, x)
+        return y, y.argmin()
+
+    rng = np.random.default_rng(0)
+    calls = [ProgramCall(fn, rng.random(301), rng.permutation(301))]
+    assert "helper" in check_against_host(TARGETS[name], calls, runner, {8: 1e-12})
 
 
 def test_a_large_stack_frame_finds_its_probe_on_windows(runner):

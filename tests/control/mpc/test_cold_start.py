@@ -55,15 +55,15 @@ def drive(sys):
 
 
 def test_a_second_start_traces_nothing_and_gives_the_same_plan(sys):
-    with calls_of(executables, "_compile") as compiles:
+    with calls_of(executables, "_as_program") as compiles:
         expected, expected_plan = drive(sys)
-    assert sum("@jit__replan" in lowered.as_text() for lowered, _ in compiles) == 1
+    assert sum(jaxpr.jaxpr.debug_info.func_name == "_replan" for jaxpr, _ in compiles) == 1
     jax.clear_caches()
     native._registered.clear()
     with calls_of(executables, "_giving_head_starts") as traces:
         found, plan = drive(sys)
     assert not traces
-    assert len(native._registered) > 3
+    assert len(native._registered) >= 3
     assert_array_equal(found, expected)
     assert jax.tree.structure(plan) == jax.tree.structure(expected_plan)
     assert plan.structure is sys.structure

@@ -52,10 +52,10 @@ def main():
 
     def load(text, symbols):
         code = machine.assemble(text, target)
-        first, *_, spare = machine.load(code, [*symbols, "spare_page"], export=True)
-        start, end = start_of_mapping(first), (spare | (mmap.PAGESIZE - 1)) + 1
+        *_, last, spare = machine.load(code, [*symbols, "spare_page"], export=True)
+        start, end = start_of_mapping(last), (spare | (mmap.PAGESIZE - 1)) + 1
         images.append(words(start) + sized(ctypes.string_at(start, end - start)))
-        return first
+        return last
 
     for text, symbols in runtimes:
         load(text, symbols)
