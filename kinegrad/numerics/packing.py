@@ -127,7 +127,7 @@ class Bundle(Generic[T]):
     @functools.cached_property
     def contents(self) -> T:
         """The pytree, outside any trace."""
-        pytree: T = _open(self, optimize=False)
+        pytree: T = _open(self)
         return pytree
 
 

@@ -49,7 +49,6 @@ from kinegrad.numerics.packing import Bundle, bundle
 from kinegrad.numerics.precision import full_precision
 
 DEFAULT_SOLVER = ILQR()
-_LIGHT_KNOT = 16  # degrees of freedom times steps: up to this, a knot's kernels are soon done
 
 
 def plan(
@@ -125,25 +124,15 @@ def plan(
     functions = cost, final_cost, limits, as_dynamics(dynamics)
     functions = convert_closures(functions, sys)
     constraint_terms = functions[2]
-    optimize = works_on_xla(sys, substeps, solver, constraint_terms, dynamics)
     guess: Any
     if is_eager():
         sizes = {"horizon": horizon, "substeps": substeps}
-        guess = _guess(packed(sys), state, constraint_terms, start, **sizes, optimize=optimize)
+        guess = _guess(packed(sys), state, constraint_terms, start, **sizes)
     else:
         guess = _guess_and_turns(sys, state, constraint_terms, start, horizon, substeps)
-    options = {"substeps": substeps, "optimize": optimize}
-    result: Plan = _solve(packed(sys), state, goal, *functions, solver, guess, **options)
+    result: Plan = _solve(packed(sys), state, goal, *functions, solver, guess, substeps=substeps)
     check_overflow(sys.structure, result.states)
     return result
-
-
-def works_on_xla(
-    sys: System, substeps: int, solver: Solver, constraints: Any, dynamics: Any
-) -> bool:
-    """Whether enough of a solve's time is spent between its kernels to be worth XLA's optimiser."""
-    is_plain = isinstance(solver, ILQR) and not constraints and dynamics is None
-    return not is_plain or sys.structure.nv * substeps <= _LIGHT_KNOT
 
 
 def check_goal(goal: Any, cost: Any) -> None:

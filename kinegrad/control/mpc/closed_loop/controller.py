@@ -282,7 +282,7 @@ class Controller:
         if running.pending:
             state = fitted(state, task.task.sys)
         if current is None or record is None:
-            current, record = dispatch.begin(task, state, clock, self._lead)
+            current, record = dispatch.begin(task, state, clock)
         elif current.plan.layout is not task.blank_plan.layout:
             current = current._replace(plan=carried_over(current.plan, task.blank_plan))
         if budget.first and not self._last_good:

@@ -107,16 +107,10 @@ def _follow(sys: Any, rest: Any, plan: Any, record: Any, state: State, numbers: 
 
 
 def begin(
-    packed_task: PackedTask, state: State, clock: ClockReading, lead: float | None = None
+    packed_task: PackedTask, state: State, clock: ClockReading
 ) -> tuple[TimedPlan, Bundle[PlantRecord]]:
     """The placeholder plan and the empty record that an episode starts from."""
-    task, sys, rest, *_ = packed_task
-
-    def compile_replan(begun: Any) -> None:
-        numbers = np.zeros(len(MeasurementTime._fields) + 2 + (lead is not None))
-        _replan(sys, rest, *begun, state, numbers, optimize=task.works_on_xla, run=False)
-
-    plan, record = _begin(sys, rest, state, optimize=False, meanwhile=compile_replan)
+    plan, record = _begin(packed_task.sys, packed_task.rest, state)
     return TimedPlan(plan, clock.now, clock.now), record
 
 
@@ -128,7 +122,7 @@ def compiled(
     follows: whether to compile `follow` too.
     """
     clock = ClockReading(0.0, 0.0, 0.0, 0.0)
-    current, record = begin(packed_task, state, clock, lead)
+    current, record = begin(packed_task, state, clock)
     job = ReplanJob(packed_task, current, record, state, clock, 1, lead=lead)
     solve(job, IterationTimer())
     if follows:
@@ -171,9 +165,7 @@ def _iterate(job: ReplanJob, current: TimedPlan, iterations: int, done: int) -> 
     (task, sys, rest, *_), now = job.packed_task, job.clock.now
     lead = () if job.lead is None else (job.lead,)
     numbers = np.array([*_moment(current, job.clock), iterations, done, *lead])
-    ctrl, record, plan, report = _replan(
-        sys, rest, current.plan, job.record, job.state, numbers, optimize=task.works_on_xla
-    )
+    ctrl, record, plan, report = _replan(sys, rest, current.plan, job.record, job.state, numbers)
     code, used, flags, health = np.asarray(report).tolist()
     if (status := _STATUSES[code]) is not Status.NON_FINITE:
         current = TimedPlan(plan, now, now + task.latency + sum(lead))

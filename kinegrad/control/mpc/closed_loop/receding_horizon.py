@@ -8,7 +8,6 @@ caller takes in whatever precision its clock needs.
 from __future__ import annotations
 
 import dataclasses
-import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.constraints.speed_limits import with_speed_bounds
 from kinegrad.control.costs import defaults, expansion
 from kinegrad.control.mpc import angle_unwrapping, planning
@@ -59,12 +59,6 @@ class PlanningTask:
     def dt(self) -> float:
         """The time between knots [s]."""
         return (self.substeps or defaults.default_substeps(self.sys)) * self.sys.structure.timestep
-
-    @functools.cached_property
-    def works_on_xla(self) -> bool:
-        constraints, dynamics = self.options.get("constraints"), self.options.get("dynamics")
-        substeps = self.substeps or defaults.default_substeps(self.sys)
-        return planning.works_on_xla(self.sys, substeps, self.solver, constraints, dynamics)
 
     @property
     def max_speed(self) -> Any:
@@ -135,10 +129,10 @@ def is_valid(state: State) -> Array:
 def begin(task: PlanningTask, state: State) -> tuple[Plan, PlantRecord]:
     """A placeholder plan that holds the pose and is marked as failed, and an empty record."""
     state = checked(task.sys.structure, state)
+    pose = pick(is_valid(state), state, defaults.default_goal(task.sys))
+    hold = with_head_start(lambda: holding_control(task.sys, pose))
     shapes = jax.eval_shape(lambda task, state: task.solve(state, None, jnp.int32(1)), task, state)
     blank: Plan = jax.tree.map(jnp.zeros_like, shapes)
-    pose = pick(is_valid(state), state, defaults.default_goal(task.sys))
-    hold = holding_control(task.sys, pose)
     plan = dataclasses.replace(
         blank,
         controls=jnp.broadcast_to(hold, blank.controls.shape),
