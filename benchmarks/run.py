@@ -26,6 +26,7 @@ MENAGERIE = {
     "h1": "unitree_h1/scene.xml",
 }
 GYMNASIUM = ("walker2d", "ant", "humanoid")
+QUADRUPEDS = ("unitree_go1", "unitree_go2", "boston_dynamics_spot", "anybotics_anymal_c")
 PILES = ("stacks", "heaps")
 
 
@@ -45,6 +46,7 @@ SUITES = {
     "many_objects": Suite("dynamics", PILES),
     "first_control": Suite("control", None, one_core=False, uses_jax=False),
     "recovery": Suite("control", None, one_core=False),
+    "walking": Suite("control", QUADRUPEDS, one_core=False),
     # With contact, Crocoddyl would need a schedule of contacts.
     "against_crocoddyl": Suite("control", ("ur5e", "iiwa14"), ("crocoddyl",)),
     "planning": Suite("control", ("go2", "h1")),

@@ -12,7 +12,7 @@ import numpy as np
 import plant
 
 import kinegrad as kg
-from kinegrad import filters, mpc, sysid
+from kinegrad import costs, filters, mpc, sysid
 
 GYRO, ACCELEROMETER, ENCODER, GYRO_BIAS = 0.02, 0.3, 0.002, 0.01  # standard deviations, in SI units
 
@@ -30,8 +30,7 @@ def with_sensors(path):
 
 def build(path):
     sys = kg.load(with_sensors(path), collisions="world").replace(timestep=0.01)
-    budget = {"max_iterations": 1, "first_iterations": 15}
-    return sys, mpc.Controller(sys, horizon=50, cost=go2_trot.trot_cost(sys), **budget)
+    return sys, mpc.Controller(sys, cost=costs.walking(sys, (go2_trot.SPEED, 0.0)))
 
 
 def estimator(sys):

@@ -11,27 +11,11 @@ import kinegrad as kg
 from kinegrad import costs, mpc
 
 SPEED, LATENCY, PAYLOAD = 0.5, 0.02, 3.0
-COLLISIONS = "world"  # the legs keep apart, so the planner need not check them
-
-
-def trot_cost(sys):
-    feet, phases = ["FR", "FL", "RR", "RL"], [0, 0.5, 0.5, 0]
-    return (
-        costs.height("base", 0.27, 1000.0)
-        + costs.orientation("base", [1, 0, 0, 0], [200.0, 200.0, 50.0])
-        + costs.velocity("base", [SPEED, 0, 0], [60.0, 10.0, 2.0])
-        + costs.angular_velocity("base", weight=0.5)
-        + costs.gait(feet, phases, 3000.0, frequency=2.0, lift=0.06, ground=0.01)
-        + costs.posture(sys.state("home"), [10.0, 2.0, 2.0] * 4)
-        + costs.joint_velocity(0.01)
-        + costs.effort(0.004)
-    )
 
 
 def build(path):
-    sys = kg.load(path, collisions=COLLISIONS).replace(timestep=0.01)
-    budget = {"max_iterations": 1, "first_iterations": 15}
-    return sys, mpc.Controller(sys, horizon=50, cost=trot_cost(sys), latency=LATENCY, **budget)
+    sys = kg.load(path)
+    return sys, mpc.Controller(sys, cost=costs.walking(sys, (SPEED, 0.0)), latency=LATENCY)
 
 
 def trial(path, sys, controller, seed):

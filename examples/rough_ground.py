@@ -13,7 +13,6 @@ from kinegrad import costs, mpc
 MODEL = kg.builtin_models()["quadruped"]
 SPEED, ROUGHNESS, CELL = 0.5, 0.06, 0.15  # [m/s]; [m], from the lowest to the highest; [m]
 ROUGH = (0.6, 3.6)  # [m], along x
-FEET = [f"{end}_{side}_foot" for end in ("front", "back") for side in ("left", "right")]
 
 
 def scene(path):
@@ -30,17 +29,8 @@ def scene(path):
 
 
 def build(path):
-    sys = kg.load(scene(path)).replace(timestep=0.01)
-    cost = (
-        costs.reach("torso", [0, 0, 0.3], [0.0, 30.0, 1000.0])
-        + costs.orientation("torso", [1, 0, 0, 0], [200.0, 200.0, 50.0])
-        + costs.velocity("torso", [SPEED, 0, 0], [50.0, 10.0, 2.0])
-        + costs.gait(FEET, [0, 0.5, 0.5, 0], 2000.0, ground=0.01, lift=0.11)
-        + costs.posture(sys.state("home"), [10.0, 2.0, 2.0] * 4)
-        + costs.joint_velocity(0.01)
-        + costs.effort(0.004)
-    )
-    return sys, mpc.Controller(sys, horizon=30, cost=cost, max_iterations=1, first_iterations=15)
+    sys = kg.load(scene(path))
+    return sys, mpc.Controller(sys, cost=costs.walking(sys, (SPEED, 0.0)))
 
 
 def trial(path, sys, controller, seed):

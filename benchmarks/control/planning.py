@@ -1,6 +1,6 @@
 """An iteration of the controller against MuJoCo's Jacobians alone.
 
-Go2 and H1 plan as in their examples, at horizon 50.
+Go2 and H1 have the costs of their examples, at horizon 50, with 10 ms steps and no self-collision.
 """
 
 import copy
@@ -12,18 +12,21 @@ import mujoco
 import numpy as np
 import plant
 
+import kinegrad as kg
 from benchmarks.harness import name_of
 from benchmarks.results import Result
 from benchmarks.workload import HORIZON
-from kinegrad import mpc
+from kinegrad import costs, mpc
 
 
 def build_controller(path):
     """The system, its controller, and the pose to start from."""
-    if name_of(path) == "go2":
-        return *go2_trot.build(path), "home"
-    system, _ = h1_push.build(path)
     budget = {"max_iterations": 1, "first_iterations": 15}
+    if name_of(path) == "go2":
+        system = kg.load(path, collisions="world").replace(timestep=0.01)
+        cost, latency = costs.walking(system, (go2_trot.SPEED, 0.0)), go2_trot.LATENCY
+        return system, mpc.Controller(system, HORIZON, cost=cost, latency=latency, **budget), "home"
+    system, _ = h1_push.build(path)
     controller = mpc.Controller(system, HORIZON, **h1_push.balance_costs(system), **budget)
     return system, controller, h1_push.crouch(system)
 

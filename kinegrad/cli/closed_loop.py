@@ -108,8 +108,10 @@ def simulate(scenario: Scenario, seconds: float, console: Console) -> ClosedLoop
     return ClosedLoopResult(first_plan, states, compile_seconds, first_plan_seconds, replan_seconds)
 
 
-def _check_trajectory_fits(scenario: Scenario, seconds: float | None) -> None:
-    """Raise if the trajectory cannot fit in memory. Joining its segments holds each step twice."""
+def check_duration(scenario: Scenario, seconds: float | None) -> None:
+    """Raise unless the trajectory fits in memory. Joining its segments holds each step twice."""
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise ArgumentError(f"--seconds must be a positive number, not {seconds}.")
     step_bytes = 2 * sum(x.nbytes for x in jax.tree.leaves(scenario.start))
     horizon, substeps = scenario.options["horizon"], scenario.options["substeps"]
     if seconds is not None:
@@ -135,10 +137,8 @@ def drive_to_targets(
     """
     from kinegrad.view import plots  # matplotlib is slow to import
 
-    if seconds is not None and not 0 < seconds < math.inf:
-        raise ArgumentError(f"--seconds must be a positive number, not {seconds}.")
     for scenario in scenarios:
-        _check_trajectory_fits(scenario, seconds)
+        check_duration(scenario, seconds)
     motions, metrics = {}, {}
     for scenario in scenarios:
         span = scenario.options["horizon"] * scenario.options["substeps"] * scenario.sys.timestep

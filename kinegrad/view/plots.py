@@ -48,7 +48,11 @@ def _draw(axes: Any, time: Any, values: Any, labels: list[str], **style: Any) ->
             text.set_parse_math(False)  # names come from the model
 
 
-def save_motions(path: Path, motions: Mapping[str, tuple[System, State, Any]]) -> None:
+def save_motions(
+    path: Path,
+    motions: Mapping[str, tuple[System, State, Any]],
+    label: str = "distance to go [m or rad]",
+) -> None:
     """One column for each title: a system's trajectory, and its distance from the target."""
     figure = Figure(figsize=(5.5 * len(motions), 7), layout="constrained")
     grid = figure.subplots(3, len(motions), sharex="col", squeeze=False)
@@ -61,7 +65,7 @@ def save_motions(path: Path, motions: Mapping[str, tuple[System, State, Any]]) -
         _draw(middle, time, states.qpos, _position_labels(sys))
         _draw(bottom, time[:-1], states.ctrl[1:], actuators, drawstyle="steps-post")
         top.set_title(title, parse_math=False)
-        top.set_ylabel("distance to go [m or rad]")
+        top.set_ylabel(label)
         middle.set_ylabel("position [m or rad]")
         bottom.set(ylabel="control", xlabel="time [s]")
     save(figure, path)

@@ -24,7 +24,7 @@ _FOOT_BAND = 0.12  # a limb that comes this close to that point is a leg
 _SOLE_BAND = 0.025  # the points this close to a foot's lowest are its sole
 _ANKLE_HEIGHT = 0.3  # limbs that branch below this are the toes of one foot
 _USUAL_EXTENSION = {2: 0.93, 4: 0.7}  # by the number of legs. It ranks the keyframes.
-_BENT = 0.9  # an extension
+_BENT, _STRAIGHT = 0.9, 0.995  # extensions
 _IK_ITERATIONS = 60
 _IK_DAMPING = 1e-4
 _IK_MAX_STEP = 0.1  # [rad]
@@ -67,7 +67,6 @@ class Legs:
     gravity: float
     inertia: np.ndarray  # (nv,): the diagonal of the mass matrix
     weight: np.ndarray  # (nv,): the joint forces that would hold the pose with the feet in the air
-    load: np.ndarray  # (nv,): the joint forces that hold the pose on all feet
     gear: np.ndarray  # (nu,): the size of each actuator's gear, with the sign of its first entry
     actuator_dofs: np.ndarray  # (nu,): the hinge or slide that each actuator is on, or -1
 
@@ -348,7 +347,6 @@ def _analyse(posed: PosedSystem, base: int, named: tuple[int, ...] | None) -> Le
         gravity=float(np.linalg.norm(gravity)),
         inertia=inertia,
         weight=weight,
-        load=_standing_load(posed, bodies, points, (high - low) / 2, weight, is_own & floating),
         gear=np.copysign(np.linalg.norm(gear, axis=1), gear[:, 0]),
         actuator_dofs=np.where(on_joint.any(0), on_joint.argmax(0), -1),
     )
@@ -361,25 +359,6 @@ def _raised(posed: PosedSystem, base: int, rise: float) -> np.ndarray:
         joint = s.dof_jntid[dof]
         qpos[s.jnt_qposadr[joint] + dof - s.jnt_dofadr[joint]] += rise * posed.axis[dof, 2]
     return qpos
-
-
-def _standing_load(
-    posed: PosedSystem,
-    feet: np.ndarray,
-    points: np.ndarray,
-    extents: np.ndarray,
-    weight: np.ndarray,
-    floating: np.ndarray,
-) -> np.ndarray:
-    """The joint forces, when the least wrenches on the soles bear the robot's weight."""
-    jacobian = np.vstack(
-        [
-            posed.jacobian(foot, point) * np.repeat([np.linalg.norm(extent), 1], 3)[:, None]
-            for foot, point, extent in zip(feet, points, extents, strict=True)
-        ]
-    )
-    wrenches = np.linalg.lstsq(jacobian[:, floating].T, weight[floating], rcond=1e-3)[0]
-    return np.where(floating, 0.0, weight - wrenches @ jacobian)
 
 
 def crouched(sys: Parameters, legs: Legs, drop: float) -> Legs:
@@ -397,6 +376,12 @@ def crouched(sys: Parameters, legs: Legs, drop: float) -> Legs:
     qpos = _raised(start, legs.base, -drop)
     is_pitch = np.abs(legs.dof_axes[dofs, 1]) > 0.9
     qpos[adr] += is_pitch * np.clip(ranges.mean(1) - qpos[adr], -_IK_NUDGE, _IK_NUDGE)
+    for leg in legs.dofs if legs.extension > _STRAIGHT else ():
+        pitch = np.flatnonzero(is_pitch & np.isin(dofs, leg))[:2]
+        if len(pitch) == 2 and abs(qpos - legs.qpos)[adr[pitch[1]]] < _IK_NUDGE / 2:
+            # The knee bends either way. A biped's then points forward, and a quadruped's back.
+            bend = _IK_NUDGE * np.array([1, -2]) * (1 if len(legs.feet) == 4 else -1)
+            qpos[adr[pitch]] = legs.qpos[adr[pitch]] + bend * legs.dof_axes[dofs[pitch], 1]
     has_sole = legs.sole_size.max(1) > 0.05 * legs.length
     for _ in range(_IK_ITERATIONS):
         posed, jacobians, errors = PosedSystem(sys, qpos), [], []
