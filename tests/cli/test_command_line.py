@@ -48,6 +48,30 @@ def test_planning_for_a_file(tmp_path, capsys):
     assert "<svg" in (tmp_path / "plot.svg").read_text()
 
 
+@pytest.mark.slow
+def test_a_walk_reports_its_speeds(tmp_path, capsys):
+    words = ["plan", "quadruped", "--walk", "0.4", "--turn", "-0.5", "--seconds", "1.5", "--json"]
+    pose = ["--pose", *["0", "0.7", "-1.4"] * 4]
+    assert main([*words, *pose, "--plot", str(tmp_path / "walk.svg")]) == 0
+    run = json.loads(capsys.readouterr().out)["runs"]["quadruped"]
+    assert [run["speed"], run["sidestep"], run["turn"]] == pytest.approx([0.4, 0, -0.5], abs=0.04)
+    assert "<svg" in (tmp_path / "walk.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--walk 0.5 --goal home", "A walk has no target"),
+        ("--pose home", "Add --walk"),
+        ("--walk 0.5 --pose 1 x", "one name or some numbers"),
+        ("--turn 1 --pose 0 0 0 0 1 0 0" + " 0" * 12, "(--pose)"),
+    ],
+)
+def test_a_walk_that_makes_no_sense_is_refused(words, message, capsys):
+    assert main(["plan", "quadruped", *words.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("collisions", ["world", "none"])
 @pytest.mark.slow_after(1)
 def test_check_passes_on_a_sound_model(collisions, capsys):
