@@ -47,6 +47,7 @@ SUITES = {
     "first_control": Suite("control", None, one_core=False, uses_jax=False),
     "recovery": Suite("control", None, one_core=False),
     "walking": Suite("control", QUADRUPEDS, one_core=False),
+    "delays": Suite("control", ("go2", "h1", "unitree_g1"), one_core=False),
     # With contact, Crocoddyl would need a schedule of contacts.
     "against_crocoddyl": Suite("control", ("ur5e", "iiwa14"), ("crocoddyl",)),
     "planning": Suite("control", ("go2", "h1")),

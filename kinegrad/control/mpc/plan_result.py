@@ -102,11 +102,9 @@ class AgedPlan(Plan):
     """A controller's plan, with its age [s], which a float32 clock may be too coarse to give.
 
     The controller has already unwrapped the angles of the states that are passed to `control`.
-    hold: for how long [s] the plant is expected to hold that control.
     """
 
     age: Array = field(kw_only=True)
-    hold: Array = field(kw_only=True)
 
 
 def _summary(plan: Plan) -> list[str]:
@@ -188,16 +186,21 @@ def mean_controls(plan: Plan, positions: Array, spacing: float) -> Array:
     return jnp.sum((overlaps / overlaps.sum(1, keepdims=True))[..., None] * controls, 1)
 
 
+def long_hold(plan: Plan, hold: Array) -> Array:
+    """`hold` [s], up to half the plan's duration, if it spans more than one knot. Otherwise 0."""
+    longest = max(len(plan.controls) / 2, 1) * plan.dt
+    return jnp.where(hold > _LONG_HOLD * plan.dt, jnp.minimum(hold, longest), 0.0)
+
+
 def held_knots(plan: Plan, position: Array, hold: Array) -> Array:
     """(horizon,): each knot's share in a control that is held for `hold` seconds from `position`.
 
     One that is held for no longer than a knot is that of its own knot.
     """
-    horizon, span = len(plan.controls), hold / plan.dt
+    horizon, span = len(plan.controls), long_hold(plan, hold) / plan.dt
     position = jnp.clip(position, 0, horizon - 1)
-    is_long = span > _LONG_HOLD
-    start = jnp.where(is_long, position, jnp.floor(position + _CLOCK_SLACK))
-    end = start + jnp.where(is_long, jnp.minimum(span, max(horizon / 2, 1)), 1.0)
+    start = jnp.where(span > 0, position, jnp.floor(position + _CLOCK_SLACK))
+    end = start + jnp.where(span > 0, span, 1.0)
     edges = jnp.clip(np.append(np.arange(horizon), np.inf), start, end)
     return jnp.diff(edges) / (end - start)
 
@@ -208,9 +211,7 @@ def _control(plan: Plan, state: State) -> Array:
     checks.check_shape("plan.cost", plan.cost, (), "one plan")
     state = checked(plan.structure, state)
     state = dataclasses.replace(state, qpos=state.qpos + missing_turns(plan, state))
-    reference, knot = sample(plan, position := locate(plan, state.time))
+    reference, knot = sample(plan, locate(plan, state.time))
     ctrl, gain = member((plan.controls, plan.gains), knot)
-    if isinstance(plan, AgedPlan):
-        ctrl = held_knots(plan, position, plan.hold) @ plan.controls
     correction = gain @ deviation_kernel(plan.structure, plan.knots, state, reference)
     return clamp(ctrl + jnp.where(jnp.isfinite(correction), correction, 0.0), *plan.bounds)

@@ -218,6 +218,38 @@ def test_latency_is_cancelled_by_prediction(sys):
     assert late.plan.states.time[0] == pytest.approx(45 * DT)
 
 
+def stiff(sys):
+    """A cost whose gain on velocity is nearly deadbeat."""
+    return towards(sys).terms[0] + costs.effort(1e-6)
+
+
+@pytest.mark.parametrize("delays", [(2,), (4,), (2, 3, 4)])
+def test_a_high_gain_tolerates_a_delay_that_is_not_the_declared_one(sys, delays):
+    controller, (a, b) = build(sys, cost=stiff(sys), latency=3 * DT), matrices()
+    x, sent, rng = np.array([0.05, 0.0]), [np.zeros(1)] * 4, np.random.default_rng(0)
+    for k in range(120):
+        sent.append(np.asarray(controller(at(sys, *x, k * DT))))
+        x = a @ x + b @ sent[-1 - rng.choice(delays)]
+    assert np.abs(x).max() < 1e-3
+
+
+def test_a_push_at_rest_is_not_taken_for_an_error_in_timing(sys):
+    controller = build(sys, latency=3 * DT)
+    for k in range(5):
+        controller(at(sys, 0.0, t=k * DT))
+    ctrl = controller(at(sys, 0.0, 1.0, 5 * DT))
+    assert_allclose(ctrl, lqr_gain() @ [3 * DT, 1.0], rtol=1e-4)
+
+
+def test_feedback_that_is_held_for_two_knots_is_the_mean_of_the_closed_loop(sys):
+    controller, (a, b), error = build(sys, cost=stiff(sys)), matrices(), np.array([0.01, 0.1])
+    controller(at(sys, 0.0))
+    controller.feedback(at(sys, 0.0, t=2 * DT))
+    first, second = np.asarray(controller.plan.gains)[4:6]
+    expected = (first @ error + second @ (a + b @ first) @ error) / 2
+    assert_allclose(controller.feedback(at(sys, *error, 4 * DT)), expected, rtol=1e-9)
+
+
 def test_budgets_count_iterations(sys):
     solver = mpc.ILQR(tolerance=0)
     controller = build(sys, solver=solver, max_iterations=1, first_iterations=2)

@@ -22,6 +22,7 @@ _IMMINENT_KNOTS = 3  # later ones will be replanned before the plant gets there
 # A few iterations a call leave small violations, so only larger ones count: this much in the
 # constraint's units, or this share of what it declares to be a large violation, if that is less.
 _NOTABLE_VIOLATION, _NOTABLE_SHARE = 0.01, 0.1
+_NOTABLE_SPEED = 1.05  # times `max_speed`
 
 
 class Health(IntFlag):
@@ -63,15 +64,23 @@ def of_following(plan: Plan, age: Array, valid: Array) -> Array:
 
 
 def of_solve(
-    sys: System, plan: Plan, constraints: Sequence[Constraint], tolerance: Any, valid: Array
+    sys: System,
+    plan: Plan,
+    constraints: Sequence[Constraint],
+    max_speed: Any,
+    tolerance: Any,
+    valid: Array,
 ) -> Array:
     """The bits for a solve from a measurement that may be `valid`, with its result `plan`.
 
-    tolerance: the solver's own, for constraints.
+    max_speed: (nv,) or None. tolerance: the solver's own, for constraints.
     """
     sys, plan, constraints = jax.lax.stop_gradient((sys, plan, constraints))
     failed = plan.status == Status.NON_FINITE
     violated = (plan.status == Status.INFEASIBLE) & (plan.violation > _NOTABLE_VIOLATION)
+    if max_speed is not None:
+        speeds = jnp.abs(plan.states.qvel[:_IMMINENT_KNOTS])
+        violated |= jnp.any(speeds > _NOTABLE_SPEED * max_speed)
     for constraint in constraints:
         knots = slice(-1, None) if constraint.final else slice(_IMMINENT_KNOTS)
         controls = plan.controls[knots]

@@ -33,8 +33,8 @@ def has_drives(s: Structure) -> bool:
     return bool(np.any(_on_scalar_joint(s) | (s.actuator_trntype == TrnType.TENDON)))
 
 
-def planned(sys: System, plan: AgedPlan, turns: Array) -> Array:
-    """(3, nu): positions and velocities at the plan's age, and the mean forces over its hold.
+def planned(sys: System, plan: AgedPlan, hold: Array, turns: Array) -> Array:
+    """(3, nu): positions and velocities at the plan's age, and the mean forces for `hold` [s].
 
     turns: (nq,), the whole turns that the plan's angles have more than the encoders' readings.
     """
@@ -44,7 +44,7 @@ def planned(sys: System, plan: AgedPlan, turns: Array) -> Array:
     target = dataclasses.replace(
         target, qpos=target.qpos - 2 * np.pi * turns, qvel=jnp.where(moves, target.qvel, 0.0)
     )
-    mean = _mean_state(plan, held_knots(plan, position, plan.hold), target)
+    mean = _mean_state(plan, held_knots(plan, position, hold), target)
     return _in_drive_coordinates(sys, target, mean)
 
 

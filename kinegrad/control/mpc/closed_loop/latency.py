@@ -17,7 +17,8 @@ from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.numerics.jax_shims import while_loop
 
-_CAPACITY = 32  # controls on their way to the plant; any more are merged
+MEMORY = 2.25  # declared latencies for which controls are remembered, as they may come late
+_CAPACITY = 64  # controls in that time; any more are merged
 _SLACK = 1e-3  # of a time step, so that rounding adds no step
 
 
@@ -30,7 +31,7 @@ class SentControls(NamedTuple):
 
 def nothing_sent(ctrl: Array, latency: float) -> SentControls:
     count = _CAPACITY if latency else 1
-    return SentControls(jnp.tile(ctrl, (count, 1)), jnp.full(count, 2 * latency, ctrl.dtype))
+    return SentControls(jnp.tile(ctrl, (count, 1)), jnp.full(count, MEMORY * latency, ctrl.dtype))
 
 
 def with_control(sent: SentControls, ctrl: Array, elapsed: Array, latency: float) -> SentControls:
@@ -38,33 +39,31 @@ def with_control(sent: SentControls, ctrl: Array, elapsed: Array, latency: float
     if not latency:
         return SentControls(ctrl[None], sent.ages)
     ages = sent.ages + elapsed
-    crowded = ages[-1] < latency / (_CAPACITY - 2)
+    crowded = ages[-1] < MEMORY * latency / (_CAPACITY - 2)
     earlier = jnp.where(crowded, sent.ctrls[:-1], sent.ctrls[1:])
     return SentControls(
         jnp.concatenate([earlier, ctrl[None]]), jnp.where(crowded, ages, jnp.append(ages[1:], 0.0))
     )
 
 
-def after_latency(
+def under_sent(
     sys: System,
     dynamics: Dynamics | None,
     state: State,
     sent: SentControls,
-    elapsed: Array,
-    latency: float,
+    delay: Array,
+    duration: Array,
 ) -> State:
-    """The state once every control sent so far has arrived. Its `ctrl` is the last of them."""
-    if latency:
-        arrivals = (latency - sent.ages - elapsed).at[0].set(-math.inf)
-        ends = jnp.append(arrivals[1:], math.inf)
+    """The state after `duration` [s], if each control acts once it is `delay` [s] old."""
+    arrivals = (delay - sent.ages).at[0].set(-math.inf)
+    ends = jnp.append(arrivals[1:], math.inf)
 
-        def mean_control(_: State, start: Array) -> Array:
-            end = jnp.minimum(start + sys.timestep, latency)
-            overlaps = jnp.clip(ends, start, end) - jnp.clip(arrivals, start, end)
-            return overlaps @ sent.ctrls / overlaps.sum()
+    def mean_control(_: State, start: Array) -> Array:
+        end = jnp.minimum(start + sys.timestep, duration)
+        overlaps = jnp.clip(ends, start, end) - jnp.clip(arrivals, start, end)
+        return overlaps @ sent.ctrls / overlaps.sum()
 
-        state = under_feedback(sys, dynamics, state, mean_control, jnp.asarray(latency, float))
-    return dataclasses.replace(state, ctrl=sent.ctrls[-1])
+    return under_feedback(sys, dynamics, state, mean_control, duration)[0]
 
 
 def under_feedback(
@@ -73,12 +72,15 @@ def under_feedback(
     state: State,
     control: Callable[[State, Array], Array],
     duration: Array,
-) -> State:
-    """The state after `duration` [s] under `control(state, seconds since the start)`."""
+) -> tuple[State, Array]:
+    """The state after `duration` [s] under `control(state, seconds since the start)`.
+
+    Also the mean of that control, or NaN if the duration is zero.
+    """
     s, steps = sys.structure, duration / sys.timestep
 
-    def advance(carry: tuple[Array, State]) -> tuple[Array, State]:
-        done, before = carry
+    def advance(carry: tuple[Array, State, Array]) -> tuple[Array, State, Array]:
+        done, before, total = carry
         ctrl = control(before, done * sys.timestep)
         if dynamics is None:
             after = dataclasses.replace(before, ctrl=ctrl)
@@ -86,8 +88,9 @@ def under_feedback(
         else:
             after = dynamics(sys, before, ctrl)
         overshoot = jnp.maximum(done + 1 - steps, 0.0)  # the last step may be part of one
-        return done + 1, manifold.move(s, after, overshoot * manifold.difference(s, before, after))
+        after = manifold.move(s, after, overshoot * manifold.difference(s, before, after))
+        return done + 1, after, total + (1 - overshoot) * ctrl
 
-    start = (jnp.zeros_like(steps), state)
-    end: State = while_loop(lambda carry: carry[0] < steps - _SLACK, advance, start)[1]
-    return dataclasses.replace(end, time=state.time + duration)
+    start = (jnp.zeros_like(steps), state, jnp.zeros(s.nu))
+    done, end, total = while_loop(lambda carry: carry[0] < steps - _SLACK, advance, start)
+    return dataclasses.replace(end, time=state.time + duration), total / jnp.minimum(done, steps)

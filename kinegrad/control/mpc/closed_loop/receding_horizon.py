@@ -20,10 +20,11 @@ from kinegrad.control.constraints.speed_limits import with_speed_bounds
 from kinegrad.control.costs import defaults, expansion
 from kinegrad.control.mpc import angle_unwrapping, planning
 from kinegrad.control.mpc.angle_unwrapping import TurnCount
-from kinegrad.control.mpc.closed_loop import health, joint_targets, latency
+from kinegrad.control.mpc.closed_loop import delay_filter, health, joint_targets, latency
+from kinegrad.control.mpc.closed_loop.delay_filter import DelayEstimate
 from kinegrad.control.mpc.closed_loop.health import Health
 from kinegrad.control.mpc.closed_loop.latency import SentControls
-from kinegrad.control.mpc.plan_result import AgedPlan, Plan, held_knots
+from kinegrad.control.mpc.plan_result import AgedPlan, Plan, held_knots, long_hold
 from kinegrad.control.mpc.status_array import register_with_status
 from kinegrad.control.solvers.problem import Status
 from kinegrad.control.solvers.solver import Solver
@@ -106,6 +107,7 @@ class PlantRecord(NamedTuple):
     sent: SentControls
     turns: TurnCount
     intervals: Array  # (2,) [s]: for how long each of the last two controls was held
+    delay: DelayEstimate | None  # None without latency
 
     @property
     def hold(self) -> Array:
@@ -113,8 +115,8 @@ class PlantRecord(NamedTuple):
         return self.intervals.min()
 
 
-def _aged(plan: Plan, age: Array, hold: Array, **changes: Any) -> AgedPlan:
-    return AgedPlan(**(vars(plan) | changes), age=age, hold=hold)
+def _aged(plan: Plan, age: Array, **changes: Any) -> AgedPlan:
+    return AgedPlan(**(vars(plan) | changes), age=age)
 
 
 def is_valid(state: State) -> Array:
@@ -142,7 +144,8 @@ def begin(task: PlanningTask, state: State) -> tuple[Plan, PlantRecord]:
     )
     sent = latency.nothing_sent(jnp.nan_to_num(state.ctrl), task.latency)
     turns = angle_unwrapping.first_turns(task.sys.structure, state, task.cost_of)
-    return plan, PlantRecord(sent, turns, jnp.zeros(2))
+    delay = delay_filter.declared(task.sys.structure, state, task.latency) if task.latency else None
+    return plan, PlantRecord(sent, turns, jnp.zeros(2), delay)
 
 
 def _state_on_arrival(
@@ -153,17 +156,34 @@ def _state_on_arrival(
     If it is not, the first result is NaN.
     """
     state, dynamics = checked(task.sys.structure, state), task.options.get("dynamics")
-    valid, (sent, turns, intervals) = is_valid(state), record
+    valid, (sent, turns, intervals, delay) = is_valid(state), record
     duration = task.horizon * task.dt
     state, turns = angle_unwrapping.unwrap(task.sys, turns, state, valid, moment.elapsed, duration)
     state = dataclasses.replace(state, qvel=jnp.where(valid, state.qvel, jnp.nan), time=moment.time)
-    state = latency.after_latency(task.sys, dynamics, state, sent, moment.elapsed, task.latency)
+    if delay is not None:
+        delay = delay_filter.update(
+            task.sys, dynamics, delay, sent, state, moment.elapsed, task.latency
+        )
+        state = delay_filter.on_arrival(task.sys, dynamics, delay, sent, state, moment.elapsed)
+    # Plans keep to the declared latency, so that their clock never jumps with the estimate.
+    state = dataclasses.replace(state, ctrl=sent.ctrls[-1], time=moment.time + task.latency)
     intervals = jnp.where(moment.elapsed > 0, jnp.stack([intervals[1], moment.elapsed]), intervals)
-    return state, PlantRecord(sent, turns, jax.lax.stop_gradient(intervals)), valid
+    return state, PlantRecord(sent, turns, jax.lax.stop_gradient(intervals), delay), valid
 
 
 def _with_sent(task: PlanningTask, record: PlantRecord, ctrl: Array, elapsed: Array) -> PlantRecord:
     return record._replace(sent=latency.with_control(record.sent, ctrl, elapsed, task.latency))
+
+
+def _under_plan(
+    task: PlanningTask, plan: AgedPlan, state: State, duration: Array
+) -> tuple[State, Array]:
+    """The state after `duration` [s] under the plan's feedback law, and the mean control."""
+
+    def control(at: State, later: Array) -> Array:
+        return dataclasses.replace(plan, age=plan.age + later).control(at)
+
+    return latency.under_feedback(task.sys, task.options.get("dynamics"), state, control, duration)
 
 
 def follow(
@@ -179,11 +199,15 @@ def follow(
     sends_targets: whether the plant gets the targets, and so the planned control with no feedback.
     """
     state, record, valid = _state_on_arrival(task, record, state, moment)
-    aged = _aged(plan, moment.age + task.latency, record.hold)
-    ctrl = task.safe_control(state, aged.control(state), record.intervals.max())
+    aged = _aged(plan, moment.age + task.latency)
+    # Gains that suit one knot overshoot if they are held for two, so a long hold is simulated.
+    duration = jnp.where(valid & ~sends_targets, long_hold(plan, record.hold), 0.0)
+    mean = clamp(_under_plan(task, aged, state, duration)[1], *plan.bounds)
+    ctrl = jnp.where((duration > 0) & jnp.isfinite(mean), mean, aged.control(state))
+    ctrl = task.safe_control(state, ctrl, record.intervals.max())
     targets = jnp.zeros((3, task.sys.nu))
     if joint_targets.has_drives(task.sys.structure):
-        targets = joint_targets.planned(task.sys, aged, record.turns.counted)
+        targets = joint_targets.planned(task.sys, aged, record.hold, record.turns.counted)
     planned = held_knots(plan, aged.age / plan.dt, record.hold) @ plan.controls
     record = _with_sent(task, record, jnp.where(sends_targets, planned, ctrl), moment.elapsed)
     return ctrl, targets, record, health.of_following(plan, aged.age, valid)
@@ -205,31 +229,23 @@ def replan(
     old one stays in force for that long. If `resumed`, `plan` came from this same measurement.
     """
     state, record, valid = _state_on_arrival(task, record, state, moment)
-    age, hold = moment.age + task.latency, record.hold
-    fallback, of_fallback = (
-        _aged(plan, age, hold).control(state),
-        health.of_following(plan, age, valid),
-    )
+    age = moment.age + task.latency
+    fallback, of_fallback = _aged(plan, age).control(state), health.of_following(plan, age, valid)
     if lead is not None:
-
-        def control(at: State, later: Array) -> Array:
-            return _aged(plan, age + later, hold).control(at)
-
-        dynamics = task.options.get("dynamics")
-        state = latency.under_feedback(task.sys, dynamics, state, control, lead)
+        state = _under_plan(task, _aged(plan, age), state, lead)[0]
         state, age = pick(resumed, plan.states[0], state), age + lead
 
     # A plan that has run out is marked as failed, so that `planning.plan` makes a cold start.
     expired = age >= len(plan.controls) * plan.dt
     failed = jnp.full_like(plan.status, Status.NON_FINITE)
-    warm_start = _aged(plan, age, hold, status=jnp.where(expired, failed, plan.status))
+    warm_start = _aged(plan, age, status=jnp.where(expired, failed, plan.status))
     new_plan = task.solve(state, warm_start, iterations)
     new_plan = dataclasses.replace(new_plan, status=jnp.where(valid, new_plan.status, failed))
-    ctrl = clamp(held_knots(new_plan, jnp.zeros(()), hold) @ new_plan.controls, *new_plan.bounds)
-    ctrl = jnp.where(new_plan.status == failed, fallback, ctrl)
+    mean = held_knots(new_plan, jnp.zeros(()), record.hold) @ new_plan.controls
+    ctrl = jnp.where(new_plan.status == failed, fallback, clamp(mean, *new_plan.bounds))
     ctrl = task.safe_control(state, ctrl, record.intervals.max())
     constraints, tolerance = task.options.get("constraints", ()), task.solver.constraint_tolerance
-    bits = health.of_solve(task.sys, new_plan, constraints, tolerance, valid)
+    bits = health.of_solve(task.sys, new_plan, constraints, task.max_speed, tolerance, valid)
     bits |= jnp.where(new_plan.status == failed, of_fallback, 0)
     if task.latency or lead is not None:  # the prediction may be what has failed
         flags = new_plan.states.flags | jnp.where(
