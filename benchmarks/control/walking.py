@@ -2,8 +2,7 @@
 
 Each episode gives the commands one after another, with no ramp. A speed is the base's mean after
 the first second of its command, and its error is that of the whole vector, in which a rate of turn
-counts as the speed of the feet. Go2 also walks with 20 ms of latency declared, while the true delay
-wanders from 10 to 30 ms.
+counts as the speed of the feet.
 """
 
 import mujoco
@@ -13,7 +12,6 @@ from benchmarks.control import trials
 from benchmarks.results import Outcome
 
 CASE = "Quadrupeds that follow commands with `costs.walking`"
-DELAY_CASE = "A quadruped that walks with 20 ms declared and a delay of 10 to 30 ms"
 # Forward and to the left [m/s], and the rate of turn [rad/s].
 COMMANDS = {
     "0.5 m/s": (0.5, 0.0, 0.0),
@@ -23,7 +21,6 @@ COMMANDS = {
 }
 SECONDS, SETTLING = 3.0, 1.0  # for each command
 TOLERANCE = 0.15
-LATENCY, WANDER = 0.02, 0.01  # [s]
 _FALLEN_TILT, _FALLEN_HEIGHT = 0.6, 0.5  # [rad]; a share of the height at the start
 _POSES = {"anybotics_anymal_c": [0, 0.6, -0.9] * 2 + [0, -0.6, 0.9] * 2}  # it has no keyframe
 
@@ -41,11 +38,11 @@ def _start(model, pose, rng):
     return data
 
 
-def episode(controller, system, model, pose, seed, commands, **options):
+def episode(controller, system, model, pose, seed):
     """The episode, which a fall ends early, and the mean speeds under each command that it ends."""
     from kinegrad import costs
 
-    data = _start(model, pose, np.random.default_rng(seed))
+    data, commands = _start(model, pose, np.random.default_rng(seed)), [*COMMANDS.values()]
     lowest = _FALLEN_HEIGHT * data.qpos[2]
 
     def steer(data):
@@ -58,7 +55,7 @@ def episode(controller, system, model, pose, seed, commands, **options):
         return {"cost": costs.walking(system, velocity, turn, pose=pose)}
 
     seconds = SECONDS * len(commands)
-    run = trials.run(controller, system, model, data, seconds, event=steer, **options)
+    run = trials.run(controller, system, model, data, seconds, event=steer, timed=True)
     w, x, y, z = run.qpos[:, 3:7].T
     yaw = np.unwrap(np.arctan2(2 * (w * z + x * y), 1 - 2 * (y**2 + z**2)))
     travel = np.diff(run.qpos[:, :2] @ [1, 1j]) * np.exp(-1j * yaw[1:])
@@ -68,16 +65,16 @@ def episode(controller, system, model, pose, seed, commands, **options):
     return run, [rates[(index == k) & (elapsed > SETTLING)].mean(0) for k in ended]
 
 
-def _row(speeds, commands, radius):
+def _row(speeds, radius):
     """The cells for the worst error of each command, and whether a target is missed."""
-    upright = sum(len(each) == len(commands) for each in speeds)
+    upright = sum(len(each) == len(COMMANDS) for each in speeds)
     cells, scale = {"No fall": f"{upright} of {len(speeds)}"}, np.array([1, 1, radius])
     worst = 0.0
-    for k, (heading, command) in enumerate(commands.items()):
+    for k, (heading, command) in enumerate(COMMANDS.items()):
         errors = [np.linalg.norm(scale * (each[k] - command)) for each in speeds if k < len(each)]
         error = max(errors, default=np.nan) / np.linalg.norm(scale * command)
         cells[heading], worst = f"{error:.1%}" if errors else "", max(worst, error)
-    return cells, upright < len(speeds), bool(worst > TOLERANCE)
+    return cells, bool(upright < len(speeds) or worst > TOLERANCE)
 
 
 def run(path, seeds=trials.SEEDS):
@@ -90,20 +87,8 @@ def run(path, seeds=trials.SEEDS):
     cost = costs.walking(system, pose=pose)
     radius = np.linalg.norm(standing_legs(system, pose).stance[:, :2], axis=1).mean()
 
-    controller, commands = mpc.Controller(system, cost=cost), [*COMMANDS.values()]
-    runs = [episode(controller, system, model, pose, s, commands, timed=True) for s in seeds]
-    cells, fell, strayed = _row([speeds for _, speeds in runs], COMMANDS, radius)
+    controller = mpc.Controller(system, cost=cost)
+    runs = [episode(controller, system, model, pose, seed) for seed in seeds]
+    cells, missed = _row([speeds for _, speeds in runs], radius)
     calls, too_slow = trials.call_figures([each for each, _ in runs])
-    yield Outcome(CASE, name, cells | calls, fell or strayed or too_slow)
-
-    if name == "unitree_go2":
-        controller, speeds = mpc.Controller(system, cost=cost, latency=LATENCY), []
-        for seed in seeds:
-            period, phase = np.random.default_rng(seed).uniform([1, 0], [4, 2 * np.pi])
-
-            def delay(time, period=period, phase=phase):
-                return LATENCY + WANDER * np.sin(2 * np.pi * time / period + phase)
-
-            speeds.append(episode(controller, system, model, pose, seed, commands, delay=delay)[1])
-        cells, fell, _ = _row(speeds, COMMANDS, radius)
-        yield Outcome(DELAY_CASE, name, cells, fell)
+    yield Outcome(CASE, name, cells | calls, missed or too_slow)

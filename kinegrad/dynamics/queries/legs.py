@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kinegrad import checks
-from kinegrad.dynamics.model.enums import GeomType, JointType
+from kinegrad.dynamics.model.enums import Disable, GeomType, JointType
 from kinegrad.dynamics.model.parameters import Parameters
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries.floating_base import floating_joints
@@ -25,6 +25,7 @@ _SOLE_BAND = 0.025  # the points this close to a foot's lowest are its sole
 _ANKLE_HEIGHT = 0.3  # limbs that branch below this are the toes of one foot
 _USUAL_EXTENSION = {2: 0.93, 4: 0.7}  # by the number of legs. It ranks the keyframes.
 _BENT, _STRAIGHT = 0.9, 0.995  # extensions
+_SINGULAR = 0.05  # a leg hardly moves in a direction with less of its largest singular value
 _IK_ITERATIONS = 60
 _IK_DAMPING = 1e-4
 _IK_MAX_STEP = 0.1  # [rad]
@@ -67,6 +68,7 @@ class Legs:
     gravity: float
     inertia: np.ndarray  # (nv,): the diagonal of the mass matrix
     weight: np.ndarray  # (nv,): the joint forces that would hold the pose with the feet in the air
+    drag: np.ndarray  # (nv, n, 3): the joints' damping forces, per velocity of a foot from the base
     gear: np.ndarray  # (nu,): the size of each actuator's gear, with the sign of its first entry
     actuator_dofs: np.ndarray  # (nu,): the hinge or slide that each actuator is on, or -1
 
@@ -347,9 +349,21 @@ def _analyse(posed: PosedSystem, base: int, named: tuple[int, ...] | None) -> Le
         gravity=float(np.linalg.norm(gravity)),
         inertia=inertia,
         weight=weight,
+        drag=np.stack([_drag(posed, bodies[k], points[k], dofs[k]) @ heading for k in order], 1),
         gear=np.copysign(np.linalg.norm(gear, axis=1), gear[:, 0]),
         actuator_dofs=np.where(on_joint.any(0), on_joint.argmax(0), -1),
     )
+
+
+def _drag(posed: PosedSystem, foot: int, point: np.ndarray, dofs: np.ndarray) -> np.ndarray:
+    """(nv, 3): the forces against a leg's damping, as its foot moves along each world axis."""
+    s, gear = posed.structure, posed.field("actuator_gear")[:, 0]
+    damping = posed.field("dof_damping")
+    damping = damping + s.dof_actuators @ (gear**2 * posed.field("actuator_damping"))
+    rates = np.zeros((s.nv, 3))
+    rates[dofs] = np.linalg.pinv(posed.jacobian(foot, point)[3:, dofs], rcond=_SINGULAR)
+    drag: np.ndarray = s.enabled(Disable.DAMPER) * damping[:, None] * rates
+    return drag
 
 
 def _raised(posed: PosedSystem, base: int, rise: float) -> np.ndarray:

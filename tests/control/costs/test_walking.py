@@ -34,7 +34,14 @@ def test_the_residuals_of_a_robot_with_servos_agree_with_mujoco():
     sys, d, yaw = kg.load(m), mujoco.MjData(m), 2.0
     d.qpos = m.key("home").qpos
     mujoco.mj_forward(m, d)
-    in_the_air = d.qfrc_bias[6:].copy()
+    in_the_air, jacobian = d.qfrc_bias[6:].copy(), np.zeros((3, m.nv))
+    under_the_hips = np.array([[0.2, 0.13], [0.2, -0.13], [-0.2, 0.13], [-0.2, -0.13]])
+    # From the body, a foot moves back at the command as it stands, and twice as fast forward in
+    # the middle of its swing.
+    for name, (x, y), factor in zip(FEET, under_the_hips, (2, -1, -1, 2), strict=True):
+        mujoco.mj_jacSite(m, d, jacobian, None, m.site(name).id)
+        velocity = factor * np.array([0.5 - 0.7 * y, -0.2 + 0.7 * x, 0])
+        in_the_air += m.dof_damping[6:] * np.linalg.lstsq(jacobian[:, 6:], velocity)[0]
     d.qpos[:7] = 1, 2, 0.4, np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)
     d.qpos[7:] += rng.normal(0, 0.1, 12)
     d.qvel, d.ctrl, d.time = rng.normal(size=m.nv), rng.normal(size=m.nu), 0.125
@@ -50,7 +57,6 @@ def test_the_residuals_of_a_robot_with_servos_agree_with_mujoco():
     jacobians = np.zeros((2, 3, m.nv))
     for jacobian, name in zip(jacobians, FEET[1:3], strict=True):
         mujoco.mj_jacSite(m, d, jacobian, None, m.site(name).id)
-    under_the_hips = [[0.2, 0.13], [0.2, -0.13], [-0.2, 0.13], [-0.2, -0.13]]
     expected = {
         "velocity": d.qvel[:3] @ rot - [0.5, -0.2, 0],
         "turn": d.qvel[3:6] - [0, 0, 0.7],

@@ -24,7 +24,7 @@ from kinegrad.dynamics.smooth import actuators, kinematics
 from kinegrad.dynamics.smooth.kinematics import Configuration
 from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.dynamics.system import System
-from kinegrad.numerics.arrays import assemble, jit, rows
+from kinegrad.numerics.arrays import assemble, cat, jit, rows
 from kinegrad.numerics.linalg import matmul, matvec
 
 _STANDING_SPEED = 0.01  # in leg lengths per `Legs.time_scale`. Steps fade out below it.
@@ -249,17 +249,22 @@ def demanded_force(sys: System, state: State, ctrl: Array, duration: Array) -> A
 
 
 def _effort_error(sys: System, state: State, ctrl: Array, params: Any) -> Array:
-    (dofs, gear, in_the_air, duration), markers, command, gait, stance, slowest, weight = params
-    standing = 1 - _stepping(command, stance, slowest, state.time) * gait.relief(state.time)
-    forces = weight * standing / jnp.maximum(standing.sum(), 1.0)
+    drives, markers, command, gait, stance, slowest, weight = params
+    (dofs, gear, in_the_air, drag, duration), time = drives, state.time
+    swinging = _stepping(command, stance, slowest, time) * gait.relief(time)
+    forces = weight * (1 - swinging) / jnp.maximum(jnp.sum(1 - swinging), 1.0)
+    advance, climb = (
+        jax.jvp(f, (time,), (jnp.ones_like(time),))[1] for f in (gait.lead, gait.rise)
+    )
+    speeds = cat(advance[:, None] * foot_speeds(command, stance, time), (swinging * climb)[:, None])
     support = forces @ measure(sys, state, markers).foot_jacobians[..., 2]
-    load = in_the_air - rows(jnp.append(support, 0.0), list(dofs))
+    load = in_the_air + jnp.sum(drag * speeds, (1, 2)) - rows(jnp.append(support, 0.0), list(dofs))
     error: Array = gear * demanded_force(sys, state, ctrl, duration) - load
     return error
 
 
 def effort(legs: Legs, command: Command, gait: Gait, weight: np.ndarray, *, rests: bool) -> Term:
-    """(nu,): each actuator's torque, less that with which the gait's stance legs bear the robot.
+    """(nu,): each actuator's torque, less what the gait needs against gravity and damping.
 
     On hard ground a loaded foot hardly moves, so the gradient of its height cannot show the planner
     how to lift it. This term takes the load off it.
@@ -269,6 +274,7 @@ def effort(legs: Legs, command: Command, gait: Gait, weight: np.ndarray, *, rest
     weights = np.where(on_joint, weight[dofs], weight[np.concatenate(legs.dofs)].mean())
     driven = Dofs(np.where(on_joint, dofs, len(weight)).tolist())
     sharing = (dofs == dofs[:, None]).sum(1) ** on_joint  # actuators on one joint share its load
-    drives = driven, legs.gear * sharing, legs.weight[dofs] * on_joint, legs.time_scale / 4
+    loads = legs.weight[dofs] * on_joint, legs.drag[dofs] * on_joint[:, None, None]
+    drives = driven, legs.gear * sharing, *loads, legs.time_scale / 4
     steps = command, gait, legs.stance, _standing_speed(legs, rests), legs.mass * legs.gravity
     return term("effort", weights / sharing**2, _effort_error, drives, Markers.of(legs), *steps)
