@@ -24,12 +24,12 @@ _LIFT = 0.06
 _MIN_SEPARATION = 0.55  # of the usual distance between the feet
 
 _VELOCITY = (300.0, 300.0, 30.0)
-_TURN = 1.0
+_TURN = 5.0
 _HEIGHT = 300.0
 _UPRIGHT = 100.0
 _CLEARANCE = 3000.0
 _PLACEMENT = 200.0
-_SOLE = (10.0, 10.0, 20.0)
+_SOLE = (10.0, 10.0, 80.0)
 _SEPARATION = 1000.0
 _LIMITS = 300.0
 _LEG_POSTURE = 1.0

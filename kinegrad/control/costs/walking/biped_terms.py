@@ -89,6 +89,11 @@ class Orbit(NamedTuple):
         amplitudes = gain * self.footprints * np.array([0.0, 1.0])
         return jnp.cos(angle) @ amplitudes, -rate * jnp.sin(angle) @ amplitudes
 
+    def lean(self, time: Array) -> Array:
+        """(2,): the centre of mass's offset towards the inside of a turn."""
+        (forward, left), turn = self.command.at(time)
+        return (self.travel(time) * self.pendulum_time) ** 2 * turn * jnp.stack([-left, forward])
+
     def velocity_error(self, now: BodyMotion, time: Array) -> Array:
         """(2,): that of the centre of mass."""
         desired = self.travel(time) * self.command.at(time)[0] + self.sway(time)[1]
@@ -126,7 +131,7 @@ def _placement_error(sys: System, state: State, ctrl: Array, params: tuple[Orbit
     now = measure(sys, state, orbit.markers)
     speeds = orbit.travel(time) * foot_speeds(orbit.command, orbit.footprints, time)
     desired = orbit.footprints + orbit.gait.lead(time)[:, None] * speeds - orbit.sway(time)[0]
-    desired += orbit.pendulum_time * orbit.velocity_error(now, time)
+    desired += orbit.pendulum_time * orbit.velocity_error(now, time) - orbit.lean(time)
     standing = (1 + jnp.cos(orbit.gait.angle(time))) / 2
     emphasis = 1 - (1 - _MID_STANCE_EMPHASIS) * standing
     error: Array = emphasis[:, None] * ((now.feet - now.com)[:, :2] @ now.heading - desired)
