@@ -21,6 +21,7 @@ __all__ = ["gait", "stance", "terms"]
 _STEP_TIME = 1.15  # an error of the capture point grows by the exponential of this in each step
 _DUTY = 0.6
 _LIFT = 0.06
+_LEAST_SOLE = 0.02
 _MIN_SEPARATION = 0.55  # of the usual distance between the feet
 
 _VELOCITY = (300.0, 300.0, 30.0)
@@ -52,6 +53,7 @@ def terms(legs: BipedStance, command: Command, gait: Gait) -> list[Term]:
     free_inertia = legs.free_inertia / inertia
     of_others = _OTHER_POSTURE * np.sqrt(np.maximum(legs.inertia / inertia, _LEAST_INERTIA))
     separation = _MIN_SEPARATION * np.ptp(legs.footprints[:, 1])
+    has_sole = legs.sole_size[:, :1] > _LEAST_SOLE * length  # a ball may roll
     return [
         biped_terms.velocity(orbit, np.array(_VELOCITY) * (time / length) ** 2),
         biped_terms.turn(orbit, _TURN * time**2),
@@ -59,7 +61,7 @@ def terms(legs: BipedStance, command: Command, gait: Gait) -> list[Term]:
         shared_terms.upright(legs, _UPRIGHT),
         shared_terms.foot_clearance(legs, command, gait, _CLEARANCE / length**2, rests=False),
         biped_terms.foot_placement(orbit, _PLACEMENT / length**2),
-        biped_terms.foot_orientation(legs, orbit, np.tile(_SOLE, (2, 1))),
+        biped_terms.foot_orientation(legs, orbit, np.where(has_sole, _SOLE, (0, 0, _SOLE[2]))),
         biped_terms.foot_separation(legs, separation, _SEPARATION / length**2),
         biped_terms.joint_limits(legs, _LIMITS),
         shared_terms.posture(legs, np.where(legs.in_leg, _LEG_POSTURE, of_others)),

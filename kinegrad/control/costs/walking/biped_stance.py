@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
-from kinegrad.dynamics.model.enums import EqType, ObjType
+from kinegrad.dynamics.model.enums import BiasType, DynType, EqType, GainType, ObjType, TrnType
 from kinegrad.dynamics.queries.legs import Legs, crouched
 from kinegrad.dynamics.queries.posed_system import PosedSystem
 from kinegrad.dynamics.system import System
+from kinegrad.errors import KinegradWarning
 
 _MAX_EXTENSION = 0.92  # a straighter leg has no reach to spare for a stride
 _MIN_WIDTH, _MAX_WIDTH = 0.3, 0.42  # between the feet, in heights of the centre of mass
 _LIMIT_MARGIN = 0.05  # of a joint's range
+_ANKLE_HEIGHT = 0.25  # of a leg's length, at most
+_HOPELESS_LOAD = 3.0  # times a joint's strength. A planner can work round a smaller excess.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +62,7 @@ def stance(sys: System, legs: Legs) -> BipedStance:
         _actuated_load(posed, legs, legs.mass * legs.gravity * lean, foot, center)
         for foot, center, lean in zip(feet, centers, leans, strict=True)
     ]
+    _warn_if_too_weak(posed, legs, np.array(loads))
     hips = [s.dof_bodyid[leg[0]] for leg in legs.dofs]
     return BipedStance(
         **vars(legs),
@@ -77,7 +82,7 @@ def _actuated_load(
     Closed chains carry the load of passive joints to the actuated ones. Springs bear their own.
     """
     s = posed.structure
-    load = posed.inertia_and_weight(legs.base)[1] - force @ posed.jacobian(foot, point)[3:]
+    load = legs.weight - force @ posed.jacobian(foot, point)[3:]
     closures = _loop_closures(posed)
     passive = np.isin(np.arange(s.nv), legs.joint_dofs) & ~s.dof_actuators.any(1)
     passive &= posed.field("jnt_stiffness")[s.dof_jntid] == 0
@@ -98,6 +103,55 @@ def _loop_closures(posed: PosedSystem) -> np.ndarray:
         point = posed.pos[first] + posed.rot[first] @ anchor
         jacobians.append((posed.jacobian(first, point) - posed.jacobian(second, point))[3:])
     return np.concatenate(jacobians)
+
+
+def _strength(posed: PosedSystem) -> np.ndarray:
+    """(2, nv): the lowest and highest joint force that a joint's own actuators can exert at rest.
+
+    It is infinite where another transmission, a spring or an unusual actuator may help.
+    """
+    s, unlimited = posed.structure, np.array([[-np.inf], [np.inf]])
+
+    def limits(name: str, limited: np.ndarray) -> np.ndarray:
+        return np.where(limited, posed.field(name).T, unlimited)
+
+    strength = np.zeros((2, s.nv))
+    controls = limits("actuator_ctrlrange", s.actuator_ctrllimited)
+    forces = limits("actuator_forcerange", s.actuator_forcelimited)
+    gears, gains, biases = (posed.field(f"actuator_{x}") for x in ("gear", "gainprm", "biasprm"))
+    is_plain = (s.actuator_gaintype == GainType.FIXED) & (s.actuator_biastype <= BiasType.AFFINE)
+    is_plain &= (s.actuator_dyntype != DynType.INTEGRATOR) & (gears[:, 0] * gains[:, 0] != 0)
+    for k, dofs in enumerate(map(np.flatnonzero, s.dof_actuators.T)):
+        if not is_plain[k] or len(dofs) != 1 or s.actuator_trntype[k] != TrnType.JOINT:
+            strength[:, dofs] = unlimited
+            continue
+        length = gears[k, 0] * posed.qpos[s.jnt_qposadr[s.dof_jntid[dofs[0]]]]
+        bias = (s.actuator_biastype[k] == BiasType.AFFINE) * (biases[k, :2] @ [1, length])
+        force = np.clip(gains[k, 0] * controls[:, k] + bias, *forces[:, k])
+        strength[:, dofs[0]] += np.sort(gears[k, 0] * force)
+    strength = np.clip(strength, *limits("jnt_actfrcrange", s.jnt_actfrclimited)[:, s.dof_jntid])
+    strength += np.outer([-1, 1], posed.field("dof_frictionloss"))
+    is_helped = ~s.dof_actuators.any(1) | (posed.field("jnt_stiffness")[s.dof_jntid] > 0)
+    return np.where(is_helped, unlimited, strength)
+
+
+def _warn_if_too_weak(posed: PosedSystem, legs: Legs, loads: np.ndarray) -> None:
+    s, (lowest, highest) = posed.structure, _strength(posed)
+    for leg, load in zip(legs.dofs, loads, strict=True):
+        available = np.where(load > 0, highest, -lowest)
+        # An ankle needs no torque if the weight is right above it.
+        is_ankle = posed.anchor[:, 2] - legs.ground < _ANKLE_HEIGHT * legs.length
+        for dof in leg:
+            if not is_ankle[dof] and abs(load[dof]) > _HOPELESS_LOAD * available[dof]:
+                joint = s.dof_jntid[dof]
+                message = (
+                    f"This robot is too weak to walk. To stand on one leg, the joint "
+                    f"{s.names['joint'][joint] or int(joint)!r} needs {abs(load[dof]):.3g} N m, "
+                    f"but can bear {available[dof]:.3g}. Check its actuator's gain, ctrlrange and "
+                    "force limits."
+                )
+                warnings.warn(message, KinegradWarning, stacklevel=6)
+                return
 
 
 def _slack(posed: PosedSystem) -> np.ndarray:
