@@ -27,6 +27,7 @@ MENAGERIE = {
 }
 GYMNASIUM = ("walker2d", "ant", "humanoid")
 QUADRUPEDS = ("unitree_go1", "unitree_go2", "boston_dynamics_spot", "anybotics_anymal_c")
+BIPEDS = ("h1", "unitree_g1", "booster_t1", "berkeley_humanoid")
 PILES = ("stacks", "heaps")
 
 
@@ -47,6 +48,7 @@ SUITES = {
     "first_control": Suite("control", None, one_core=False, uses_jax=False),
     "recovery": Suite("control", None, one_core=False),
     "walking": Suite("control", QUADRUPEDS, one_core=False),
+    "bipeds": Suite("control", BIPEDS, one_core=False),
     "delays": Suite("control", ("go2", "h1", "unitree_g1"), one_core=False),
     # With contact, Crocoddyl would need a schedule of contacts.
     "against_crocoddyl": Suite("control", ("ur5e", "iiwa14"), ("crocoddyl",)),
