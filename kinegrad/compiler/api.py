@@ -55,14 +55,6 @@ def shared_kernel(fn: F) -> F:
     return _wrap(fn, None, key=f"{fn.__module__}.{fn.__qualname__}", shared=True)
 
 
-def declared_kernel(results: Callable[..., Any]) -> Callable[[F], F]:
-    """A `library_kernel` that its caller need not trace, so that XLA can compile the caller first.
-
-    results: gives the shapes and dtypes of the results, from those of the arguments.
-    """
-    return lambda fn: _wrap(fn, None, f"{fn.__module__}.{fn.__qualname__}", results=results)
-
-
 def partial_jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """The tangent of `fn(*args)`, where None in `tangents` holds that part of `args` fixed."""
     flat, tree = _flatten(tuple(args))
@@ -118,13 +110,7 @@ def _strong(x: Any) -> Any:
     return jax.lax.convert_element_type(x, aval.dtype) if is_weak_float else x
 
 
-def _wrap(
-    fn: F,
-    jvp: Jvp | None,
-    key: str | None,
-    shared: bool = False,
-    results: Callable[..., Any] | None = None,
-) -> F:
+def _wrap(fn: F, jvp: Jvp | None, key: str | None, shared: bool = False) -> F:
     name = getattr(fn, "__name__", type(fn).__name__)
 
     @functools.lru_cache(256)
@@ -150,9 +136,6 @@ def _wrap(
         if key:
             types = [(s.shape, s.dtype.name, s.weak_type) for s in specs]
             row = RowFunction(trace, specs, cache.name(key, str(tree), types, x64), jvp and rule)
-            if results:
-                leaves, output_tree = _flatten(results(*tree.unflatten(specs)))
-                row.declare(leaves, output_tree.unflatten(range(len(leaves))))
         else:
             with progress.stage("tracing", name):
                 jaxpr, output_tree = interpreter.on_roomy_stack(trace)

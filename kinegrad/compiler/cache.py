@@ -9,7 +9,7 @@ import os
 import stat
 import tempfile
 import time
-from importlib import metadata
+from importlib import import_module
 from pathlib import Path
 
 from kinegrad.compiler.hashing import content_hash
@@ -48,7 +48,7 @@ _SOURCE = _source_digest(Path(__file__).parents[1])
 @functools.cache
 def _installation() -> str:
     packages = ("jax", "jaxlib", "llvmlite", "mujoco", "numpy", "scipy")
-    return f"{_SOURCE} {[metadata.version(package) for package in packages]}"
+    return f"{_SOURCE} {[import_module(package).__version__ for package in packages]}"
 
 
 def read(entry: str) -> bytes | None:

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 from jax import Array
 
-from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.model.parameters import FIELDS, Parameters, check_precision
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.system import System
@@ -46,7 +45,7 @@ def packed(sys: Parameters) -> Any:
     return vars(sys)[key] or sys
 
 
-@library_kernel  # one call, where XLA would compile and run a slice for each field
+@jax.jit  # which keeps its trace
 def _open(sys: _PackedParameters) -> list[Array]:
     return sys.open()
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from kinegrad.compiler import cache, executables, kernel
-from kinegrad.compiler.api import declared_kernel
-from kinegrad.compiler.cpu import builds, machine
-from kinegrad.compiler.executables import stored_jit
+from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.cpu import builds, machine, native
+from kinegrad.compiler.executables import stored_jit, with_head_start
 from kinegrad.compiler.programs.codegen import ProgramGenerator
 from kinegrad.errors import KinegradWarning
 
@@ -95,10 +95,6 @@ def test_functions_that_differ_only_in_a_callback_are_kept_apart(compiles):
         np.testing.assert_allclose(call(X), fn(X), rtol=1e-6)
 
 
-def like_argument(x):
-    return x
-
-
 def test_a_side_effect_is_kept(capfd):
     fn = stored_jit(lambda x: (jax.debug.print("saw {}", x), 2 * x)[1])
     assert fn(3.0) == 6
@@ -122,10 +118,10 @@ def test_threads_run_one_program_at_once():
             np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
-def test_a_declared_kernel_is_made_after_an_interrupt(compiles):
+def test_a_kernel_is_made_after_an_interrupt(compiles):
     errors = [KeyboardInterrupt]
 
-    @declared_kernel(like_argument)
+    @library_kernel
     def interrupted(x):
         if errors:
             raise errors.pop()
@@ -138,23 +134,13 @@ def test_a_declared_kernel_is_made_after_an_interrupt(compiles):
     assert sys.getswitchinterval() == interval
 
 
-def test_a_declared_kernel_can_still_fall_back_to_xla(compiles):
-    @declared_kernel(like_argument)
-    def without_rule(x):
-        return jax.lax.lgamma(x + 1)
-
+def test_a_kernel_that_cannot_be_compiled_is_tried_once_and_runs_on_xla(compiles, monkeypatch):
+    without_rule, tries, source = kernel(lambda x: jax.lax.lgamma(x + 1)), [], native.source
+    monkeypatch.setattr(native, "source", lambda *args: tries.append(args) or source(*args))
     with pytest.warns(KinegradWarning, match="no rule for the primitive 'lgamma'"):
-        found = stored_jit(lambda x: -without_rule(x))(X)
+        found = stored_jit(lambda x: -with_head_start(lambda: without_rule(x)))(X)
     np.testing.assert_allclose(found, -jax.lax.lgamma(X + 1))
-
-
-def test_a_kernel_that_breaks_its_declaration_is_refused(compiles):
-    @declared_kernel(like_argument)
-    def shorter(x):
-        return x[1:]
-
-    with pytest.raises(TypeError, match="shorter returns"):
-        stored_jit(lambda x: shorter(x))(X)
+    assert len(tries) == 1
 
 
 @on_xla

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -30,6 +31,9 @@ from kinegrad.compiler.rules.control_flow import run_on_grid
 MAX_LOADED = 10_000
 TARGET_PREFIX = "kinegrad_"  # of the names of FFI targets
 _registered: set[str] = set()
+# Why a kernel cannot be compiled. A head start, a program and XLA may each ask, and finding out
+# can take many seconds.
+_refusals: weakref.WeakKeyDictionary[RowFunction, dict[str, str]] = weakref.WeakKeyDictionary()
 _postponed: ContextVar[list[Build] | None] = ContextVar("postponed", default=None)
 
 
@@ -108,7 +112,14 @@ def start_kernel(row: RowFunction, layout: GridLayout, lanes: int) -> Build:
     """Find a kernel's code, or generate it and start LLVM. Raises `NotCompilableError`."""
 
     def generate(build: Build) -> None:
-        build.add(source(row, layout, lanes, build), [*build.functions, "handler"])
+        refusals = _refusals.setdefault(row, {})
+        if build.entry in refusals:
+            raise NotCompilableError(refusals[build.entry])
+        try:
+            build.add(source(row, layout, lanes, build), [*build.functions, "handler"])
+        except NotCompilableError as reason:
+            refusals[build.entry] = str(reason)
+            raise
 
     with progress.stage("generating code for", row.name):
         return start(_entry(row, layout, lanes), generate)

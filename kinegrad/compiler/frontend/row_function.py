@@ -96,16 +96,9 @@ class RowFunction:
         # If other kernels call this one instead of inlining it: how many inputs seldom change.
         self.invariant_inputs: int | None = None
         self.name, self.origin = "kernel", self
-        self.declared: RowSignature | None = None
 
     def __repr__(self) -> str:
         return self.name
-
-    def declare(self, outputs: Sequence[Any], output_tree: Any) -> None:
-        """Give the results' shapes and dtypes. Each then counts as depending on every argument."""
-        types = [(tuple(y.shape), np.dtype(y.dtype).name, False) for y in outputs]
-        everything = (1 << len(self.inputs)) - 1
-        self.declared = RowSignature(types, (everything,) * len(types), output_tree)
 
     def _trace_with(self, parallel: bool) -> tuple[Jaxpr, Any]:
         with contextlib.ExitStack() as settings:
@@ -117,12 +110,7 @@ class RowFunction:
                 settings.enter_context(jax.default_matmul_precision("highest"))
                 settings.enter_context(jax.numpy_rank_promotion("allow"))
                 settings.enter_context(jax.numpy_dtype_promotion("standard"))
-            jaxpr, output_tree = interpreter.on_roomy_stack(self._trace)
-        if self.declared:
-            types = [(s.shape, s.dtype.name, False) for s in output_specs(jaxpr)]
-            if (types, output_tree) != (self.declared.outputs, self.declared.output_tree):
-                raise TypeError(f"{self.name} returns {types}, not {self.declared.outputs}.")
-        return jaxpr, output_tree
+            return interpreter.on_roomy_stack(self._trace)
 
     @memo
     def _traced(self) -> tuple[Jaxpr, Any]:
@@ -146,8 +134,6 @@ class RowFunction:
 
     @memo
     def signature(self) -> RowSignature:
-        if self.declared:
-            return self.declared
         if self.key and (stored := cache.read(self.key)):
             return RowSignature(*ast.literal_eval(stored.decode()))
         specs = output_specs(self._traced[0])

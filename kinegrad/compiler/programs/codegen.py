@@ -39,6 +39,7 @@ from kinegrad.compiler.programs.views import ArrayView, Buffer
 
 _ARENA, _CONSTANTS, _FIRST_PORT = range(3)  # among the bases
 _POINTER = 8  # bytes
+_ROUTINES_PER_MODULE = 50  # so that several cores can compile them
 _LAUNCH = f"declare void @kinegrad_launch({', '.join(['ptr'] * 5 + ['i64'] * 5)})"
 
 
@@ -47,7 +48,7 @@ def _aligned(size: int) -> int:
 
 
 class ProgramGenerator:
-    """Adds the routines to `build` at once, so that LLVM is busy before any kernel is traced."""
+    """Adds the routines to `build` at once, so that LLVM is busy while kernels are generated."""
 
     def __init__(
         self, steps: Sequence[Step], layout: ArenaLayout, ports: int, build: Build
@@ -68,8 +69,10 @@ class ProgramGenerator:
             for step in all_steps(steps)
             if isinstance(step, MapStep) and not layout.is_needless(step)
         }
-        if self.routines:
-            build.add(self._routines_module(), [*self.routines.values()])
+        named = [*self.routines.items()]
+        for start in range(0, len(named), _ROUTINES_PER_MODULE):
+            part = dict(named[start : start + _ROUTINES_PER_MODULE])
+            build.add(_routines_module(part), [*part.values()])
 
     def _locate(self, x: ArrayView) -> tuple[int, int]:
         """The base and the offset [bytes] of a view's first element."""
@@ -95,14 +98,6 @@ class ProgramGenerator:
         name = self.routines.setdefault(routine, self.build.symbol(f"routine{len(self.routines)}"))
         return f"call void @{name}(ptr %arena, {self._descriptor(fields)})"
 
-    def _routines_module(self) -> str:
-        declarations, functions = dict[str, None](), []
-        for routine, name in self.routines.items():
-            w = routines.routine_body(routine)
-            declarations |= w.declarations
-            functions.append(w.function(f"void @{name}(ptr %arena, ptr noalias %descriptor)"))
-        return "\n".join([*declarations, *functions, runtime.FOOTER])
-
     def finish(self, kernels: Mapping[LaunchStep, Build]) -> None:
         """Add the last module, whose function `handler` has XLA call `run`."""
         self.build.callees = [*dict.fromkeys(kernels.values())]
@@ -123,6 +118,7 @@ class ProgramGenerator:
             runtime.table("constants", padded, INDEX),
             runtime.table("descriptors", np.array(self.descriptors, INDEX).tobytes(), INDEX),
             _table_filler(),
+            # It holds little but calls, which LLVM's quick instruction selector does as well.
             w.function(f"void @{run}(ptr %io, ptr %arena, ptr %crew) optnone"),
             runtime.program_handler(run, self.scratch_start, self.build.scratch_bytes, helpers),
         ]
@@ -174,6 +170,15 @@ class ProgramGenerator:
         numbers = self.build.scratch_bytes, rows, step.lanes, grain, helpers
         args = [*(f"ptr {x}" for x in pointers), *(f"i64 {x}" for x in numbers)]
         w.emit(f"call void @kinegrad_launch({', '.join(args)})")
+
+
+def _routines_module(names: Mapping[Routine, str]) -> str:
+    declarations, functions = dict[str, None](), []
+    for routine, name in names.items():
+        w = routines.routine_body(routine)
+        declarations |= w.declarations
+        functions.append(w.function(f"void @{name}(ptr %arena, ptr noalias %descriptor)"))
+    return "\n".join([*declarations, *functions, runtime.FOOTER])
 
 
 def _sharing(step: LaunchStep, kernel: Build) -> tuple[int, int, int]:

@@ -69,6 +69,4 @@ def generate(
     generator = ProgramGenerator(
         liveness.steps, ArenaLayout(b.buffers, liveness), len(ports), build
     )
-    # The kernels that have been traced go first, so that LLVM has work while the others are.
-    launches = sorted(generator.launches, key=lambda step: step.row.declared is not None)
-    generator.finish({x: native.start_kernel(x.row, x.layout, x.lanes) for x in launches})
+    generator.finish({x: native.start_kernel(x.row, x.layout, x.lanes) for x in generator.launches})

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from kinegrad import checks
-from kinegrad.compiler.api import library_kernel
 from kinegrad.control.constraints.terms import Constraint, ConstraintSet
 from kinegrad.control.mpc.plan_result import Plan, locate, mean_controls, sample
 from kinegrad.control.solvers.problem import Guess, GuessKind, SolverMemory, Status, Trajectory
@@ -22,7 +20,6 @@ from kinegrad.dynamics.smooth.actuators import control_bounds
 from kinegrad.dynamics.stepping import Motion, motion_of
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
-from kinegrad.numerics import loops
 from kinegrad.numerics.arrays import clamp, pick, take
 from kinegrad.numerics.precision import full_precision
 
@@ -76,7 +73,7 @@ def first_guess(
     horizon: int,
     substeps: int,
 ) -> Guess:
-    """Guesses of every kind have the same shapes, so they share the solver's compiled code.
+    """Guesses of every kind have the same shapes, so they share the solver's trace and kernels.
 
     The gains are a pair: the columns for the state, and those for `state.ctrl`, which most problems
     drop. Only the controls keep a tangent, and only that of `warm_start`.
@@ -117,25 +114,10 @@ def first_guess(
         GuessKind.PLAN, states[0].replace(time=state.time), motion_of(states[1:]), controls
     )
     failed = warm_start.status == Status.NON_FINITE
-    gains: Any = _gains_at(jax.lax.stop_gradient(warm_start.gains), knots, ~failed)
+    gains: Any = jax.vmap(take, (None, 0))(jax.lax.stop_gradient(warm_start.gains), knots)
+    gains = jnp.where(~failed & jnp.isfinite(gains), gains, 0.0)
     gains = (gains, no_gains[1]) if gains.shape[-1] == n else tuple(jnp.split(gains, [n], -1))
     return pick(failed, cold, warm._replace(memory=memory))._replace(gains=gains)
-
-
-@library_kernel  # these are a plan's largest array, and a kernel copies them sooner than XLA
-def _gains_at(gains: Array, knots: Array, usable: Array) -> Array:
-    """The gains at these knots, with zeros for any that are not finite, or if not `usable`."""
-
-    def cleaned(row: Array) -> Array:
-        return jnp.where(usable & jnp.isfinite(row), row, 0.0)
-
-    def at_knot(k: Array) -> Array:
-        return loops.map_rows(
-            lambda i: cleaned(take(rows, k * nu + i)), np.arange(nu, dtype=np.int32)
-        )
-
-    nu, rows = gains.shape[1], gains.reshape(-1, gains.shape[2])
-    return loops.map_rows(at_knot, knots)
 
 
 def _shifted(

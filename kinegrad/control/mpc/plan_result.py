@@ -167,7 +167,7 @@ def _interpolate(s: Structure, before: State, after: State, fraction: Array) -> 
     return {name: getattr(between, name) for name in ("qpos", "qvel", "act")}
 
 
-_interpolate_kernel = library_kernel(_interpolate)  # XLA would compile fifty loops for a quaternion
+_interpolate_kernel = library_kernel(_interpolate)  # a quaternion would take fifty steps
 
 
 def mean_controls(plan: Plan, positions: Array, spacing: float) -> Array:

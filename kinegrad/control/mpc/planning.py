@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,8 +45,7 @@ from kinegrad.dynamics.simulation import check_system, trajectory
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 from kinegrad.numerics.arrays import cat
-from kinegrad.numerics.jax_shims import equally_varying, is_eager
-from kinegrad.numerics.packing import Bundle, bundle
+from kinegrad.numerics.jax_shims import equally_varying
 from kinegrad.numerics.precision import full_precision
 
 DEFAULT_SOLVER = ILQR()
@@ -123,14 +123,8 @@ def plan(
     )
     functions = cost, final_cost, limits, as_dynamics(dynamics)
     functions = convert_closures(functions, sys)
-    constraint_terms = functions[2]
-    guess: Any
-    if is_eager():
-        sizes = {"horizon": horizon, "substeps": substeps}
-        guess = _guess(packed(sys), state, constraint_terms, start, **sizes)
-    else:
-        guess = _guess_and_turns(sys, state, constraint_terms, start, horizon, substeps)
-    result: Plan = _solve(packed(sys), state, goal, *functions, solver, guess, substeps=substeps)
+    sizes = {"horizon": horizon, "substeps": substeps}
+    result: Plan = _plan(packed(sys), state, goal, *functions, solver, start, **sizes)
     check_overflow(sys.structure, result.states)
     return result
 
@@ -143,23 +137,31 @@ def check_goal(goal: Any, cost: Any) -> None:
     checks.check_type("goal", goal, State, "sys.state(...)")
 
 
-def _guess_and_turns(
-    sys: System, state: State, constraint_terms: Any, start: Any, horizon: int, substeps: int
-) -> tuple[Guess, Array]:
-    """The first guess, and the whole turns (nq,) [rad] that put `state` beside it."""
-    state = checked(sys.structure, state)
-    turns = jnp.zeros_like(state.qpos)
-    if isinstance(start, Plan):
-        check_fits_model(start, sys)
-        turns = missing_turns(start, state)
-    state = dataclasses.replace(state, qpos=state.qpos + turns)
-    return first_guess(sys, state, constraint_terms, start, horizon, substeps), turns
-
-
 @stored_jit
 @full_precision
-def _guess(sys: System, *args: Any, **sizes: Any) -> Bundle[tuple[Guess, Array]]:
-    return bundle(_guess_and_turns(unpacked(sys), *args, **sizes))
+def _plan(
+    sys: System,
+    state: State,
+    goal: State | None,
+    cost: Cost | None,
+    final_cost: Cost | None,
+    constraint_terms: tuple[Constraint, ...],
+    dynamics: Dynamics | None,
+    solver: Solver,
+    start: Plan | Sketch | Array | None,
+    *,
+    horizon: int,
+    substeps: int,
+) -> Plan:
+    sys = unpacked(sys)
+    state = checked(sys.structure, state)
+    if isinstance(start, Plan):
+        check_fits_model(start, sys)
+        state = dataclasses.replace(state, qpos=state.qpos + missing_turns(start, state))
+    guess = first_guess(sys, state, constraint_terms, start, horizon, substeps)
+    functions = cost, final_cost, constraint_terms, dynamics
+    result: Plan = _solve(sys, state, goal, *functions, solver, guess, substeps=substeps)
+    return result
 
 
 def _problem(
@@ -193,8 +195,7 @@ def _problem(
     return RobotProblem(sys, state, knots, cost, final_cost, constraints, physics)
 
 
-@stored_jit
-@full_precision
+@functools.partial(jax.jit, static_argnames="substeps")  # guesses of all kinds share its trace
 def _solve(
     sys: System,
     state: State,
@@ -204,14 +205,11 @@ def _solve(
     constraint_terms: tuple[Constraint, ...],
     dynamics: Dynamics | None,
     solver: Solver,
-    first: tuple[Guess, Array] | Bundle[tuple[Guess, Array]],
+    guess: Guess,
     *,
     substeps: int,
 ) -> Plan:
-    sys = unpacked(sys)
-    guess, turns = first.open() if isinstance(first, Bundle) else first
-    state = checked(sys.structure, state)
-    state = dataclasses.replace(state, qpos=state.qpos + turns, flags=jnp.zeros_like(state.flags))
+    state = dataclasses.replace(state, flags=jnp.zeros_like(state.flags))
     if goal is not None:  # the goal takes the active equalities of the start
         goal = dataclasses.replace(checked(sys.structure, goal, "goal"), eq_active=state.eq_active)
     functions = cost, final_cost, constraint_terms, dynamics

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kinegrad.compiler.api import declared_kernel, library_kernel
+from kinegrad.compiler.api import library_kernel
 from kinegrad.control.solvers.ilqr.lq_model import AffinePolicy, LineSearchStep
 from kinegrad.control.solvers.problem import Trajectory
 from kinegrad.control.transcription import chain_rule, speed_filter
@@ -64,7 +64,7 @@ class Knots:
 
 @library_kernel
 def deviation_kernel(s: Structure, knots: Knots, state: State, reference: State) -> Array:
-    """`Knots.deviation`, for use between kernels, where XLA is slow to compile its rotations."""
+    """`Knots.deviation`, for use between kernels, where its rotations would be many steps."""
     return knots.deviation(s, state, reference)
 
 
@@ -195,11 +195,7 @@ def _limits(sys: System, state: State, saturation_time: Array) -> tuple[Array, A
     return force_limits.effective_bounds(pinned_model(sys), state, saturation_time)
 
 
-def _rollout_shapes(sys: System, start: State, knots: Knots, _: Any, policy: Any, step: Any) -> Any:
-    return policy.states, policy.controls, stepping.motion_of(start, KNOT_FIELDS)
-
-
-@declared_kernel(_rollout_shapes)
+@library_kernel
 def _rollout_policy(
     sys: System,
     start: State,
@@ -229,18 +225,13 @@ def _rollout_policy(
     )
 
 
-@declared_kernel(lambda sys, state, ctrl, *_: ctrl)
+@library_kernel
 def _safe_control(sys: System, state: State, ctrl: Array, steps: Array, max_speed: Any) -> Array:
     model, bounds = pinned_model(sys), control_bounds(sys)
     return speed_filter.filter_physics(sys, model, state, ctrl, steps, max_speed, bounds)[0]
 
 
-def _linearize_shapes(sys: System, state: State, knots: Knots, *_: Any) -> Any:
-    n = knots.width(sys.structure)
-    return tuple(jax.ShapeDtypeStruct(x, state.qpos.dtype) for x in ((n, n + sys.nu), (n,)))
-
-
-@declared_kernel(_linearize_shapes)
+@library_kernel
 def _linearize(
     sys: System, state: State, knots: Knots, nominal_next: Motion, coarse: Array
 ) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Planning through the user's own dynamics. XLA runs them, since it is good at networks."""
+"""Planning through the user's own dynamics. They are no kernel, so XLA can run a network."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.compiler.api import declared_kernel
+from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.forward import configuration_of
 from kinegrad.dynamics.model.enums import DynType
 from kinegrad.dynamics.model.parameters import Model, Parameters, pinned_model
@@ -56,11 +56,7 @@ def hold_and_response(sys: Parameters, state: State, duration: Array) -> tuple[A
     return _statics(sys, pose, duration)
 
 
-def _statics_shapes(sys: Parameters, fields: dict[str, Any], duration: Any) -> Any:
-    return (jax.ShapeDtypeStruct((sys.structure.nu,), jnp.result_type(float)),) * 2
-
-
-@declared_kernel(_statics_shapes)
+@library_kernel
 def _statics(sys: Parameters, fields: dict[str, Array], duration: Array) -> tuple[Array, Array]:
     s = sys.structure
     zeros: dict[str, Any] = {name: np.zeros(shape) for name, shape in field_shapes(s).items()}

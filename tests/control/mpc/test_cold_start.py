@@ -17,9 +17,9 @@ from kinegrad.compiler.cpu import codegen, native
 from kinegrad.compiler.executables import stored_jit, with_head_start
 from kinegrad.compiler.static_data import ForeignDataError, StaticData
 from kinegrad.control.costs.terms import least_squares
-from kinegrad.control.mpc import planning
 from kinegrad.control.transcription.closures import convert_closures
-from kinegrad.dynamics.packing import packed
+from kinegrad.numerics import packing
+from kinegrad.numerics.packing import bundle
 
 
 @pytest.fixture(scope="module")
@@ -69,15 +69,14 @@ def test_a_second_start_traces_nothing_and_gives_the_same_plan(sys):
     assert plan.structure is sys.structure
 
 
-def test_an_executable_is_not_used_without_its_kernels_or_under_other_settings(sys):
-    args = packed(sys), sys.state(qpos=[0.3]), (), None
-    expected = planning._guess(*args, horizon=3, substeps=1).contents[0].controls
+def test_a_stored_call_is_not_used_without_its_code_or_under_other_settings(sys):
+    joined = bundle([np.arange(3.0), np.ones((2, 2))])
+    packing._open(joined)
 
     def traces(change):
         jax.clear_caches()
         with change, calls_of(executables, "_giving_head_starts") as calls:
-            guess = planning._guess(*args, horizon=3, substeps=1)
-        assert_allclose(guess.contents[0].controls, expected)
+            assert_array_equal(packing._open(joined)[0], np.arange(3.0))
         return len(calls)
 
     assert traces(contextlib.nullcontext()) == 0

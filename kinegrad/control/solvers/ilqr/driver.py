@@ -198,8 +198,8 @@ def _roll_out_if_needed(context: _ILQRContext, carry: _ILQRCarry) -> _ILQRCarry:
 def _linearize(context: _ILQRContext, carry: _ILQRCarry) -> _Linearization:
     kind = context.guess.kind
     simplified = carry.has_gaps & (kind == GuessKind.POSE)
-    jacobian, gaps, initial_gap = context.problem.linearize(
-        carry.solution.trajectory, simplified, coarse=context.real_time
+    jacobian, gaps, initial_gap = with_head_start(
+        lambda: context.problem.linearize(carry.solution.trajectory, simplified, context.real_time)
     )
     # A plan that is resumed from its own start has no gaps, and goes on as if it had never stopped.
     widest = jnp.maximum(jnp.abs(gaps).max(), jnp.abs(initial_gap).max())

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.solvers import augmented_lagrangian
 from kinegrad.control.solvers.ilqr.lq_model import AffinePolicy, ILQRProblem, LineSearchStep
 from kinegrad.control.solvers.problem import Duals, Guess, Score, Solution, Trajectory
@@ -41,7 +42,9 @@ class Trial(NamedTuple):
 def _roll_out(
     problem: ILQRProblem, policy: AffinePolicy, duals: Duals, steps: LineSearchStep
 ) -> Trial:
-    trajectories = jax.vmap(problem.rollout_policy, (None, 0))(policy, steps)
+    trajectories = with_head_start(
+        lambda: jax.vmap(problem.rollout_policy, (None, 0))(policy, steps)
+    )
     scores = jax.vmap(problem.score)(trajectories)
     merits = augmented_lagrangian.merit(scores, duals, problem.equalities)
     return Trial(trajectories, scores, merits, jnp.asarray(steps.length))
