@@ -47,6 +47,7 @@ SUITES = {
     "many_objects": Suite("dynamics", PILES),
     "first_control": Suite("control", None, one_core=False, uses_jax=False),
     "recovery": Suite("control", None, one_core=False),
+    "flight": Suite("control", ("skydio_x2",), one_core=False),
     "walking": Suite("control", QUADRUPEDS, one_core=False),
     "bipeds": Suite("control", BIPEDS, one_core=False),
     "delays": Suite("control", ("go2", "h1", "unitree_g1"), one_core=False),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad.control.costs import governor, standing
 from kinegrad.control.costs.library import frames, states
-from kinegrad.control.costs.terms import Cost, least_squares
+from kinegrad.control.costs.terms import Cost, Sum, least_squares
 from kinegrad.dynamics.model.enums import Disable
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries.statics import hold_and_response
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.system import System
-from kinegrad.numerics.arrays import clamp, rows
+from kinegrad.numerics.arrays import cat, clamp, rows
 
 # With a knot at each of MuJoCo's usual 2 ms steps, 50 knots are too short to balance a robot.
 _KNOT_SPACING = 0.01  # s
@@ -61,32 +63,55 @@ def _limit_violation(sys: System, state: State, ctrl: Array, bounds: tuple[Array
     return position - clamp(position, *bounds)
 
 
-def goal_costs(
-    sys: System, goal: State, horizon: int, dt: float, position: float = 1.0
-) -> tuple[Cost, Cost]:
-    """The running and the final cost of reaching `goal` and staying there."""
-    time_scale = min(horizon * dt, _MAX_TIME_SCALE)
-    holding_control, response = hold_and_response(sys, goal, jnp.asarray(time_scale, float))
-    distance = states.state(
-        goal, position=position, velocity=_VELOCITY_WEIGHT * time_scale**2, activation=0.0
-    )
-    running = distance + states.effort(_EFFORT_WEIGHT * response**2, reference=holding_control)
+def _limit_costs(sys: System, goal: State) -> Cost:
+    if not len(joints := _limited_joints(sys.structure)):
+        return Sum(())
+    (low, high), position = rows(sys.jnt_range, joints).T, rows(goal.qpos, sys.jnt_qposadr[joints])
+    margin = jnp.nan_to_num(_LIMIT_MARGIN * (high - low), posinf=0.0)
+    bounds = jnp.minimum(low + margin, position), jnp.maximum(high - margin, position)
+    return least_squares("limits", _LIMIT_WEIGHT, _limit_violation, bounds)
 
-    if len(joints := _limited_joints(sys.structure)):
-        (low, high), goal_position = (
-            rows(sys.jnt_range, joints).T,
-            rows(goal.qpos, sys.jnt_qposadr[joints]),
+
+def _weights(
+    sys: System, goal: State, position: float, time_scale: float
+) -> tuple[Any, Any, Array]:
+    """Those of the state (2 nv + na,) and of the controls (nu,), and the holding control (nu,)."""
+    holding_control, response = hold_and_response(sys, goal, jnp.asarray(time_scale, float))
+    of_state = np.repeat([position, _VELOCITY_WEIGHT * time_scale**2, 0], [sys.nv, sys.nv, sys.na])
+    return of_state, _EFFORT_WEIGHT * response**2, holding_control
+
+
+def goal_costs(
+    sys: System, start: State, goal: State, horizon: int, dt: float
+) -> tuple[Cost, Cost]:
+    """The running and the final cost of a plan from `start` to reach `goal` and stay there."""
+    time_scale, s = min(horizon * dt, _MAX_TIME_SCALE), sys.structure
+    weights, effort, hold = _weights(sys, goal, 1.0, time_scale)
+    goal = governor.within_reach(sys, start, goal, horizon * dt)
+    final_factors: Any = _FINAL_WEIGHT
+    balance: Cost = Sum(())
+    if standing.standing_bases(s):
+        dofs, final, more, balance = standing.standing_weights(sys, goal, _FINAL_WEIGHT)
+        weights, effort = weights * cat(dofs, dofs, jnp.zeros(s.na)), effort + more
+        final_factors = cat(final, final, jnp.zeros(s.na))
+    tilt: Cost = Sum(())
+    if len(governor.flying_bases(s)):
+        distance, tilt = governor.flight_costs(
+            sys, start, goal, weights, hold, horizon, dt, time_scale
         )
-        margin = jnp.nan_to_num(_LIMIT_MARGIN * (high - low), posinf=0.0)
-        bounds = jnp.minimum(low + margin, goal_position), jnp.maximum(high - margin, goal_position)
-        running += least_squares("limits", _LIMIT_WEIGHT, _limit_violation, bounds)
-    return running, _FINAL_WEIGHT * horizon * distance
+    else:
+        distance = least_squares("state", weights, states.state_error, goal)
+    running = distance + states.effort(effort, reference=hold) + _limit_costs(sys, goal) + tilt
+    at_end = dataclasses.replace(distance, weight=final_factors * distance.weight)
+    return running, horizon * (at_end + balance)
 
 
 def reach_costs(
     sys: System, posture: State, frame: str, target: Any, horizon: int, dt: float
 ) -> tuple[Cost, Cost]:
     """The running and the final cost of bringing a site or body to rest at `target`."""
-    running, final = goal_costs(sys, posture, horizon, dt, position=_POSTURE_WEIGHT)
-    reach = frames.reach(frame, target, _REACH_WEIGHT)
-    return running + reach, final + _FINAL_WEIGHT * horizon * reach
+    time_scale = min(horizon * dt, _MAX_TIME_SCALE)
+    weights, effort, hold = _weights(sys, posture, _POSTURE_WEIGHT, time_scale)
+    distance, reach = states.state(posture, weights), frames.reach(frame, target, _REACH_WEIGHT)
+    running = distance + states.effort(effort, reference=hold) + _limit_costs(sys, posture) + reach
+    return running, _FINAL_WEIGHT * horizon * (distance + reach)

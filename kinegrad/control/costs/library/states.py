@@ -56,7 +56,7 @@ class _StateTerm(LeastSquaresTerm):
         return error, weight * cat(*factors)
 
 
-def _state_error(sys: System, state: State, ctrl: Array, goal: State) -> Array:
+def state_error(sys: System, state: State, ctrl: Array, goal: State) -> Array:
     return manifold.difference(sys.structure, state, checked(sys.structure, goal, "goal"))
 
 
@@ -80,7 +80,7 @@ def state(
     or (nv,), and by `activation`, a scalar or (na,). Hinge angles are not wrapped.
     """
     checks.check_type("goal", goal, State, "sys.state(...)")
-    return _state_term("state", weight, _state_error, goal, position, velocity, activation)
+    return _state_term("state", weight, state_error, goal, position, velocity, activation)
 
 
 def _tracking_error(

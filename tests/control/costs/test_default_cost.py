@@ -1,0 +1,99 @@
+"""What the default cost adds for robots that fly or stand, against MuJoCo and closed forms."""
+
+import mujoco
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracle import named_model
+
+import kinegrad as kg
+from kinegrad import mpc
+from kinegrad.control.costs import governor, standing
+
+# A mast on a foot, with a free caster and a loose ball.
+TOWER = """<mujoco><worldbody><geom type="plane" size="1 1 1"/>
+    <body pos="0 0 .02"><freejoint/>
+      <geom pos="{0} {0} 0" size=".02"/><geom pos="-{0} {0} 0" size=".02"/>
+      <geom pos="{0} -{0} 0" size=".02"/><geom pos="-{0} -{0} 0" size=".02"/>
+      <body pos="0 0 .5"><joint name="hip" axis="0 1 0"/><geom pos="0 0 .2" size=".1" mass="9"/>
+        <body pos="0 0 .5"><joint name="caster"/><geom size=".005"/></body></body></body>
+    <body pos="1 0 .1"><freejoint/><geom size=".1"/></body></worldbody>
+    <actuator><position joint="hip" kp="300"/></actuator></mujoco>"""
+
+
+def tower(spread):
+    m = mujoco.MjModel.from_xml_string(TOWER.format(spread))
+    return m, kg.load(m)
+
+
+def turned(angle):
+    return [np.cos(angle / 2), 0, 0, np.sin(angle / 2)]
+
+
+def tilt(qpos):
+    return 2 * np.arcsin(np.linalg.norm(np.asarray(qpos)[..., 4:6], axis=-1))
+
+
+def test_the_capture_point_is_that_of_the_angular_momentum_about_the_feet():
+    m, sys = tower(0.05)
+    d, rng = mujoco.MjData(m), np.random.default_rng(0)
+    d.qvel = rng.normal(size=m.nv)
+    mujoco.mj_forward(m, d)
+    mujoco.mj_subtreeVel(m, d)
+    mass, arm = m.body_subtreemass[1], d.subtree_com[1] - [0, 0, 0.02]
+    momentum = d.subtree_angmom[1] + mass * np.cross(arm, d.subtree_linvel[1])
+    expected = np.cross(momentum, [0, 0, 1]) / (mass * np.sqrt(9.81 * arm[2]))  # its size is 1 m
+
+    weights = standing.standing_weights(sys, sys.state(), 100.0)
+    error = weights.balance.residual(sys, sys.state(qvel=d.qvel), np.zeros(1))
+    assert_allclose(error, [*expected, 0, 0, 0], atol=1e-6)
+
+    d.qpos[0], d.qpos[7] = 0.3, 1e-4  # sliding the whole robot leaves it as balanced as it was
+    mujoco.mj_forward(m, d)
+    error = weights.balance.residual(sys, sys.state(qpos=d.qpos), np.zeros(1))
+    assert_allclose(error, [d.subtree_com[1, 0] - 0.3, 0, 0, 0.3, 0, 0], atol=1e-9)
+
+    assert_allclose(weights.effort, (300 / (mass * 9.81 * arm[2])) ** 2, rtol=1e-5)
+    assert_allclose(weights.dofs, [1] * 7 + [0] + [1] * 6, atol=1e-6)
+    assert np.all(weights.final[:8] < 100) and np.all(weights.final[8:] == 100)
+    wide = sys.replace(geom_pos=tower(0.4)[0].geom_pos)
+    assert not standing.standing_weights(wide, sys.state(), 100.0).effort.any()
+
+
+def test_only_a_distant_goal_of_a_standing_base_is_brought_nearer():
+    sys = tower(0.05)[1]
+
+    def governed(place, angle):
+        goal = sys.state(qpos=[*place, *turned(angle), 0.4, 0, 9, 9, 9, *turned(3)])
+        qpos = governor.within_reach(sys, sys.state(), goal, 0.5).qpos
+        assert_allclose(qpos[7:], goal.qpos[7:])
+        return qpos[:7]
+
+    assert_allclose(governed([0.2, -0.3, 0.1], 0.3), [0.2, -0.3, 0.1, *turned(0.3)], atol=1e-12)
+    assert_allclose(governed([30, -40, 5], -3), [0.3, -0.4, 0.52, *turned(-0.5)], atol=1e-12)
+    assert_allclose(governed([0, 0, -5], 0), [0, 0, -5, *turned(0)], atol=1e-12)
+
+
+def test_a_plan_for_a_distant_goal_sets_off_level_and_at_a_calm_pace():
+    sys = kg.load("quadrotor")
+    plan = mpc.plan(sys, sys.state(), goal=sys.state(qpos=[100, 0, 1, *turned(3)]))
+    qpos = np.asarray(plan.states.qpos)
+    assert tilt(qpos).max() < 0.6
+    assert_allclose(qpos[:, 2], 1, atol=0.05)
+    assert 1 < qpos[-1, 0] < 0.5 * 0.4 * 9.81  # in 1 s, at no more than 0.4 g
+
+
+@pytest.mark.slow
+def test_a_quadrotor_flies_climbs_and_descends_to_distant_goals():
+    m = named_model("quadrotor")
+    sys = kg.load(m)
+    controller, d = mpc.Controller(sys), mujoco.MjData(m)
+    for place, angle in (([6, -8, 1], 0), ([6, -5, 6], 3), ([2, -5, 1], -2)):
+        goal, lowest = np.array([*place, *turned(angle)]), min(d.qpos[2], place[2])
+        for _ in range(round(6 / m.opt.timestep)):
+            state = sys.state(qpos=d.qpos, qvel=d.qvel, time=d.time)
+            d.ctrl = controller(state, goal=sys.state(qpos=goal))
+            mujoco.mj_step(m, d)
+            assert tilt(d.qpos) < 0.8 and d.qpos[2] > lowest - 0.1
+        assert_allclose(d.qpos[:3], place, atol=0.02)
+        assert abs(d.qpos[3:] @ goal[3:]) > np.cos(0.01)
