@@ -114,7 +114,7 @@ class Bundle(Generic[T]):
             array = np.asarray(leaf) if part else _as_array(leaf)
             if array.shape != shape and (array.shape or index not in scalars):
                 return None
-            if array.dtype is not dtype and _canonical(array.dtype) != dtype:
+            if array.dtype != dtype and _canonical(array.dtype) != dtype:
                 return None
             if part:
                 buffers[k][part] = array.ravel()

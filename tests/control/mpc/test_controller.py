@@ -344,6 +344,7 @@ def test_the_background_answers_at_once_and_plans_for_when_it_will_be_ready(sys,
             ctrl = controller(state)
             ages.append(round(controller.plan_age / DT))
             starts[k] = np.asarray(controller.plan.states.time)[0] / DT
+            assert (mpc.Health.OVERRUN in controller.health) == (k >= 23)
             if k in ends:
                 gate(controller)
             return ctrl
@@ -457,6 +458,24 @@ def test_the_background_keeps_its_plan_across_a_compile(sys, compile_gate):
         assert_allclose(found, plan.controls[3:5], rtol=1e-6)
         controller.reset()
         assert_allclose(controller(goal), 0, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_new_structure_and_function_compile_while_the_old_task_takes_the_new_states(
+    sys, compile_gate
+):
+    text = SLIDER.replace("</body>", "<body/></body>").replace(f'"{DT}"', f'"{2 * DT}"')
+    other = kg.load(mujoco.MjModel.from_xml_string(text))
+    floor = constraints.inequality(lambda sys, state, ctrl: -2.0 - ctrl)
+    controller = build(sys, time_budget=1e3)
+    controller(at(sys, 0.5))
+    ctrl = controller(at(other, 0.5, t=DT), sys=other, constraints=[floor])
+    assert_allclose(ctrl, lqr_gain() @ [0.5, 0], rtol=1e-6)
+    compile_gate(controller)
+    state = at(other, 0.5, t=2 * DT)
+    with no_compiling():
+        assert_allclose(controller(state), -2.0, atol=1e-3)
+        assert (controller.plan.dt, controller.health) == (2 * DT, mpc.Health.OK)
 
 
 def test_a_simulation_waits_for_a_change(sys):

@@ -28,6 +28,13 @@ class BackgroundPlanner:
     def is_idle(self) -> bool:
         return self._running is None
 
+    def is_late(self, now: float) -> bool:
+        """Whether the job that is running is over a knot later than was predicted."""
+        if self._running is None or not self._durations or self._running[1].done():
+            return False
+        job = self._running[0]
+        return now > job.clock.now + (job.lead or 0.0) + job.packed_task.task.dt
+
     def submit(self, job: ReplanJob, timer: IterationTimer) -> None:
         ranked, task = sorted(self._durations) or [0.0], job.packed_task.task
         lead = min(ranked[3 * len(ranked) // 4], _MAX_LEAD * task.horizon * task.dt)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -73,7 +72,7 @@ class TaskChanges:
             set()
         )  # the user's functions, which are slow to trace at first
         self._compilation: _Compilation | None = None
-        self._numbers = itertools.count()
+        self._count = 0  # of changes
 
     @property
     def is_settled(self) -> bool:
@@ -91,7 +90,8 @@ class TaskChanges:
                 running = self._collect(self._compilation)
         changes = running.pending
         if options or running.packed is None:
-            changes = _after(changes, _Change(next(self._numbers), options))
+            self._count += 1
+            changes = _after(changes, _Change(self._count, options))
 
         setup, packed, pending = running.setup, running.packed, []
         for change in changes:

@@ -50,12 +50,14 @@ class Controller:
     `constraints`, `max_speed`, `dynamics`) are those of `mpc.plan`.
 
     max_iterations: the solver's budget in each call. By default that of `solver`, if it is not
-        that solver's own default; else unlimited under a `time_budget`; else its
-        `controller_iterations`, which is 2 (10 for `Shooting`).
+        that solver's own default; else unlimited under a `time_budget`. With no budget at all,
+        `ILQR` is a real-time iteration (docs/solvers.md): 10 iterations for the first plan, and
+        then 1, or 2 after a disturbance. Other solvers take 2 (`Shooting` 10).
     time_budget: the budget in seconds of wall-clock time. At least one iteration runs.
     first_iterations: a budget of its own for the first plan of an episode, with no time limit.
     latency: the delay [s] from a measurement until the control returned for it acts. The
-        controller predicts the plant over that time, under the controls still on their way.
+        controller predicts the plant over that time, under the controls still on their way. The
+        true delay may differ from it by about half.
     background: replan in a thread, while calls return the latest plan's feedback law at once.
         Only the first call of an episode waits for a plan. Use `close`, or a `with` block.
 
@@ -98,7 +100,8 @@ class Controller:
         )
         self._background, self._timer = bool(background), IterationTimer()
         self._lead = 0.0 if background else None  # of a solve that its call waits for
-        self._follows = self._background  # whether `dispatch.follow` is needed
+        self._on_wall_clock = self._background or time_budget is not None
+        self._follows = self._on_wall_clock  # whether to compile `dispatch.follow` with each task
         self._worker: BackgroundPlanner | None = None
         self._begin_episode()
 
@@ -119,8 +122,12 @@ class Controller:
     @property
     def health(self) -> Health:
         """What is wrong as of the last measurement, as flags. It is falsy when all is well."""
-        compiling = Health.COMPILING.value if self._changes.running.pending else 0
-        return Health(self._solve_health | self._plant_health | compiling)
+        bits = self._solve_health | self._plant_health
+        if self._changes.running.pending:
+            bits |= Health.COMPILING.value
+        if self._worker and self._clock and self._worker.is_late(self._clock.now):
+            bits |= Health.OVERRUN.value
+        return Health(bits)
 
     @property
     def plan_age(self) -> float:
@@ -223,10 +230,10 @@ class Controller:
     ) -> tuple[Array, ControllerMemory]:
         """A call as a pure function, for `jit`, `scan` and `vmap`: the control and the next memory.
 
-        The control is (nu,). The memory has the `plan`, `plan_age` and `status` of a controller.
-        The clock is `state.time`, and `changes` apply to this call only.
+        The control is (nu,). The memory has a controller's `plan`, `plan_age`, `status` and
+        `health`. The clock is `state.time`, and `changes` apply to this call only.
         """
-        if self._background or self._budget.seconds is not None:
+        if self._on_wall_clock:
             raise ArgumentError(
                 "step is a pure function, so it has no thread and no wall clock. Build "
                 "the controller with max_iterations, and without time_budget or background."
@@ -260,8 +267,7 @@ class Controller:
 
     def _may_wait(self) -> bool:
         """Whether a call may stop to compile, because the plant has not started or waits for it."""
-        on_wall_clock = self._background or self._budget.seconds is not None
-        return not (self._last_good and (on_wall_clock or self._clocks.is_real_time()))
+        return not (self._last_good and (self._on_wall_clock or self._clocks.is_real_time()))
 
     def _changed(
         self, changes: dict[str, Any], state: State, may_wait: Callable[[], bool]

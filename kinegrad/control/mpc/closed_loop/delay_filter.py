@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from kinegrad.control.mpc.closed_loop import latency
@@ -36,6 +35,7 @@ _FORGETTING_TIME = 100.0  # in which an estimate with no evidence returns to the
 _LONGEST_INTERVAL = 4.0  # between two measurements that are compared
 
 _LEAST_SPEED = 1e-4  # [m/s, rad/s]: smaller effects of timing are lost in rounding
+_TINY = 1e-18  # under a square root, whose slope at zero is infinite
 _MEASURED = ("qpos", "qvel", "act")
 
 
@@ -71,9 +71,6 @@ def update(
     declared_delay: float,
 ) -> DelayEstimate:
     """The estimate after a measurement, which is NaN if it is invalid."""
-    sys, dynamics, last, sent, state, elapsed = jax.lax.stop_gradient(
-        (sys, dynamics, last, sent, state, elapsed)
-    )
     s, interval = sys.structure, elapsed / declared_delay
     comparable = (interval < _LONGEST_INTERVAL) & jnp.isfinite(last.measured["qvel"]).all()
     before = dataclasses.replace(state, **last.measured, time=state.time - elapsed)
@@ -100,8 +97,8 @@ def update(
     delay += jnp.expm1(-interval / _FORGETTING_TIME) * (delay - 1)
 
     kept = jnp.exp(-interval / _FILTER_TIME)
-    allowance = kept * (last.allowance + _TIMING_ERROR / _PROBE * jnp.sqrt(squares.max()))
-    size = jnp.sqrt(filtered**2 @ metric) + np.finfo(filtered.dtype).tiny
+    allowance = kept * (last.allowance + _TIMING_ERROR / _PROBE * jnp.sqrt(squares.max() + _TINY))
+    size = jnp.sqrt(filtered**2 @ metric + _TINY)
     held_back = jnp.minimum(kept, allowance / size) * filtered
     held_back = jnp.where(elapsed > 0, held_back, last.held_back)
     return DelayEstimate(

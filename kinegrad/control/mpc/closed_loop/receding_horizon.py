@@ -264,6 +264,7 @@ class ControllerMemory:
 
     plan: the last good plan. plan_age () [s]: the time since the measurement behind that plan.
     status (): that of the last solve, to compare with `Status`.
+    health: a controller's flags, but for `OVERRUN` and `COMPILING`.
     """
 
     plan: Plan
