@@ -44,3 +44,8 @@ def hover_configuration(sys, point):
 
 def yaw_quaternion(angle):
     return np.stack([np.cos(angle / 2), 0 * angle, 0 * angle, np.sin(angle / 2)], -1)
+
+
+def pointing_down(angle):
+    """`DOWN`, turned about the vertical."""
+    return np.stack([0 * angle, -np.sin(angle / 2), np.cos(angle / 2), 0 * angle], -1)

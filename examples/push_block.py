@@ -4,7 +4,6 @@ python examples/push_block.py
 """
 
 import bench_top
-import jax.numpy as jnp
 import mujoco
 import numpy as np
 import plant
@@ -25,42 +24,35 @@ def scene(path):
     return spec
 
 
-def paddle_residual(sys, state, ctrl, gap):
-    """Contact has no gradient from afar, so this draws the paddle to the block's back face."""
-    w, _, _, z = kg.body_orientation(sys, state, "box")
-    _, a, b, _ = kg.site_orientation(sys, state, "tool")
-    forward = jnp.array([w * w - z * z, 2 * w * z, 0])
-    target = kg.body_position(sys, state, "box") - forward * (
-        HALF_SIZE[0] + PADDLE[0] + gap(state.time)
-    )
-    return jnp.append(kg.site_position(sys, state, "tool") - target, 2 * (a * w + b * z))
+def push_cost(start, target):
+    """The block follows a curve from one pose (x, y, angle) to the other, facing along it.
 
-
-def push_cost(sys, start, target):
-    """The block follows a curve from one pose (x, y, angle) to the other, facing along it."""
+    Contact has no gradient across the least gap, so a paddle that followed the block would stop
+    whenever they parted. It follows the place where the block's back face should be.
+    """
     poses, times = np.array([start, target]), np.linspace(0, 1, 30)
     headings = np.column_stack([np.cos(poses[:, 2]), np.sin(poses[:, 2])])
     curve = CubicHermiteSpline(
         [0, 1], poses[:, :2], np.linalg.norm((target - start)[:2]) * headings
     )
-    progress, times = times**2 * (3 - 2 * times), APPROACH + PUSH * times
-    positions = np.column_stack([curve(progress), np.full(len(times), HALF_SIZE[2])])
-    quaternions = bench_top.yaw_quaternion(np.arctan2(*curve(progress, 1).T[::-1]))
-    gap = costs.reference([0, APPROACH], [0.06, -0.002])
+    progress, times = np.r_[0, times**2 * (3 - 2 * times)], np.r_[0, APPROACH + PUSH * times]
+    angles = np.arctan2(*curve(progress, 1).T[::-1])
+    block = np.column_stack([curve(progress), np.full(len(times), HALF_SIZE[2])])
+    behind = HALF_SIZE[0] + PADDLE[0] + 0.06 * (times == 0)
+    paddle = block - (behind * np.array([np.cos(angles), np.sin(angles), 0 * angles])).T
     return (
-        costs.reach("box", costs.reference(times, positions), [3000.0, 3000.0, 0.0])
-        + costs.orientation("box", costs.reference(times, quaternions), 30.0)
-        + costs.residual(paddle_residual, gap, weight=[1000.0, 1000.0, 3000.0, 10.0])
-        + costs.upright("tool", 100.0, toward=[0, 0, -1])
+        costs.reach("box", costs.reference(times, block), [3000.0, 3000.0, 0.0])
+        + costs.orientation("box", costs.reference(times, bench_top.yaw_quaternion(angles)), 30.0)
+        + costs.reach("tool", costs.reference(times, paddle), 3000.0)
+        + costs.orientation("tool", costs.reference(times, bench_top.pointing_down(angles)), 100.0)
         + costs.joint_velocity(0.5)
         + costs.control_rate(0.01)
     )
 
 
 def build(path):
-    sys = kg.load(scene(path)).replace(timestep=0.01)
-    cost = push_cost(sys, np.zeros(3), np.ones(3))
-    return sys, mpc.Controller(sys, horizon=30, cost=cost, max_iterations=2, first_iterations=20)
+    sys = kg.load(scene(path))
+    return sys, mpc.Controller(sys, cost=push_cost(np.zeros(3), np.ones(3)))
 
 
 def trial(path, sys, controller, seed):
@@ -74,7 +66,7 @@ def trial(path, sys, controller, seed):
         HALF_SIZE[2],
         *bench_top.yaw_quaternion(start[2]),
     )
-    cost = push_cost(sys, start, target)
+    cost = push_cost(start, target)
     run = plant.run(controller, sys, model, data, APPROACH + PUSH + 0.5, cost=cost)
 
     x, y, _, w, _, _, z = data.qpos[7:]
