@@ -86,6 +86,9 @@ def test_a_controller_keeps_the_limits_of_a_urdf_and_any_that_it_is_given(grippe
     positions, speeds = closed_loop(controller, gripper, model, 0.6)
     assert np.all(speeds <= 1.005 * gripper.max_speed)
     assert speeds[:, 1].max() > 3
+    assert not controller.health
+    controller(gripper.state(qvel=[3, 0, 0, 0], time=0.6))
+    assert controller.health == mpc.Health.CONSTRAINT_VIOLATED
     assert np.all(np.abs(positions[-1, [0, 3]]) > 0.8 * 0.6 * np.array([1.5, 0.8]))
 
     options = {"max_speed": 0.5, "qvel": [3, -2, 0, 0], "feedback": True}
