@@ -15,14 +15,14 @@ from kinegrad.control.costs.walking.gaits import Command, Gait
 from kinegrad.dynamics.queries.legs import Legs, crouched
 from kinegrad.dynamics.system import System
 
-# When the front left, front right, hind left and hind right foot lift off, and the duty factor.
+# When the front left, front right, hind left and hind right foot lift off; the duty factor; and the
+# frequency. A bound is quick, since the body pitches while only one end stands.
 _GAITS = {
-    "trot": ((0.0, 0.5, 0.5, 0.0), 0.5),
-    "walk": ((0.25, 0.75, 0.0, 0.5), 0.7),
-    "pace": ((0.0, 0.5, 0.0, 0.5), 0.6),
-    "bound": ((0.0, 0.0, 0.5, 0.5), 0.6),
+    "trot": ((0.0, 0.5, 0.5, 0.0), 0.5, 0.38),
+    "walk": ((0.25, 0.75, 0.0, 0.5), 0.7, 0.38),
+    "pace": ((0.0, 0.5, 0.0, 0.5), 0.6, 0.38),
+    "bound": ((0.0, 0.0, 0.5, 0.5), 0.5, 0.57),
 }
-_FREQUENCY = 0.38
 _LIFT = 0.2
 _MAX_EXTENSION = 0.9  # a straighter leg has no reach to spare for a stride
 
@@ -48,9 +48,9 @@ def stance(sys: System, legs: Legs) -> Legs:
 def gait(legs: Legs, name: str | None) -> Gait:
     if name is not None and name not in _GAITS:
         raise checks.unknown_name("gait on four legs", name, _GAITS)
-    phases, duty = _GAITS[name or "trot"]
+    phases, duty, frequency = _GAITS[name or "trot"]
     corners = 2 * (legs.end < 0) + (legs.side < 0)
-    return Gait(np.array(phases)[corners], _FREQUENCY / legs.time_scale, duty, _LIFT * legs.length)
+    return Gait(np.array(phases)[corners], frequency / legs.time_scale, duty, _LIFT * legs.length)
 
 
 def terms(legs: Legs, command: Command, gait: Gait) -> list[Term]:
