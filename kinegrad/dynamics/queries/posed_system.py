@@ -30,7 +30,7 @@ class Outline(NamedTuple):
 
     @property
     def bottoms(self) -> np.ndarray:
-        return self.centers[:, 2] - self.radius
+        return np.asarray(self.centers[:, 2] - self.radius)
 
 
 class PosedSystem:
@@ -51,7 +51,7 @@ class PosedSystem:
         for body, parent in enumerate(s.body_parentid[1:], 1):
             self.pos[body] = self.pos[parent] + self.rot[parent] @ body_pos[body]
             self.rot[body] = self.rot[parent] @ rotation_matrix(body_quat[body])
-            for joint in np.flatnonzero(s.jnt_bodyid == body):
+            for joint in np.flatnonzero(s.jnt_bodyid == body).tolist():
                 self._apply_joint(body, joint)
         self.com = self.pos + np.einsum("bij,bj->bi", self.rot, self.field("body_ipos"))
 
@@ -104,7 +104,7 @@ class PosedSystem:
         """(nv,) each: the mass matrix's diagonal, and the forces that bear a subtree's weight."""
         inertia, load = self.field("dof_armature").copy(), np.zeros(self.structure.nv)
         principal, iquat = self.field("body_inertia"), self.field("body_iquat")
-        for body in np.flatnonzero(self.subtree(root)):
+        for body in np.flatnonzero(self.subtree(root)).tolist():
             angular, linear = np.split(self.jacobian(body, self.com[body]), 2)
             angular = (self.rot[body] @ rotation_matrix(iquat[body])).T @ angular
             inertia += principal[body] @ angular**2 + self.mass[body] * (linear**2).sum(0)
