@@ -19,7 +19,7 @@ FOLDERS = sorted({path.parent for path in FILES})
 LAYERS = {
     "": "errors compiler numerics checks archives/pickling dynamics view envs "
     "control/learning/estimators apg/constraints/costs/filters/mpc/sysid __init__/cli __main__",
-    "compiler": "frontend ir rules passes cpu programs lowering primitive api",
+    "compiler": "frontend ir rules passes cpu programs self_check lowering primitive api",
     "dynamics": "model smooth collision constraint islands forward simulation queries/io",
     "dynamics.collision": "shapes convex colliders narrow_phase detection",
     "control": "costs constraints solvers transcription sensitivity mpc",

@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 
-from kinegrad.compiler.cpu import native, self_check
+from kinegrad.compiler import self_check
+from kinegrad.compiler.cpu import native
 from kinegrad.compiler.errors import NotCompilableError
 from kinegrad.compiler.frontend.if_conversion import if_converted
 from kinegrad.compiler.frontend.row_function import RowFunction

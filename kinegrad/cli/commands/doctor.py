@@ -10,8 +10,8 @@ from typing import Any
 import jax
 from rich.console import Console
 
-from kinegrad.compiler import cache, lowering
-from kinegrad.compiler.cpu import machine, self_check
+from kinegrad.compiler import cache, lowering, self_check
+from kinegrad.compiler.cpu import machine
 
 _PACKAGES = ("kinegrad", "jax", "jaxlib", "llvmlite", "mujoco", "numpy")
 

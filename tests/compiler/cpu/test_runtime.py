@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kinegrad.compiler import backend, cache, kernel
-from kinegrad.compiler.cpu import machine, native, self_check
+from kinegrad.compiler import backend, cache, kernel, self_check
+from kinegrad.compiler.cpu import machine, native
 from kinegrad.errors import ArgumentError, KinegradWarning
 
 X = np.array([0.2, -0.4, 0.9])

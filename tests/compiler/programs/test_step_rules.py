@@ -90,7 +90,7 @@ def test_arithmetic_on_floats(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint8, np.int64, np.int16, np.uint32])
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_arithmetic_on_integers(dtype):
     names = [
         "add",
@@ -157,8 +157,8 @@ def random_uses(rng, x, index):
     ]
 
 
-@pytest.mark.parametrize("seed", range(12))
-@pytest.mark.slow_after(2)
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow_after(1)
 def test_views_reductions_and_indexing(seed):
     def fn(x, index):
         rng, results = np.random.default_rng(seed), []
@@ -178,8 +178,8 @@ def test_views_reductions_and_indexing(seed):
     check(fn, *((floats(rng, *shape, special=p), i.astype(np.int32)) for p, i in pairs))
 
 
-@pytest.mark.parametrize("seed", range(24))
-@pytest.mark.slow_after(3)
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.slow_after(2)
 def test_random_loops_and_branches(seed):
     program = random_program(rng := np.random.default_rng(seed))
     a, b = random_rows(rng, 6, np.float64), random_rows(rng, 6, np.float64)

@@ -11,8 +11,8 @@ from compiler.cpu.test_runtime import X, runs_natively
 from scipy.special import erfc
 
 from kinegrad.cli import main
-from kinegrad.compiler import backend, kernel
-from kinegrad.compiler.cpu import machine, self_check
+from kinegrad.compiler import backend, kernel, self_check
+from kinegrad.compiler.cpu import machine
 from kinegrad.compiler.executables import stored_jit
 from kinegrad.errors import KinegradWarning
 
@@ -134,7 +134,8 @@ def test_an_application_is_never_started_again(name, value, untested, monkeypatc
 SCRIPT = """
 import pathlib, sys, jax
 from kinegrad.compiler import backend, kernel
-from kinegrad.compiler.cpu import machine, self_check
+from kinegrad.compiler import self_check
+from kinegrad.compiler.cpu import machine
 
 with pathlib.Path(__file__).with_name("runs").open("a") as file:
     file.write("once")

@@ -21,6 +21,8 @@ from kinegrad.compiler import cache
 from kinegrad.compiler.cpu import machine, native
 from kinegrad.compiler.frontend.row_function import RowFunction
 from kinegrad.compiler.frontend.tracing import outside_any_trace, spec_of
+from kinegrad.compiler.frontend.translation import to_program
+from kinegrad.compiler.programs.driver import compile_program
 from kinegrad.errors import KinegradWarning
 
 # Positions in XLA_FFI_Api of the functions that runtime.ll calls.
@@ -72,6 +74,7 @@ def child() -> None:
     _check_small_kernel()
     for dtype in (np.float32, np.float64):
         _check_large_kernel(dtype)
+    _check_program()
     print(_PASSED, flush=True)
 
 
@@ -176,3 +179,17 @@ def _check_large_kernel(dtype: type[np.floating[Any]]) -> None:
             tolerance = 1000 * np.finfo(dtype).eps
             if not np.allclose(actual, np.asarray(expected)[:count], tolerance, tolerance):
                 raise RuntimeError("a large kernel gave the wrong answer")
+
+
+def _check_program() -> None:
+    """Uses a loop, a table, vector routines and a kernel, which `cumsum` becomes."""
+
+    def fn(x: Any) -> Any:
+        return jax.lax.fori_loop(
+            0, 3, lambda _, y: jnp.cumsum(y[::-1]) - y.max(), x + jnp.arange(9)
+        )
+
+    x = np.arange(9, dtype=np.float32)
+    program = compile_program(to_program(jax.make_jaxpr(fn)(x)), [spec_of(x)], [spec_of(x)])
+    if not np.array_equal(program(x)[0], fn(x)):
+        raise RuntimeError("a program gave the wrong answer")
