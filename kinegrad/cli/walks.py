@@ -22,7 +22,7 @@ DEFAULT_SECONDS = 6.0
 _FALLEN_TILT, _FALLEN_HEIGHT = 1.0, 0.4  # [rad]; the base over the feet, as a share of the pose's
 
 
-class Walk:
+class WalkingDemo:
     """command: the speeds forward and to the left [m/s], and the rate of turn [rad/s].
 
     stance: the `pose` and `feet` of `costs.walking`. By default the robot starts in that pose.

@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 
 from kinegrad.cli import closed_loop, outputs, scenarios
-from kinegrad.cli.walks import Walk
+from kinegrad.cli.walks import WalkingDemo
 from kinegrad.dynamics.io.loading import load
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.system import System
@@ -57,5 +57,5 @@ def run(args: argparse.Namespace, console: Console) -> dict[str, Any]:
 def trot(seconds: float | None, console: Console) -> tuple[System, State, dict[str, Any]]:
     """Trot the built-in quadruped. Returns its system, its trajectory and the run's metrics."""
     sys = load("quadruped")
-    walk = Walk("quadruped", sys, (_TROT_SPEED, 0.0, 0.0))
+    walk = WalkingDemo("quadruped", sys, (_TROT_SPEED, 0.0, 0.0))
     return sys, *walk.run(seconds or _TROT_SECONDS, None, console)

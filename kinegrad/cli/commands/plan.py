@@ -76,7 +76,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--replay", type=Path, metavar="HTML", help="also save the motion in 3D")
 
 
-def _walk(args: argparse.Namespace, sys: System) -> walks.Walk:
+def _walk(args: argparse.Namespace, sys: System) -> walks.WalkingDemo:
     if args.goal is not None or args.reach is not None:
         raise ArgumentError("A walk has no target. Drop --goal and --reach, or else the speeds.")
     pose = args.pose
@@ -90,10 +90,10 @@ def _walk(args: argparse.Namespace, sys: System) -> walks.Walk:
     command = args.walk or 0.0, args.sidestep or 0.0, args.turn or 0.0
     start = None if args.start is None else sys.state(args.start)
     title, sizes = Path(args.model).name, (args.horizon, args.substeps)
-    return walks.Walk(title, sys, command, start, *sizes, pose=pose, feet=args.feet)
+    return walks.WalkingDemo(title, sys, command, start, *sizes, pose=pose, feet=args.feet)
 
 
-def _scenario(args: argparse.Namespace) -> Scenario | walks.Walk:
+def _scenario(args: argparse.Namespace) -> Scenario | walks.WalkingDemo:
     sys = load(args.model, **model_arguments.load_options(args))
     title, start = Path(args.model).name, sys.state(args.start)
     horizon, substeps = checks.positive_integer("--horizon", args.horizon), args.substeps
@@ -123,7 +123,7 @@ def run(args: argparse.Namespace, console: Console) -> dict[str, Any]:
     paths = outputs.choose(requests, model_arguments.input_files(args.model), console)
     plot, replay = paths["--plot"], paths.get("--replay")
     results: dict[str, Any] = {"plot": plot, "replay": replay}
-    if isinstance(scenario, walks.Walk):
+    if isinstance(scenario, walks.WalkingDemo):
         states, walked = scenario.run(args.seconds, plot, console)
         scenario = scenario.scenario
         metrics, results["passed"] = {scenario.title: walked}, not walked["fell"]

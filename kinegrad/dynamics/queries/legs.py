@@ -160,9 +160,9 @@ def _base(s: Structure, feet: tuple[int, ...] | None) -> int:
 
 def _ground_pairs(s: Structure, base: int) -> np.ndarray:
     """(k, 2): each geom of the robot with each fixed geom that it may touch."""
-    pairs: np.ndarray = np.concatenate([s.contact_pairs[:, :2], s.contact_pairs[:, 1::-1]])
-    own, other = s.geom_bodyid[pairs].T
-    pairs = pairs[(s.body_rootid[own] == base) & (s.topology.carrier[other] == 0)]
+    both = np.concatenate([s.contact_pairs[:, :2], s.contact_pairs[:, 1::-1]])
+    own, other = s.geom_bodyid[both].T
+    pairs: np.ndarray = both[(s.body_rootid[own] == base) & (s.topology.carrier[other] == 0)]
     if not len(pairs):
         raise ArgumentError(
             "This robot has no ground to walk on. Load a scene with a floor, or a URDF with "
