@@ -106,7 +106,8 @@ def _sizes(offset: Array, up: Array) -> Array:
 def _scaling(factors: Array, up: Array) -> Array:
     """(4, 4): the matrix that multiplies level travel, height and heading by these factors."""
     (level, vertical, turn), up = factors, jnp.pad(up, (0, 1))
-    return jnp.diag(jnp.stack([level, level, level, turn])) + (vertical - level) * outer(up, up)
+    diagonal = jnp.diag(jnp.stack([level, level, level, turn]))
+    return jnp.add(diagonal, (vertical - level) * outer(up, up))
 
 
 def _limited(offset: Array, limits: Array, up: Array) -> Array:

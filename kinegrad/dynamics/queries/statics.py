@@ -16,7 +16,7 @@ from kinegrad.dynamics.model.enums import DynType
 from kinegrad.dynamics.model.parameters import Model, Parameters, pinned_model
 from kinegrad.dynamics.model.state import State, field_shapes, standardised
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.queries import force_limits, reactions
+from kinegrad.dynamics.queries import floating_base, force_limits, reactions
 from kinegrad.dynamics.smooth import actuators, passive
 from kinegrad.dynamics.smooth.bodies import Bodies, place_bodies
 from kinegrad.dynamics.smooth.mass_matrix import crba
@@ -27,6 +27,7 @@ from kinegrad.numerics.linalg import dense_spd_solve, dot
 
 _POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat", "qfrc_applied", "xfrc_applied", "eq_active")
 _EQUALITY_STIFFNESS = 2.5e4  # [1/s^2]: per unit of inertia, under the default solref and solimp
+_SETTLING_TIME = 1.0  # s: a passive spring that settles far sooner than this bears its whole load
 _ACTIVE_SET_ITERATIONS = 4  # each hands the load of saturated actuators to the others
 
 
@@ -91,6 +92,9 @@ def _holding_control(model: Model, state: State, pose: _StaticPose) -> Array:
     s, (bodies, mass, equality_stiffness, moment, (gain, bias, _, _)) = model.structure, pose
     if equality_stiffness is not None:  # a penalty locks the equalities
         mass += reactions.penalty_ratio(mass) * equality_stiffness
+    if floating_base.may_need_support(s):  # a leg's passive springs pass its load on to the motors
+        springs = jnp.abs(rows(model.jnt_stiffness, s.dof_jntid))
+        mass += jnp.diag(jnp.where(s.dof_actuators.any(1), 0.0, springs * _SETTLING_TIME**2))
     load = _static_load(model, state, bodies)
     load -= reactions.unilateral_load(model, state, bodies.kin, mass, moment, load)
 

@@ -34,6 +34,16 @@ def test_the_holding_control_obeys_the_lever_rule_on_the_ground_only(x64, tolera
         assert_allclose([hold(0.3), hold(0.0, gravity=9.81)], 0, atol=1e-3)
 
 
+def test_the_holding_control_bears_the_load_that_passes_through_a_spring():
+    leg = """<mujoco><worldbody><geom type="plane" size="1 1 1"/><body pos="0 0 .6">
+        <joint type="slide"/><geom size=".05" mass="3"/>
+        <body pos="0 0 -.2"><joint name="knee" type="slide"/><geom size=".05" mass="1"/>
+        <body pos="0 0 -.3"><joint type="slide" stiffness="1e5"/><geom size=".1" mass="1"/>
+        </body></body></body></worldbody><actuator><motor joint="knee"/></actuator></mujoco>"""
+    sys = kg.load(mujoco.MjModel.from_xml_string(leg))
+    assert_allclose(hold_and_response(sys, sys.state(), 1.0)[0], -3 * 9.81, rtol=1e-3)
+
+
 @pytest.mark.slow
 def test_a_heavier_pushed_hopper_stands_on_the_default_cost():
     m = named_model("hopper", contact=True)
