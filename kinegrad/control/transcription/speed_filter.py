@@ -2,8 +2,8 @@
 
 It simulates a control for as long as that will be held. If a joint gets too fast, it corrects the
 control by a Gauss-Newton step within the bounds, and simulates again. The step's model has no
-contacts, so it corrects a joint that bears on something too little rather than too much. A control
-that is safe is never changed.
+contacts, so it corrects a joint that bears on something too little, and the secant method then
+scales that joint's corrections up. A control that is safe is never changed.
 """
 
 from __future__ import annotations
@@ -40,6 +40,7 @@ from kinegrad.numerics.linalg import dense_spd_solve
 
 _MAX_CORRECTIONS = 8
 _PATIENCE = 3  # corrections, after which no actuator may saturate
+_GAIN_GROWTH, _MAX_GAIN = 5.0, 100.0  # in one correction, and in all
 _AIM = 0.005  # of a limit: how far inside it a correction aims, since its model is approximate
 _FORCE_MARGIN = 0.05  # of a force range: how far a correction stays from saturation
 # A joint that is too fast is corrected at the expense of the others' speeds, by this weight. One
@@ -57,8 +58,18 @@ class _HeldControl(NamedTuple):
     safe_travel: Array  # the displacement until then
 
 
+class _Attempt(NamedTuple):
+    ctrl: Array
+    reached: Motion  # under the control before this one, unless the two are equal
+    targeted: Array  # (nv,): the excess that this control should remove
+    gain: Array  # (nv,): by how much the model has been seen to overstate each joint's response
+    corrections: Array
+    again: Array
+
+
 _Step = Callable[[Motion, Array], Motion]  # one physics step under a control
-_Correction = Callable[[Array, _HeldControl, Array], Array]  # also takes the number made so far
+# Takes the number of corrections so far. Gives a control, and the excess that it should remove.
+_Correction = Callable[[Array, _HeldControl, Array], tuple[Array, Array]]
 
 
 def filtered_control(physics: Any, sys: System, state: State, ctrl: Array, steps: Array) -> Array:
@@ -93,12 +104,12 @@ def filter_physics(
     def step(motion: Motion, ctrl: Array) -> Motion:
         return stepping.step_kernel(sys, dataclasses.replace(state, **motion, ctrl=ctrl))[0]
 
-    def correct(ctrl: Array, held: _HeldControl, count: Array) -> Array:
+    def correct(ctrl: Array, held: _HeldControl, count: Array) -> tuple[Array, Array]:
         response, force_per_ctrl = _response(model, state, steps * s.timestep)
         if not force_limits.can_saturate(s):
             return _corrected(s, state, ctrl, response, held.excess, max_speed, bounds)
         direction, acts_on = held.excess @ force_per_ctrl, jnp.abs(force_per_ctrl)
-        brakes = jnp.where(_must_brake(state, max_speed), 1.0, 0.0) @ acts_on > 0
+        brakes = jnp.where(_must_brake(state.qvel, max_speed), 1.0, 0.0) @ acts_on > 0
         # If a saturated actuator cannot hold its joint, its neighbours must give way, and the
         # linear model holds only once none of them is saturated.
         low, high = force_limits.effective_bounds(model, state, jnp.zeros(()))
@@ -129,7 +140,7 @@ def filter_dynamics(
         after = dynamics(sys, dataclasses.replace(state, **motion), ctrl)
         return stepping.motion_of(after, (*motion,))
 
-    def correct(ctrl: Array, held: _HeldControl, count: Array) -> Array:
+    def correct(ctrl: Array, held: _HeldControl, count: Array) -> tuple[Array, Array]:
         def velocity(ctrl: Array) -> Array:
             return loops.for_range(0, steps, lambda _, motion: step(motion, ctrl), start)["qvel"]
 
@@ -150,17 +161,28 @@ def _iterate(
 ) -> tuple[Array, Motion]:
     limit = jnp.where(driven_dofs(s), max_speed, jnp.inf)
 
-    def attempt(carry: tuple[Array, Motion, Array, Array]) -> Any:
-        ctrl, _, count, _ = carry
-        held = _hold(s, step, start, ctrl, steps, limit)
-        is_unsafe = jnp.any(jnp.abs(held.excess) > 0) & (count < _MAX_CORRECTIONS)
-        better = jax.lax.cond(is_unsafe, lambda: correct(ctrl, held, count), lambda: ctrl)
-        again = jnp.any(better != ctrl) & jnp.isfinite(better).all()
-        return jnp.where(again, better, ctrl), held.reached, count + 1, again
+    may_amplify = ~_must_brake(start["qvel"], max_speed)
 
-    first = ctrl, start, jnp.int32(0), jnp.array(True)
-    ctrl, reached, _, _ = while_loop(lambda carry: carry[3], attempt, first)
-    return ctrl, reached
+    def attempt(last: _Attempt) -> _Attempt:
+        ctrl, held = last.ctrl, _hold(s, step, start, last.ctrl, steps, limit)
+        is_left = may_amplify & (held.excess * last.targeted > 0)
+        share_left = jnp.where(is_left, held.excess / jnp.where(is_left, last.targeted, 1.0), 0.0)
+        gain = jnp.minimum(last.gain / jnp.maximum(1 - share_left, 1 / _GAIN_GROWTH), _MAX_GAIN)
+        amplified = held._replace(excess=gain * held.excess)
+        is_unsafe = jnp.any(jnp.abs(held.excess) > 0) & (last.corrections < _MAX_CORRECTIONS)
+        better, targeted = jax.lax.cond(
+            is_unsafe,
+            lambda: correct(ctrl, amplified, last.corrections),
+            lambda: (ctrl, held.excess),
+        )
+        again = jnp.any(better != ctrl) & jnp.isfinite(better).all()
+        ctrl = jnp.where(again, better, ctrl)
+        return _Attempt(ctrl, held.reached, targeted / gain, gain, last.corrections + 1, again)
+
+    zero = jnp.zeros_like(limit)
+    first = _Attempt(ctrl, start, zero, zero + 1, jnp.int32(0), jnp.array(True))
+    end: _Attempt = while_loop(lambda last: last.again, attempt, first)
+    return end.ctrl, end.reached
 
 
 def _hold(
@@ -188,8 +210,8 @@ def _hold(
     return held
 
 
-def _must_brake(state: State, max_speed: Array) -> Array:
-    return jnp.abs(state.qvel) > _BRAKING * max_speed
+def _must_brake(qvel: Array, max_speed: Array) -> Array:
+    return jnp.abs(qvel) > _BRAKING * max_speed
 
 
 def _corrected(
@@ -200,14 +222,14 @@ def _corrected(
     excess: Array,
     max_speed: Array,
     bounds: tuple[Array, Array],
-) -> Array:
-    """The control within the bounds that removes each velocity's `excess`, by least squares.
+) -> tuple[Array, Array]:
+    """The control within the bounds that removes each velocity's `excess`, and that excess.
 
-    It keeps the other velocities as they are, as far as it can.
+    It keeps the other velocities as they are, as far as it can, by least squares.
     response: (nv, nu), the change of velocity per unit of control.
     """
     limited, too_fast = driven_dofs(s) & (max_speed < jnp.inf), excess != 0
-    priority = jnp.where(_must_brake(state, max_speed), 1 / _PRIORITY, _PRIORITY)
+    priority = jnp.where(_must_brake(state.qvel, max_speed), 1 / _PRIORITY, _PRIORITY)
     # An unlimited joint gets a little weight, or any control at all could be spent on the others.
     weight = jnp.where(too_fast, priority, jnp.where(limited, 1.0, driven_dofs(s) / _PRIORITY))
     error = jnp.where(too_fast, excess + jnp.sign(excess) * _AIM * max_speed, 0.0)
@@ -216,7 +238,7 @@ def _corrected(
     regularization = jnp.where(diagonal > 0, np.finfo(diagonal.dtype).eps ** 0.75 * diagonal, 1.0)
     low, high = jnp.minimum(bounds[0] - ctrl, 0.0), jnp.maximum(bounds[1] - ctrl, 0.0)
     change, _ = box_qp(hessian + jnp.diag(regularization), (weight * error) @ response, low, high)
-    return clamp(ctrl + change, *bounds)
+    return clamp(ctrl + change, *bounds), excess
 
 
 def _unsaturated(
