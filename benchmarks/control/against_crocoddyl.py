@@ -111,4 +111,4 @@ def run(path):
     note = f"whole call {duration(ours)} against {duration(theirs)}, "
     note += f"in {counts[0]} and {counts[1]} iterations"
     case = "`mpc.plan` over its iterations, against Crocoddyl's FDDP"
-    yield Result(case, name_of(path), ours / counts[0], theirs / counts[1], 4, note, compiling)
+    yield Result(case, name_of(path), ours / counts[0], theirs / counts[1], 6, note, compiling)

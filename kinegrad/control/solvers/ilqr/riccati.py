@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kinegrad.compiler.api import library_kernel
+from kinegrad.compiler.api import library_kernel, resident
 from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.solvers.ilqr.lq_model import ControlBounds, LinearDynamics, QuadraticCost
 from kinegrad.numerics import loops
@@ -60,10 +60,11 @@ def _riccati(
     n = len(final.gradient)
 
     def knot(carry: Any, inputs: Any) -> Any:
+        """Products with a `resident` factor use SIMD, however small they are."""
         (v_x, v_xx, expected_decrease, gap_cost), ((f, gap), cost, box) = carry, inputs
-        v_xx_gap = gap @ v_xx
+        v_xx_gap = resident(gap) @ v_xx
         gap_cost += gap @ (v_x + v_xx_gap / 2)
-        q_x, q_u = jnp.split(cost.gradient + (v_x + v_xx_gap) @ f, [n])
+        q_x, q_u = jnp.split(cost.gradient + resident(v_x + v_xx_gap) @ f, [n])
         v_xx_f = v_xx @ f
         q_xx = cost.hessian[:n, :n] + f[:, :n].T @ v_xx_f[:, :n]
         q_uz = cost.hessian[n:] + f[:, n:].T @ v_xx_f  # z stands for the state and the control
@@ -71,10 +72,10 @@ def _riccati(
 
         k, gain = _control_law(q_u, q_ux, _regularize(q_uu, q_u, regularization), box)
 
-        q_xu_k, q_uu_k = jnp.split(k @ q_uz, [n])
-        v_x = q_x + (q_uu_k + q_u) @ gain + q_xu_k
+        q_xu_k, q_uu_k = jnp.split(resident(k) @ q_uz, [n])
+        v_x = q_x + resident(q_uu_k + q_u) @ gain + q_xu_k
         # v_xx = q_xx + K' q_uu K + K' q_ux + q_ux' K, as the sum of a half and its transpose.
-        half = q_ux + (q_uu / 2) @ gain
+        half = q_ux + resident(q_uu / 2) @ gain
         expected_decrease -= k @ (q_u + q_uu_k / 2)
         # The open loop would amplify whatever asymmetry rounding leaves.
         v_xx = _symmetric(q_xx + gain.T @ half + half.T @ gain, v_xx, in_loops)
@@ -118,7 +119,7 @@ def _regularize(q_uu: Array, q_u: Array, mu: Array) -> Array:
 def _control_law(q_u: Array, q_ux: Array, q_uu: Array, box: ControlBounds) -> tuple[Array, Array]:
     """The feed-forward term (m,) and the gain (m, n) that minimise q within one knot's bounds."""
     k, free = box_qp(q_uu, q_u, box.low, box.high)
-    minus_inverse = solve_free(q_uu, free, -jnp.eye(len(free))).T
+    minus_inverse = resident(solve_free(q_uu, free, -jnp.eye(len(free))).T)
     if box.jacobians is None:
         return k, minus_inverse @ q_ux
     # A control that is clamped to a bound moves with that bound.
