@@ -1,8 +1,8 @@
 """Walking on two legs.
 
 The weights are for residuals in units of the robot's mass, gravity and the height of its centre of
-mass, so robots that differ only in size walk alike. They weigh positions rather than the speeds of
-light bodies, which would call for feedback too quick to survive an uncertain delay.
+mass, so robots that differ only in size walk alike. They mostly weigh positions, since the speeds
+of light bodies would call for feedback too quick to survive an uncertain delay.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ _LIFT = 0.06
 _LEAST_SOLE = 0.02
 _MIN_SEPARATION = 0.55  # of the usual distance between the feet
 
-_VELOCITY = (300.0, 300.0, 30.0)
-_TURN = 5.0
+_VELOCITY = (600.0, 300.0, 30.0)
+_TURN = 40.0
 _HEIGHT = 300.0
 _UPRIGHT = 100.0
 _CLEARANCE = 3000.0
 _PLACEMENT = 200.0
-_SOLE = (10.0, 10.0, 80.0)
+_SOLE = (10.0, 10.0, 200.0)
 _SEPARATION = 1000.0
 _LIMITS = 300.0
 _LEG_POSTURE = 1.0
