@@ -66,6 +66,22 @@ def test_functions_that_differ_deep_in_a_large_constant_are_kept_apart(make, com
         assert len(compiles) == count
 
 
+def test_an_array_that_is_edited_between_two_compiles_does_not_reach_another_function():
+    def sharing_a_trace(gains):
+        scale = jax.jit(lambda x: gains * x)
+        return stored_jit(lambda x: scale(x) + 1), stored_jit(lambda x: scale(x) + 2)
+
+    first, second = sharing_a_trace(gains := 3 * X)
+    first(X)
+    gains[:] = 7
+    second(X)
+    np.testing.assert_allclose(sharing_a_trace(3 * X)[1](X), 3 * X**2 + 2)
+
+
+def test_a_function_may_have_only_empty_results():
+    assert stored_jit(lambda x: x[:0])(X).shape == (0,)
+
+
 @on_xla
 def test_a_damaged_executable_costs_a_recompile(compiles, tmp_path):
     build(2)(X, power=1)

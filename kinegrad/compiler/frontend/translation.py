@@ -45,7 +45,8 @@ def _translate(closed: Any) -> Program:
         if literal or atom in values:
             value, dtype = atom.val if literal else values[atom], atom.aval.dtype
             is_key = not isinstance(dtype, np.dtype)
-            constants[n] = value if is_key else np.asarray(value, dtype)
+            # A copy, or an edit in place would store new values in the cache under the old digest.
+            constants[n] = value if is_key else np.asarray(value, dtype).copy()
         return n
 
     inputs = tuple(map(number, jaxpr.invars))

@@ -37,7 +37,7 @@ def compile_program(
     program: Program, inputs: Sequence[Spec], outputs: Sequence[Spec]
 ) -> NativeProgram:
     """Raises `NotCompilableError` if any part of it needs XLA."""
-    if not outputs:
+    if not any(s.size for s in outputs):
         raise NotCompilableError("it has no results")
     used = {*program.outputs, *(var for eqn in program.equations for var in eqn.inputs)}
     reads = tuple(var in used and s.size > 0 for var, s in zip(program.inputs, inputs, strict=True))
