@@ -49,7 +49,9 @@ def test_a_urdf_keeps_its_limits_through_changes_and_files(gripper, tmp_path):
     changed = gripper.replace(timestep=0.01, body_mass=2 * gripper.body_mass)
     saved = kg.load(saving.save(changed, tmp_path / "gripper.xml"))
     scene = mujoco.MjSpec()
-    scene.attach(kg.to_spec(gripper), prefix="left/", frame=scene.worldbody.add_frame())
+    scene.attach(
+        kg.to_spec(gripper), prefix="left/", suffix="/2", frame=scene.worldbody.add_frame()
+    )
     for sys in (gripper, changed, saved, kg.load(scene), pickle.loads(pickle.dumps(gripper))):
         np.testing.assert_array_equal(sys.max_speed, [1.5, INF, INF, 0.8])
     other = kg.load(save(tmp_path / "other.urdf", GRIPPER.replace('"1.5"', '"1.6"')))
