@@ -61,7 +61,8 @@ class SoftGait(Gait):
         """(2,): each foot's share of the weight, which changes hands in double support."""
         transfer = jnp.maximum(self.duty - 0.5, _MIN_TRANSFER)
         bears = jnp.clip(jnp.cos(self.angle(time)) / jnp.sin(np.pi * transfer), -1.0, 1.0)
-        return 0.5 + (self.lift > 0) * _ramp(self, time, _STEPPING) * (bears - bears[::-1]) / 4
+        stepping = jnp.where(self.lift > 0, _ramp(self, time, _STEPPING), 0.0)
+        return 0.5 + stepping * (bears - bears[::-1]) / 4
 
 
 class Orbit(NamedTuple):
@@ -75,7 +76,7 @@ class Orbit(NamedTuple):
 
     def travel(self, time: Array) -> Array:
         """The share of the command that applies."""
-        return (self.gait.lift > 0) * _ramp(self.gait, time, _TRAVELLING)
+        return jnp.where(self.gait.lift > 0, _ramp(self.gait, time, _TRAVELLING), 0.0)
 
     def sway(self, time: Array) -> tuple[Array, Array]:
         """(2,) each: the centre of mass's offset to the side of its path, and the rate of that.
@@ -92,7 +93,8 @@ class Orbit(NamedTuple):
     def lean(self, time: Array) -> Array:
         """(2,): the centre of mass's offset towards the inside of a turn."""
         (forward, left), turn = self.command.at(time)
-        return (self.travel(time) * self.pendulum_time) ** 2 * turn * jnp.stack([-left, forward])
+        acceleration = self.travel(time) ** 2 * turn * jnp.stack([-left, forward])
+        return jnp.multiply(self.pendulum_time**2, acceleration)
 
     def velocity_error(self, now: BodyMotion, time: Array) -> Array:
         """(2,): that of the centre of mass."""
