@@ -33,6 +33,7 @@ _MAX_TIME_SCALE = 1.0  # s
 # Hitting a limit makes the dynamics jump, which stalls a line search, so plans keep clear of them.
 _LIMIT_WEIGHT = 1e4
 _LIMIT_MARGIN = 0.1  # of a joint's range
+_NEAR = 0.25  # rad
 # For reaching a point: its weight [1/m^2], and that of the posture, which only resolves redundancy.
 _REACH_WEIGHT, _POSTURE_WEIGHT = 10.0, 1e-3
 
@@ -63,12 +64,19 @@ def _limit_violation(sys: System, state: State, ctrl: Array, bounds: tuple[Array
     return position - clamp(position, *bounds)
 
 
-def _limit_costs(sys: System, goal: State) -> Cost:
+def _limit_costs(sys: System, start: State, goal: State) -> Cost:
+    """A joint may stay in the margin as deep as its goal, or as its start if that is far away."""
     if not len(joints := _limited_joints(sys.structure)):
         return Sum(())
     (low, high), position = rows(sys.jnt_range, joints).T, rows(goal.qpos, sys.jnt_qposadr[joints])
     margin = jnp.nan_to_num(_LIMIT_MARGIN * (high - low), posinf=0.0)
-    bounds = jnp.minimum(low + margin, position), jnp.maximum(high - margin, position)
+    offset = rows(start.qpos, sys.jnt_qposadr[joints]) - position
+    remoteness = clamp((jnp.abs(offset) - _NEAR) / (governor.SERVO_LEAD - _NEAR), 0.0, 1.0)
+    outer = clamp(position + remoteness * offset, low, high)
+    bounds = (
+        jnp.minimum(low + margin, jnp.minimum(position, outer)),
+        jnp.maximum(high - margin, jnp.maximum(position, outer)),
+    )
     return least_squares("limits", _LIMIT_WEIGHT, _limit_violation, bounds)
 
 
@@ -101,7 +109,10 @@ def goal_costs(
         )
     else:
         distance = least_squares("state", weights, states.state_error, goal)
-    running = distance + states.effort(effort, reference=hold) + _limit_costs(sys, goal) + tilt
+    running = (
+        distance + states.effort(effort, reference=hold)
+    running += _limit_costs(sys, start, goal) + tilt
+    )
     at_end = dataclasses.replace(distance, weight=final_factors * distance.weight)
     return running, horizon * (at_end + balance)
 
@@ -113,5 +124,10 @@ def reach_costs(
     time_scale = min(horizon * dt, _MAX_TIME_SCALE)
     weights, effort, hold = _weights(sys, posture, _POSTURE_WEIGHT, time_scale)
     distance, reach = states.state(posture, weights), frames.reach(frame, target, _REACH_WEIGHT)
-    running = distance + states.effort(effort, reference=hold) + _limit_costs(sys, posture) + reach
+    running = (
+        distance
+        + states.effort(effort, reference=hold)
+        + _limit_costs(sys, posture, posture)
+        + reach
+    )
     return running, _FINAL_WEIGHT * horizon * (distance + reach)

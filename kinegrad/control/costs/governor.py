@@ -1,4 +1,4 @@
-"""A reference governor for free bases: it puts a goal within reach in place of a distant one.
+"""A reference governor: it puts a goal within reach in place of a distant one.
 
 A quadratic cost pulls harder the further its goal is, until a quadrotor flips or a biped dives. So
 each plan is given a goal that is at most a set lead ahead of where the base can calmly be. A goal
@@ -22,7 +22,7 @@ from kinegrad.compiler import kernel
 from kinegrad.control.costs.references import ReferenceTrajectory
 from kinegrad.control.costs.terms import Cost, LeastSquaresTerm, least_squares
 from kinegrad.dynamics.model import manifold
-from kinegrad.dynamics.model.enums import TrnType
+from kinegrad.dynamics.model.enums import BiasType, TrnType
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.model.topology import span
@@ -45,6 +45,7 @@ _MAX_TILT, _TILT_WEIGHT = 0.55, 1e5  # rad
 _ALTITUDE_WEIGHT, _HEADING_WEIGHT, _SPIN_WEIGHT = 30, 0.02, 10
 # On the ground, the lead in each half second of a plan: shares of the robot's size, and [rad].
 _STRIDE, _STRIDE_TURN, _STRIDE_TIME = 0.5, 0.5, 0.5
+SERVO_LEAD = 0.3  # rad, which the default cost closes at up to about 5 rad/s
 _MIN_SIZE = 1e-3  # m, for a robot whose bodies all share one origin
 
 
@@ -135,6 +136,21 @@ def within_reach(sys: System, start: State, goal: State, duration: float) -> Sta
         return goal
     strides = jnp.asarray(max(1.0, duration / _STRIDE_TIME))
     return dataclasses.replace(goal, qpos=_within_strides(sys, start.qpos, goal.qpos, strides))
+
+
+def within_lead(s: Structure, start: State, goal: State) -> State:
+    """`goal`, with each hinge that a servo drives brought near to its angle at `start`.
+
+    Only a controller uses it, since one plan should reach its goal. A motor may be too weak to
+    follow such a lead, and need a swing. A standing robot needs its whole pose for balance.
+    """
+    is_servo = (s.actuator_biastype == BiasType.AFFINE) & (s.actuator_trntype == TrnType.JOINT)
+    joints = np.intersect1d(s.actuator_trnid[is_servo, 0], s.topology.scalar[s.topology.is_hinge])
+    floats = np.isin(s.body_rootid[s.jnt_bodyid[joints]], s.jnt_bodyid[s.topology.free])
+    if not (is_led := np.isin(np.arange(s.nq), s.jnt_qposadr[joints[~floats]])).any():
+        return goal
+    led = clamp(goal.qpos, start.qpos - SERVO_LEAD, start.qpos + SERVO_LEAD)
+    return dataclasses.replace(goal, qpos=jnp.where(is_led, led, goal.qpos))
 
 
 def _accelerations(sys: System, hover: Array) -> Array:

@@ -46,6 +46,7 @@ class Solver:
     multiple_shooting: ClassVar[bool] = False  # it can start from states that have gaps
     bounds_forces: ClassVar[bool] = False  # it obeys limits on controls that move with the state
     differentiable: ClassVar[bool] = False  # it leaves the gains and duals that a derivative needs
+    real_time: ClassVar[bool] = False  # it leaves to the next call of a controller what can wait
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node(cls, _flatten, cls._unflatten)

@@ -24,12 +24,12 @@ from kinegrad.dynamics.model.parameters import pinned_model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import force_limits
+from kinegrad.dynamics.queries.force_limits import UNLIMITED_SATURATION
 from kinegrad.dynamics.smooth.actuators import control_bounds
 from kinegrad.dynamics.stepping import Motion
 from kinegrad.dynamics.system import System
 from kinegrad.numerics.arrays import cat, clamp
 
-UNLIMITED_SATURATION = 1e3  # [s]: so long that no servo's force limit bounds its control
 KNOT_FIELDS = (*stepping.MOTION_FIELDS, "ctrl")  # the others keep their values from the start
 
 

@@ -4,7 +4,8 @@ Saturation makes the dynamics flat, and under `implicitfast` it makes them jump.
 first keeps each servo unsaturated at the start of every knot, where iLQR converges well. If a knot
 has several steps, a stiff servo then uses little of its strength, since its force falls within the
 knot. If that has held the plan back, a second stage lets servos saturate for part of a knot, and a
-third lets them saturate freely. No stage can raise the cost.
+third lets them saturate freely. No stage can raise the cost. A real-time iteration has no third
+stage, since its warm starts could not go on from there.
 """
 
 from __future__ import annotations
@@ -20,9 +21,9 @@ from jax import Array
 from kinegrad.control.solvers import augmented_lagrangian, history
 from kinegrad.control.solvers.problem import Guess, GuessKind, Solution, Status
 from kinegrad.control.solvers.solver import Solver, run_solver
-from kinegrad.control.transcription.knots import UNLIMITED_SATURATION, Physics
+from kinegrad.control.transcription.knots import Physics
 from kinegrad.control.transcription.robot_problem import RobotProblem
-from kinegrad.dynamics.queries.force_limits import can_saturate
+from kinegrad.dynamics.queries.force_limits import UNLIMITED_SATURATION, can_saturate
 from kinegrad.numerics.arrays import pick
 from kinegrad.numerics.jax_shims import while_loop
 from kinegrad.numerics.trees import replace_if
@@ -57,11 +58,12 @@ def solve_in_stages(
     if not has_stages or not isinstance(problem.physics, Physics):
         return run_solver(solver, problem, guess), problem.physics
     max_speed = problem.physics.max_speed
+    last_stage = _SaturationStage.PART_OF_A_KNOT if solver.real_time else _SaturationStage.FREELY
     cold = (guess.kind == GuessKind.POSE) | (guess.kind == GuessKind.STATES)
 
     def run_stage(carry: _SaturationCarry) -> _SaturationCarry:
         stage, earlier = carry.stage, carry.solution
-        left, last = budget - earlier.iterations, ~cold | (stage == _SaturationStage.FREELY)
+        left, last = budget - earlier.iterations, ~cold | (stage == last_stage)
         saturation_time = jnp.array([0.0, part_of_a_knot, UNLIMITED_SATURATION])[stage]
         staged = dataclasses.replace(problem, physics=Physics(saturation_time, max_speed))
         limited = solver.with_budget(jnp.where(last, left, (left + 1) // 2))
@@ -73,7 +75,7 @@ def solve_in_stages(
         again = active.any() | (solution.status != Status.CONVERGED)
         # A warm start has one stage, unless that stage's own bounds may be what is infeasible.
         again &= cold | (solution.status == Status.INFEASIBLE)
-        again &= (stage != _SaturationStage.FREELY) & ~rejected & (solution.iterations < budget)
+        again &= (stage != last_stage) & ~rejected & (solution.iterations < budget)
         memory = solution.memory
         next_guess = Guess(
             solution.trajectory,

@@ -18,7 +18,9 @@ from kinegrad.dynamics.smooth.kinematics import kinematics
 from kinegrad.dynamics.smooth.transmissions import period, transmissions
 from kinegrad.numerics.arrays import clamp, jit, rows
 
+UNLIMITED_SATURATION = 1e3  # [s]: so long that no servo's force limit bounds its control
 _FORCE_MARGIN = 1e-4  # of a force range, so that rounding cannot tip an actuator into saturation
+_RINGING = 4  # force limits by which one saturated step changes the force; 2 span its whole range
 _ACCELERATING_SHARE = 0.5  # the part of a servo's force assumed to accelerate it, not bear a load
 # These transmissions read no `Kinematics`, which would take longer to differentiate than the rest.
 _WITHOUT_POSES = (TrnType.JOINT, TrnType.JOINTINPARENT, TrnType.TENDON)
@@ -48,6 +50,9 @@ def effective_bounds(model: Model, state: State, duration: Array) -> tuple[Array
     A control that saturates its force has a zero gradient, so a planner that strayed there would
     never come back. A servo's force falls as it moves, so a control that is held for `duration`
     more seconds may start beyond the limit, by about as much as the force will fall.
+
+    That is not so for a servo on a light link, which one saturated step throws into the opposite
+    saturation. It would ring at hundreds of rad/s between two knots, where no cost sees it.
     """
     s, bounds = model.structure, actuators.control_bounds(model)
     if not can_saturate(s):
@@ -59,10 +64,12 @@ def effective_bounds(model: Model, state: State, duration: Array) -> tuple[Array
     velocity = moment @ state.qvel
     gain, bias, per_length, per_velocity = actuators.linearize_force(model, length, velocity)
     turn = period(model)
+    inverse_inertia = moment**2 @ model.dof_invweight0
+    rings = -per_velocity * inverse_inertia * s.timestep > _RINGING
+    duration = jnp.where(rings & (duration < UNLIMITED_SATURATION), 0.0, duration)
     # Over the hold, the force changes by `force_change` at the present velocity. It also falls by
     # the fraction `decay` of itself, as it accelerates the actuator.
     force_change = per_length * velocity * duration
-    inverse_inertia = moment**2 @ model.dof_invweight0
     resistance = jnp.maximum(-per_velocity - per_length * duration / 2, 0.0)
     decay = _ACCELERATING_SHARE * inverse_inertia * duration * resistance
 

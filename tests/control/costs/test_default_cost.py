@@ -97,3 +97,26 @@ def test_a_quadrotor_flies_climbs_and_descends_to_distant_goals():
             assert tilt(d.qpos) < 0.8 and d.qpos[2] > lowest - 0.1
         assert_allclose(d.qpos[:3], place, atol=0.02)
         assert abs(d.qpos[3:] @ goal[3:]) > np.cos(0.01)
+
+
+def test_a_servo_arm_with_a_light_wrist_goes_to_a_distant_goal_calmly():
+    """One saturated step would throw the wrist to 400 rad/s. The first joint starts at a limit."""
+    m = mujoco.MjModel.from_xml_string("""<mujoco><compiler angle="radian"/>
+        <option integrator="implicitfast"/><worldbody><body><joint name="a" range="-2.5 2.5"/>
+        <geom type="capsule" fromto="0 0 0 .3 0 0" size=".03" mass="1"/>
+        <body pos=".3 0 0"><joint name="b" axis="1 0 0"/><geom size=".04" mass=".2"/></body>
+        </body></worldbody><actuator><position joint="a" kp="2000" kv="100"/>
+        <position joint="b" kp="500" kv="25" forcerange="-28 28"/></actuator></mujoco>""")
+    sys = kg.load(m)
+    controller = mpc.Controller(sys)
+    for steps in (5, 10):
+        d, top_speed = mujoco.MjData(m), 0.0
+        d.qpos = -2.45, 2.0
+        controller.reset()
+        for k in range(600):
+            if k % steps == 0:
+                d.ctrl = controller(sys.state(qpos=d.qpos, qvel=d.qvel, time=d.time))
+            mujoco.mj_step(m, d)
+            top_speed = max(top_speed, np.abs(d.qvel).max())
+        assert top_speed < 7
+        assert_allclose(d.qpos, 0, atol=1e-3)

@@ -17,7 +17,7 @@ from jax import Array
 
 from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.constraints.speed_limits import with_speed_bounds
-from kinegrad.control.costs import defaults, expansion
+from kinegrad.control.costs import defaults, expansion, governor
 from kinegrad.control.mpc import angle_unwrapping, planning
 from kinegrad.control.mpc.angle_unwrapping import TurnCount
 from kinegrad.control.mpc.closed_loop import delay_filter, health, joint_targets, latency
@@ -28,9 +28,11 @@ from kinegrad.control.mpc.plan_result import AgedPlan, Plan, held_knots, long_ho
 from kinegrad.control.mpc.status_array import register_with_status
 from kinegrad.control.solvers.problem import Status
 from kinegrad.control.solvers.solver import Solver
+from kinegrad.control.transcription.knots import Physics
 from kinegrad.control.transcription.speed_filter import filtered_control
 from kinegrad.control.transcription.user_dynamics import physics_of
 from kinegrad.dynamics.model.state import State, checked
+from kinegrad.dynamics.queries.force_limits import UNLIMITED_SATURATION, can_saturate
 from kinegrad.dynamics.queries.statics import holding_control
 from kinegrad.dynamics.system import System
 from kinegrad.numerics.arrays import clamp, pick
@@ -68,7 +70,10 @@ class PlanningTask:
         return with_speed_bounds(self.sys.structure, limit, constraints)
 
     def safe_control(self, state: State, ctrl: Array, recent: Array) -> Array:
-        """`ctrl`, changed if it would exceed a speed limit before the next one replaces it."""
+        """`ctrl`, changed if a servo would ring, or a joint exceed its speed limit, under it."""
+        if "dynamics" not in self.options and can_saturate(self.sys.structure):
+            low, high = Physics(jnp.asarray(UNLIMITED_SATURATION / 2)).limits(self.sys, state)
+            ctrl = jnp.where(is_valid(state), clamp(ctrl, low, high), ctrl)
         if (max_speed := self.max_speed) is None:
             return ctrl
         hold = jnp.where(recent > 0, jnp.clip(recent, _SHORTEST_HOLD, _LONGEST_HOLD), _FIRST_HOLD)
@@ -88,6 +93,9 @@ class PlanningTask:
         solver = self.solver.with_budget(iterations)
         spacing: dict[str, Any] = {"horizon": self.horizon, "substeps": self.substeps}
         options = self.options | {"max_speed": self.max_speed}
+        if "goal" in options and self.max_speed is None:
+            goal = checked(self.sys.structure, options["goal"], "goal")
+            options["goal"] = governor.within_lead(self.sys.structure, state, goal)
         return planning.plan(
             self.sys, state, **spacing, **options, solver=solver, warm_start=warm_start
         )

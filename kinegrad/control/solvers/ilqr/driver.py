@@ -57,7 +57,6 @@ class ILQR(Solver):
     multiple_shooting: ClassVar[bool] = True
     bounds_forces: ClassVar[bool] = True
     differentiable: ClassVar[bool] = True
-    real_time: ClassVar[bool] = False
 
     def footprint(self, horizon: int, n: int, m: int) -> Footprint:
         """Each knot has the Jacobian of the dynamics and the Hessian of the cost."""
