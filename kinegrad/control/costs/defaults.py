@@ -109,10 +109,8 @@ def goal_costs(
         )
     else:
         distance = least_squares("state", weights, states.state_error, goal)
-    running = (
-        distance + states.effort(effort, reference=hold)
+    running = distance + states.effort(effort, reference=hold)
     running += _limit_costs(sys, start, goal) + tilt
-    )
     at_end = dataclasses.replace(distance, weight=final_factors * distance.weight)
     return running, horizon * (at_end + balance)
 
@@ -124,10 +122,6 @@ def reach_costs(
     time_scale = min(horizon * dt, _MAX_TIME_SCALE)
     weights, effort, hold = _weights(sys, posture, _POSTURE_WEIGHT, time_scale)
     distance, reach = states.state(posture, weights), frames.reach(frame, target, _REACH_WEIGHT)
-    running = (
-        distance
-        + states.effort(effort, reference=hold)
-        + _limit_costs(sys, posture, posture)
-        + reach
-    )
+    running = distance + states.effort(effort, reference=hold)
+    running += _limit_costs(sys, posture, posture) + reach
     return running, _FINAL_WEIGHT * horizon * (distance + reach)
