@@ -60,7 +60,7 @@ class System(Parameters):
         raise AttributeError(f"A System has no attribute '{name}'.")
 
     def __getstate__(self) -> dict[str, Any]:
-        """For `pickle` and `copy`: the fields, without what `packing` has cached."""
+        """For `pickle` and `copy`: the fields, without what is cached on it."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __repr__(self) -> str:

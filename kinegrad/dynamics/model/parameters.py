@@ -149,10 +149,17 @@ def holder_of(m: Any, name: str) -> Any:
     return m.opt if name in OPTIONS else m
 
 
+def _is_rounded(sys: Parameters) -> bool:
+    """Whether any value is a float32. The answer is cached on `sys`."""
+    if "_rounded" not in (cached := vars(sys)):
+        dtypes = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(sys)]
+        cached["_rounded"] = any(dtype == np.float32 for dtype in dtypes)
+    return bool(cached["_rounded"])
+
+
 def check_precision(sys: Parameters) -> None:
     """Raise if the physics would run in float64 on parameters that were rounded to float32."""
-    rounded = (getattr(leaf, "dtype", None) == np.float32 for leaf in jax.tree.leaves(sys))
-    if jax.config.read("jax_enable_x64") and any(rounded):
+    if jax.config.read("jax_enable_x64") and _is_rounded(sys):
         raise UnsupportedError(
             "jax_enable_x64 is on, but this system has values that were rounded to float32, as "
             "happens when it is loaded, changed or unpickled with x64 off. Call "

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import Any
@@ -100,10 +102,11 @@ class State:
 
 
 FIELDS = tuple(f.name for f in dataclasses.fields(State))
-_DISCRETE_DTYPES = {"flags": np.int32, "eq_active": np.bool_}
+DISCRETE_DTYPES: dict[str, Any] = {"flags": np.dtype(np.int32), "eq_active": np.dtype(bool)}
 
 
-def field_shapes(s: Structure) -> dict[str, tuple[int, ...]]:
+@functools.lru_cache(32)
+def field_shapes(s: Structure) -> Mapping[str, tuple[int, ...]]:
     shapes = [(s.nq,), (s.nv,), (s.na,), (), (s.nu,), (s.nmocap, 3), (s.nmocap, 4)]
     return dict(zip(FIELDS, [*shapes, (s.nv,), (s.nbody, 6), (s.nv,), (), (s.neq,)], strict=True))
 
@@ -134,24 +137,26 @@ def build_state(sys: Parameters, values: dict[str, Any]) -> State:
         checks.check_shape(name, values[name], shapes[name])
     if "eq_active" in values:
         _check_eq_active(sys.structure, values["eq_active"])
-    state: State = _build_state(sys, values)
+    check_precision(sys)
+    # Each argument of `jit` takes time, and a control loop builds a state in every cycle.
+    state: State = _build_state(sys.structure, sys.qpos0, sys.body_pos, sys.body_quat, values)
     return state
 
 
-@jax.jit
-def _build_state(sys: Parameters, values: dict[str, Any]) -> State:
-    check_precision(sys)
-    s = sys.structure
+@functools.partial(jax.jit, static_argnums=0)
+def _build_state(
+    s: Structure, qpos0: Array, body_pos: Array, body_quat: Array, values: dict[str, Any]
+) -> State:
     mocap = np.flatnonzero(s.body_mocapid >= 0)
     fields: dict[str, Any] = {name: np.zeros(shape) for name, shape in field_shapes(s).items()}
-    fields.update(qpos=sys.qpos0, mocap_pos=sys.body_pos[mocap], mocap_quat=sys.body_quat[mocap])
+    fields.update(qpos=qpos0, mocap_pos=body_pos[mocap], mocap_quat=body_quat[mocap])
     fields["eq_active"] = s.eq_active0
     return standardised(State(**{**fields, **values}))
 
 
 def standardised(state: State) -> State:
     """`state` in the default float type, which is the one that the physics runs in."""
-    typed = {k: jnp.asarray(getattr(state, k), _DISCRETE_DTYPES.get(k, float)) for k in FIELDS}
+    typed = {k: jnp.asarray(getattr(state, k), DISCRETE_DTYPES.get(k, float)) for k in FIELDS}
     return State(**{name: x.astype(x.dtype) for name, x in typed.items()})  # none is weakly typed
 
 
