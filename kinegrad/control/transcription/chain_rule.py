@@ -52,7 +52,7 @@ def _then(earlier: Array, later: Array) -> Array:
 def _power(jacobian: Array, steps: int) -> Array:
     """That of this many equal steps, by repeated squaring."""
 
-    def square(power: Array, is_odd: Array) -> Any:
+    def square(power: Array, is_odd: Any) -> Any:
         power = _then(power, power)
         return jax.lax.cond(is_odd, lambda: _then(power, jacobian), lambda: power), None
 
