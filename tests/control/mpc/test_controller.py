@@ -1,6 +1,9 @@
 """`mpc.Controller`, mostly on a sliding mass, for which it must equal the LQR gain."""
 
 import contextlib
+import copy
+import dataclasses
+import pickle
 import threading
 import time
 
@@ -108,6 +111,26 @@ def test_the_default_goal_can_change_after_the_first_call_without_compiling(sys)
                 sys, state, controller(state, time=k * DT, goal=goal if k == 5 else None)
             )
     assert_allclose(state.qpos, -0.5, atol=1e-3)
+
+
+def test_a_state_of_other_types_causes_no_compile(sys):
+    controller, state = build(sys).warmup(), at(sys, 0.5, -1.0)
+    single = jax.tree.map(lambda x: np.asarray(x, np.float32), state)
+    narrow = dataclasses.replace(state, qvel=jnp.array([-1]), time=jnp.asarray(DT))
+    with no_compiling():
+        found = [controller(single), controller(narrow), controller.feedback(single, DT)]
+        found += [controller(dataclasses.replace(state, qpos=[0.5], time=2 * DT))]
+    assert_allclose(found, [lqr_gain() @ [0.5, -1]] * 4, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "time", "compiles"), [({}, None, 0), ({}, 0.0, 1), ({"latency": 3 * DT}, None, 1)]
+)
+def test_a_robots_first_call_compiles_feedback_too(sys, monkeypatch, options, time, compiles):
+    calls = []
+    monkeypatch.setattr(dispatch, "follow", calls.append)
+    build(sys, **options)(at(sys, 1.0), time)
+    assert len(calls) == compiles
 
 
 def test_the_plan_is_shifted_by_fractions_of_a_knot(sys):
@@ -288,6 +311,17 @@ def test_a_time_budget_runs_what_fits_and_counts_overruns(sys, monkeypatch):
     assert patient.plan.cost < hurried.plan.cost
 
 
+@pytest.mark.parametrize("pace", [1.0, 0.7])
+def test_a_call_overruns_if_it_outlasts_the_period_of_a_plant_in_real_time(sys, monkeypatch, pace):
+    controller, overran = build(sys), []
+    for k in range(20):
+        began, duration = pace * 2 * k * DT, {12: 1.9 * DT, 15: 2.1 * DT}.get(k, 0.1 * DT)
+        monkeypatch.setattr(clocks, "perf_counter", iter([began, began + duration]).__next__)
+        controller(at(sys, 0.0, t=2 * k * DT))
+        overran += [k] * (controller.health == mpc.Health.OVERRUN)
+    assert (overran, controller.overruns) == (([15], 1) if pace == 1 else ([], 0))
+
+
 def test_the_pure_form_equals_calls_under_scan_and_vmap(sys):
     controller, lost = build(sys), np.arange(30) == 7
 
@@ -296,7 +330,8 @@ def test_the_pure_form_equals_calls_under_scan_and_vmap(sys):
             state, memory = carry
             measured = state.replace(qpos=jnp.where(lost, np.nan, state.qpos))
             ctrl, memory = controller.step(memory, measured, cost=towards(sys, target))
-            return (kg.step(sys, state, ctrl), memory), (ctrl[0], memory.status, memory.health)
+            health = memory.health & ~mpc.Health.OVERRUN
+            return (kg.step(sys, state, ctrl), memory), (ctrl[0], memory.status, health)
 
         state = at(sys, x)
         return jax.lax.scan(turn, (state, controller.init(state)), lost)[1]
@@ -460,6 +495,21 @@ def test_the_background_keeps_its_plan_across_a_compile(sys, compile_gate):
         assert_allclose(controller(goal), 0, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_goes_on_by_itself_even_if_it_is_made_during_a_compile(sys, compile_gate, clone):
+    controller, goal = build(sys, time_budget=1e3), at(sys, -0.5)
+    controller(at(sys, 1.0))
+    controller(at(sys, 1.0, t=DT), goal=goal)
+    other, state = clone(controller), at(sys, 0.5, -1.0, 2 * DT)
+    assert other.health == mpc.Health.COMPILING
+    assert_allclose(other(state, cost=towards(sys, 0.25)), lqr_gain() @ [0.25, -1], rtol=1e-6)
+    assert_allclose(controller(state), lqr_gain() @ [0.5, -1], rtol=1e-6)
+    assert (other.health, controller.health) == (mpc.Health.OK, mpc.Health.COMPILING)
+    compile_gate(controller)
+
+
 @pytest.mark.slow
 def test_a_new_structure_and_function_compile_while_the_old_task_takes_the_new_states(
     sys, compile_gate
@@ -471,8 +521,9 @@ def test_a_new_structure_and_function_compile_while_the_old_task_takes_the_new_s
     controller(at(sys, 0.5))
     ctrl = controller(at(other, 0.5, t=DT), sys=other, constraints=[floor])
     assert_allclose(ctrl, lqr_gain() @ [0.5, 0], rtol=1e-6)
+    controller(at(other, 0.5, t=2 * DT), constraints=[floor])  # this needs no second compile
     compile_gate(controller)
-    state = at(other, 0.5, t=2 * DT)
+    state = at(other, 0.5, t=3 * DT)
     with no_compiling():
         assert_allclose(controller(state), -2.0, atol=1e-3)
         assert (controller.plan.dt, controller.health) == (2 * DT, mpc.Health.OK)

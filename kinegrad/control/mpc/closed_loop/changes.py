@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -68,11 +69,14 @@ class TaskChanges:
     def __init__(self, setup: ControllerSetup) -> None:
         self.running = RunningTask(setup, None)
         self._compiled: collections.deque[PackedTask] = collections.deque(maxlen=_KINDS_KEPT)
-        self._traced: set[Hashable] = (
-            set()
-        )  # the user's functions, which are slow to trace at first
+        self._traced: set[Hashable] = set()  # the user's functions, whose first trace is slow
         self._compilation: _Compilation | None = None
         self._count = 0  # of changes
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy shares no thread, and compiles what is pending for itself."""
+        own = {"_compiled": self._compiled.copy(), "_traced": self._traced.copy()}
+        return vars(self) | own | {"_compilation": None}
 
     @property
     def is_settled(self) -> bool:
@@ -92,6 +96,8 @@ class TaskChanges:
         if options or running.packed is None:
             self._count += 1
             changes = _after(changes, _Change(self._count, options))
+        if len(changes) > 1 and (ready := self._all_without_compiling(running.setup, changes)):
+            return RunningTask(*ready)
 
         setup, packed, pending = running.setup, running.packed, []
         for change in changes:
@@ -130,6 +136,15 @@ class TaskChanges:
         for like in (self.running.packed, *self._compiled):
             if like and (packed := refilled(like, setup.task)):
                 return setup, packed
+        return None
+
+    def _all_without_compiling(
+        self, old: ControllerSetup, changes: tuple[_Change, ...]
+    ) -> tuple[ControllerSetup, PackedTask] | None:
+        """Changes may have code only together, as when a call has renewed part of another's."""
+        options = {name: x for change in changes for name, x in change.options.items()}
+        with contextlib.suppress(Exception):  # one by one, it is known whose error that is
+            return self._without_compiling(old, changes[-1]._replace(options=options))
         return None
 
     def _start(self, base: ControllerSetup, change: _Change, compile_task: Compile) -> None:

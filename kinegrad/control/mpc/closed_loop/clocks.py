@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from kinegrad.errors import ArgumentError
 
 _BUDGET_FRACTION = 0.5  # of the time left that one run of iterations may be expected to take
 _READINGS_KEPT, _READINGS_NEEDED = 128, 8  # to compare the plant's clock with the wall clock
+_CALLS_KEPT = 8  # to know their usual period and duration
 _MAX_DRIFT = 0.02  # of the time passed, between two clocks that run together
 
 
@@ -70,27 +73,48 @@ def read(
 
 
 class ClockComparison:
-    """Tells a plant that runs in real time from a simulation, which waits for its controller."""
+    """Tells a plant that runs in real time, and has deadlines, from a simulation, which waits."""
 
     def __init__(self) -> None:
         self._readings: collections.deque[tuple[float, float]]
         self._readings = collections.deque(maxlen=_READINGS_KEPT)
+        self._calls: collections.deque[tuple[float, float]]  # the plant's clock, and the duration
+        self._calls = collections.deque(maxlen=_CALLS_KEPT)
         self._is_real_time = False
 
     def note(self, clock: ClockReading) -> None:
         self._readings.append((clock.now, perf_counter()))
 
     def is_real_time(self) -> bool:
-        """Whether the plant's clock has been seen to keep pace with the wall clock.
-
-        It compares medians of the earlier and the later readings, since any one may come late.
-        """
-        if not self._is_real_time and len(self._readings) >= _READINGS_NEEDED:
-            plant, wall = np.array(self._readings).T
-            halves = np.array_split(np.stack([plant, plant - wall], 1), 2)
-            passed, drift = np.median(halves[1], 0) - np.median(halves[0], 0)
-            self._is_real_time = bool(abs(drift) < _MAX_DRIFT * passed)
+        """Whether the plant's clock has been seen to keep pace with the wall clock."""
+        self._is_real_time = self._is_real_time or self._keeps_pace()
         return self._is_real_time
+
+    def end_call(self, slack: float) -> bool:
+        """Whether the call for the last reading has overrun the period of a plant in real time.
+
+        slack [s]: by which it must also outlast the usual call, as a loop may have no fixed period.
+        """
+        if not self._readings:
+            return False
+        now, began = self._readings[-1]
+        duration = perf_counter() - began
+        self._calls.append((now, duration))
+        if duration <= slack or len(self._calls) < _CALLS_KEPT:
+            return False
+        times, durations = zip(*self._calls, strict=True)
+        period = median(after - before for before, after in itertools.pairwise(times))
+        is_long: bool = duration > max(period, median(durations) + slack)
+        return is_long and (self._is_real_time or self._keeps_pace())
+
+    def _keeps_pace(self) -> bool:
+        """It compares medians of the earlier and the later readings, since any may come late."""
+        if len(self._readings) < _READINGS_NEEDED:
+            return False
+        plant, wall = np.array(self._readings).T
+        halves = np.array_split(np.stack([plant, plant - wall], 1), 2)
+        passed, drift = np.median(halves[1], 0) - np.median(halves[0], 0)
+        return bool(abs(drift) < _MAX_DRIFT * passed)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import threading
 import warnings
@@ -24,7 +25,13 @@ from kinegrad.control.mpc.closed_loop.dispatch import (
 )
 from kinegrad.control.mpc.closed_loop.health import Health
 from kinegrad.control.mpc.closed_loop.joint_targets import has_drives
-from kinegrad.control.mpc.closed_loop.packed_task import PackedTask, carried_over, fitted, pack
+from kinegrad.control.mpc.closed_loop.packed_task import (
+    PackedTask,
+    carried_over,
+    fitted,
+    pack,
+    retyped,
+)
 from kinegrad.control.mpc.closed_loop.receding_horizon import (
     ControllerMemory,
     PlanningTask,
@@ -101,9 +108,15 @@ class Controller:
         self._background, self._timer = bool(background), IterationTimer()
         self._lead = 0.0 if background else None  # of a solve that its call waits for
         self._on_wall_clock = self._background or time_budget is not None
-        self._follows = self._on_wall_clock  # whether to compile `dispatch.follow` with each task
+        # Whether to compile `dispatch.follow` with each task. A simulation may never need it.
+        self._follows = self._on_wall_clock or setup.task.latency > 0
         self._worker: BackgroundPlanner | None = None
         self._begin_episode()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `copy` and `pickle`. A copy goes on from the same plan, and shares no thread."""
+        own = {name: copy.deepcopy(vars(self)[name]) for name in ("_clocks", "_timer")}
+        return vars(self) | own | {"_changes": copy.copy(self._changes), "_worker": None}
 
     @property
     def plan(self) -> Plan | None:
@@ -138,7 +151,7 @@ class Controller:
 
     @property
     def overruns(self) -> int:
-        """How many solves of this episode exceeded `time_budget`, or came later than predicted."""
+        """How many solves of this episode have raised `Health.OVERRUN`."""
         return self._overruns
 
     def __call__(self, state: State, time: float | None = None, **changes: Any) -> Array:
@@ -150,14 +163,16 @@ class Controller:
             `background`, a `time_budget` or a plant that runs in real time, calls go on without
             the change until a thread has compiled it, and a later call raises any error in it.
         """
-        clock, running = self._read(state, time, may_repeat=False), self._changes.running
+        (state, clock), running = self._read(state, time, may_repeat=False), self._changes.running
         if changes or not self._changes.is_settled:
+            self._follows |= time is not None
             running = self._changed(changes, state, self._may_wait)
         if self._background and self._last_good:
             return self._in_background(running, state, clock)
         job = self._job(running, state, clock)
         result = dispatch.solve(job, self._timer)
-        self._adopt(job, result, late=False)
+        late = not self._on_wall_clock and self._clocks.end_call(job.packed_task.task.dt)
+        self._adopt(job, result, late)
         self._changes.running, self._clock, self._record = running, clock, result.record
         self._plant_health = result.health & _OF_PLANT
         return result.ctrl
@@ -253,7 +268,7 @@ class Controller:
         self._solve_health = self._plant_health = self._overruns = 0
         self._clocks = ClockComparison()
 
-    def _read(self, state: State, time: Any, may_repeat: bool) -> ClockReading:
+    def _read(self, state: State, time: Any, may_repeat: bool) -> tuple[State, ClockReading]:
         checks.check_type("state", state, State, "sys.state(qpos=..., qvel=..., time=...)")
         if any(map(is_tracer, (state.qpos, state.qvel, state.time, time))):
             raise ArgumentError(
@@ -263,7 +278,7 @@ class Controller:
         clock = clocks.read(self._clock, state.time, time, may_repeat)
         if self._last_good:
             self._clocks.note(clock)
-        return clock
+        return retyped(state), clock
 
     def _may_wait(self) -> bool:
         """Whether a call may stop to compile, because the plant has not started or waits for it."""
@@ -314,7 +329,7 @@ class Controller:
     def _follow(self, state: State, time: float | None, sends_targets: bool) -> FollowResult:
         if self._current is None:
             raise ArgumentError("There is no plan to follow yet. Call controller(state) first.")
-        clock = self._read(state, time, may_repeat=True)
+        state, clock = self._read(state, time, may_repeat=True)
         return self._follow_job(self._job(self._changes.running, state, clock), sends_targets)
 
     def _follow_job(self, job: ReplanJob, sends_targets: bool = False) -> FollowResult:

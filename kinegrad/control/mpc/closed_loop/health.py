@@ -29,7 +29,8 @@ class Health(IntFlag):
     """What is wrong with a controller at present. It is falsy when all is well.
 
     STALE_PLAN: the control comes from the second half of a plan, or there is no good plan.
-    OVERRUN: the last solve exceeded `time_budget`, or is later than the background predicted.
+    OVERRUN: the last solve exceeded `time_budget`, or is later than the background predicted. With
+        neither, it outlasted the usual period between the calls of a plant in real time.
     CONSTRAINT_VIOLATED: the plant violates a constraint or is about to, the plan misses a final
         constraint, or the constraints cannot be met.
     SOLVE_FAILED: the last solve failed, so the last good plan stays in force.

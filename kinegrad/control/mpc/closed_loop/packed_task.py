@@ -10,16 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad import checks
 from kinegrad.compiler.executables import stored_jit
 from kinegrad.control.costs.terms import Cost, LeastSquaresTerm
 from kinegrad.control.mpc.closed_loop.receding_horizon import PlanningTask
 from kinegrad.control.mpc.plan_result import Plan
-from kinegrad.dynamics.model.state import State, checked, field_shapes
+from kinegrad.dynamics.model.state import DISCRETE_DTYPES, State, checked, field_shapes
 from kinegrad.dynamics.packing import packed, unpacked
 from kinegrad.dynamics.system import System
 from kinegrad.numerics.packing import Bundle, bundle
 
 _MODEL_FIELDS = ("mocap_pos", "mocap_quat", "xfrc_applied", "eq_active")  # of a state
+_FLOATS: dict[bool, Any] = {False: np.dtype(np.float32), True: np.dtype(np.float64)}
 
 
 class PackedTask(NamedTuple):
@@ -75,6 +77,20 @@ def refilled(like: PackedTask, task: PlanningTask) -> PackedTask | None:
     if rest is None:
         return None
     return PackedTask(task, packed(task.sys), rest, like.weights, like.blank_plan)
+
+
+def retyped(state: State) -> State:
+    """`state` in the types that `System.state` gives. Any other would need code of its own.
+
+    A NumPy array is copied, since its owner may overwrite it while a thread plans.
+    """
+    real = _FLOATS[jax.config.read("jax_enable_x64")]
+    misfits: dict[str, Any] = {
+        name: np.array(checks.as_array(f"state.{name}", x), DISCRETE_DTYPES.get(name, real))
+        for name, x in vars(state).items()
+        if getattr(x, "weak_type", True) or x.dtype != DISCRETE_DTYPES.get(name, real)
+    }
+    return dataclasses.replace(state, **misfits) if misfits else state
 
 
 def fitted(state: State, sys: System) -> State:
