@@ -24,12 +24,10 @@ _FOOT_BAND = 0.12  # a limb that comes this close to that point is a leg
 _SOLE_BAND = 0.025  # the points this close to a foot's lowest are its sole
 _ANKLE_HEIGHT = 0.3  # limbs that branch below this are the toes of one foot
 _USUAL_EXTENSION = {2: 0.93, 4: 0.7}  # by the number of legs. It ranks the keyframes.
-_BENT, _STRAIGHT = 0.9, 0.995  # extensions
+_BENT = 0.9  # an extension
+_LEAST_JOINTS = 4  # two in each of two legs
+_RANGE_SLACK = 0.1  # [rad, m] by which a measured pose may pass a soft limit
 _SINGULAR = 0.05  # a leg hardly moves in a direction with less of its largest singular value
-_IK_ITERATIONS = 60
-_IK_DAMPING = 1e-4
-_IK_MAX_STEP = 0.1  # [rad]
-_IK_NUDGE = 0.2  # [rad] towards the middle of a range, so that a straight knee bends the right way
 
 
 class NotStandingError(ArgumentError):
@@ -46,6 +44,7 @@ class Legs:
 
     qpos: np.ndarray  # (nq,): the pose, raised or lowered until the feet touch the ground
     base: int  # the floating body
+    parents: tuple[int, ...]  # of the model's bodies, up to the last foot
     axes: np.ndarray  # (3, 3): forward, left and up as columns, in the base's axes
     feet: tuple[int, ...]  # bodies
     points: np.ndarray  # (n, 3): the middle of each sole or ball, in its body's frame
@@ -89,15 +88,17 @@ def find_legs(
 ) -> Legs:
     """The legs in the pose `qpos`, or else in the keyframe that is most like standing.
 
-    With no such keyframe, `qpos0` serves for a biped, and for a quadruped if its knees are bent.
+    With no such keyframe, `qpos0` serves for a biped, and for a quadruped if it is over the middle
+    of its feet with its knees bent.
     feet: the names of a site, a body or a geom on each foot.
     """
     s = sys.structure
     named = None if feet is None else _named_feet(s, feet)
     base = _base(s, named)
     if qpos is not None:
+        _check_pose(sys, qpos)
         try:
-            return _analyse(PosedSystem(sys, qpos), base, named)
+            return legs_in_pose(PosedSystem(sys, qpos), base, named)
         except NotStandingError as error:
             raise ArgumentError(
                 f"The robot does not stand in this pose: {error}. Give a pose= with two or four "
@@ -106,15 +107,14 @@ def find_legs(
     standing, reasons = [], ""
     for k, key in enumerate(s.key_qpos):
         try:
-            standing.append(_analyse(PosedSystem(sys, np.array(key, float)), base, named))
+            standing.append(legs_in_pose(PosedSystem(sys, np.array(key, float)), base, named))
         except NotStandingError as error:
             reasons = reasons or f" (in {s.names['keyframe'][k] or k!r}, {error})"
     at_zero = PosedSystem(sys, np.asarray(sys.qpos0, float))
     if not standing:
         with contextlib.suppress(NotStandingError):
-            legs = _analyse(at_zero, base, named)
-            # Straight legs do not say which way a quadruped's knees should point.
-            if len(legs.feet) == 2 or legs.extension < _BENT:
+            legs = legs_in_pose(at_zero, base, named)
+            if len(legs.feet) == 2 or _is_stance(legs):
                 return legs
         raise ArgumentError(
             f"This model has no keyframe in which it stands{reasons}. Give pose=, a state or a "
@@ -125,6 +125,34 @@ def find_legs(
         standing,
         key=lambda x: abs(x.extension - _USUAL_EXTENSION[len(x.feet)]) - float(up @ x.axes[:, 2]),
     )
+
+
+def _check_pose(sys: Parameters, qpos: np.ndarray) -> None:
+    s, ranges, qpos0 = sys.structure, np.asarray(sys.jnt_range), np.asarray(sys.qpos0)
+    for joint, (kind, adr) in enumerate(zip(s.jnt_type, s.jnt_qposadr, strict=True)):
+        name = s.names["joint"][joint] or joint
+        low, high = ranges[joint] + [-_RANGE_SLACK, _RANGE_SLACK]
+        if kind in (JointType.FREE, JointType.BALL):
+            if not qpos[adr + 3 * (kind == JointType.FREE) :][:4].any():
+                raise ArgumentError(
+                    f"pose has a quaternion of zeros for the joint {name!r}. Upright is 1 0 0 0."
+                )
+        elif s.jnt_limited[joint] and not low <= qpos[adr] <= high and qpos[adr] != qpos0[adr]:
+            raise ArgumentError(
+                f"pose has {qpos[adr]:.3g} for the joint {name!r}, whose range is "
+                f"{ranges[joint, 0]:.3g} to {ranges[joint, 1]:.3g}. Give angles in radians, in the "
+                "order of sys.names('joint')."
+            )
+
+
+def _is_stance(legs: Legs) -> bool:
+    """Whether a quadruped's `qpos0` was meant for standing.
+
+    Straight legs do not say which way the knees should point. And a URDF's knees may be bent only
+    because their range excludes zero, which leaves the feet ahead of the body.
+    """
+    middle, extent = legs.stance.mean(0), np.ptp(legs.stance, axis=0)
+    return legs.extension < _BENT and bool(np.all((np.abs(legs.com - middle) < extent / 4)[:2]))
 
 
 def _named_feet(s: Structure, names: tuple[str, ...]) -> tuple[int, ...]:
@@ -149,12 +177,13 @@ def _base(s: Structure, feet: tuple[int, ...] | None) -> int:
     bodies = np.unique(s.jnt_bodyid[floating_joints(s)])
     if feet is not None:
         bodies = bodies[bodies == s.body_rootid[feet[0]]]
-    if not len(bodies):
+    carries = (s.body_rootid[s.dof_bodyid] == bodies[:, None]) & ~floating_joints(s)[s.dof_jntid]
+    if carries.sum(1).max(initial=0) < _LEAST_JOINTS:
         raise ArgumentError(
-            "A robot that walks needs a floating base. Give it a free joint, or load a URDF with "
+            "A robot that walks needs a floating base with two or four legs, and this model has "
+            "none. If its base is fixed, give it a free joint, or load a URDF with "
             "floating_base=True and floor=True."
         )
-    carries = s.body_rootid[s.dof_bodyid] == bodies[:, None]
     return int(bodies[np.argmax(carries @ (1 + s.nv * s.dof_actuators.any(1)))])
 
 
@@ -277,7 +306,8 @@ def _surfaces(
     return {int(g): face for g in known if (face := posed.top_face(g)) is not None}
 
 
-def _analyse(posed: PosedSystem, base: int, named: tuple[int, ...] | None) -> Legs:
+def legs_in_pose(posed: PosedSystem, base: int, named: tuple[int, ...] | None) -> Legs:
+    """Raises `NotStandingError`. named: the feet's bodies, if they are known."""
     s, com = posed.structure, posed.center_of_mass(base)
     gravity = posed.field("gravity")
     if not -gravity[2] > np.linalg.norm(gravity[:2]):
@@ -325,8 +355,9 @@ def _analyse(posed: PosedSystem, base: int, named: tuple[int, ...] | None) -> Le
     gear = posed.field("actuator_gear")
     on_joint = s.dof_actuators & np.isin(s.dof_jntid, s.topology.scalar)[:, None]
     return Legs(
-        qpos=_raised(posed, base, ground - origin[2]),
+        qpos=raised(posed, base, ground - origin[2]),
         base=base,
+        parents=tuple(s.body_parentid[: bodies.max() + 1].tolist()),
         axes=posed.rot[base].T @ heading,
         feet=tuple(bodies[order].tolist()),
         points=np.einsum("nji,nj->ni", posed.rot[bodies], points - posed.pos[bodies])[order],
@@ -366,52 +397,10 @@ def _drag(posed: PosedSystem, foot: int, point: np.ndarray, dofs: np.ndarray) ->
     return drag
 
 
-def _raised(posed: PosedSystem, base: int, rise: float) -> np.ndarray:
+def raised(posed: PosedSystem, base: int, rise: float) -> np.ndarray:
     """The pose, with the base moved up."""
     s, qpos = posed.structure, posed.qpos.copy()
     for dof in np.flatnonzero((s.dof_bodyid == base) & ~posed.rotates):
         joint = s.dof_jntid[dof]
         qpos[s.jnt_qposadr[joint] + dof - s.jnt_dofadr[joint]] += rise * posed.axis[dof, 2]
     return qpos
-
-
-def crouched(sys: Parameters, legs: Legs, drop: float) -> Legs:
-    """The robot with its base lower by `drop` [m], and its feet as they are.
-
-    This is inverse kinematics by damped least squares, within the ranges of the legs' hinges.
-    """
-    s, start = sys.structure, PosedSystem(sys, legs.qpos)
-    dofs = np.concatenate(legs.dofs)
-    dofs = dofs[s.jnt_type[s.dof_jntid[dofs]] == JointType.HINGE]
-    joints = s.dof_jntid[dofs]
-    adr, limited = s.jnt_qposadr[joints], s.jnt_limited[joints].astype(bool)
-    ranges = start.field("jnt_range")[joints]
-    low, high = np.where(limited[:, None], ranges, [-np.inf, np.inf]).T
-    qpos = _raised(start, legs.base, -drop)
-    is_pitch = np.abs(legs.dof_axes[dofs, 1]) > 0.9
-    qpos[adr] += is_pitch * np.clip(ranges.mean(1) - qpos[adr], -_IK_NUDGE, _IK_NUDGE)
-    for leg in legs.dofs if legs.extension > _STRAIGHT else ():
-        pitch = np.flatnonzero(is_pitch & np.isin(dofs, leg))[:2]
-        if len(pitch) == 2 and abs(qpos - legs.qpos)[adr[pitch[1]]] < _IK_NUDGE / 2:
-            # The knee bends either way. A biped's then points forward, and a quadruped's back.
-            bend = _IK_NUDGE * np.array([1, -2]) * (1 if len(legs.feet) == 4 else -1)
-            qpos[adr[pitch]] = legs.qpos[adr[pitch]] + bend * legs.dof_axes[dofs[pitch], 1]
-    has_sole = legs.sole_size.max(1) > 0.05 * legs.length
-    for _ in range(_IK_ITERATIONS):
-        posed, jacobians, errors = PosedSystem(sys, qpos), [], []
-        for foot, point, flat in zip(legs.feet, legs.points, has_sole, strict=True):
-            here, there = (x.pos[foot] + x.rot[foot] @ point for x in (posed, start))
-            turn = np.cross(posed.rot[foot].T, start.rot[foot].T).sum(0) / 2
-            scale = np.repeat([flat, 1 / legs.length], 3)
-            jacobians.append(scale[:, None] * posed.jacobian(foot, here)[:, dofs])
-            errors.append(scale * np.append(turn, there - here))
-        jacobian = np.vstack(jacobians)
-        hessian = jacobian.T @ jacobian + _IK_DAMPING * np.eye(len(dofs))
-        step = np.linalg.solve(hessian, np.concatenate(errors) @ jacobian)
-        largest = np.abs(step).max(initial=0)
-        qpos[adr] = np.clip(qpos[adr] + step / max(1, largest / _IK_MAX_STEP), low, high)
-        if largest < 1e-6:
-            break
-    with contextlib.suppress(NotStandingError):
-        return _analyse(PosedSystem(sys, qpos), legs.base, legs.feet)
-    return legs

@@ -140,6 +140,8 @@ def test_every_form_of_a_command_a_gait_and_a_weight_has_the_same_type(sys):
         ({"pose": [0.0] * 5}, r"\(19,\) for a whole qpos, or \(12,\)"),
         ({"pose": [0, 0, 0, 0, 1, 0, 0] + [0] * 12}, "does not stand in this pose"),
         ({"pose": [0, 1.3, -2.6] + [0, 0.8, -1.6] * 3}, "3 of its limbs"),
+        ({"pose": [0, 45, -90] * 4}, "45 for the joint .* whose range is"),
+        ({"pose": [0] * 7 + [0, 0.8, -1.6] * 4}, "quaternion of zeros"),
         ({"feet": FEET[:3]}, "two or four"),
         ({"feet": ["paw", *FEET[1:]]}, "No site, body or geom called 'paw'"),
         ({"feet": ["front_right_thigh", *FEET[1:]]}, "another leg"),
@@ -153,16 +155,29 @@ def test_bad_arguments_are_refused(sys, arguments, message):
 def test_a_model_that_cannot_walk_is_refused_with_the_way_round(sys):
     spec = quadruped()
     spec.delete(spec.key("home"))
-    cases = {
-        "no keyframe in which it stands. Give pose=": kg.load(spec),
-        "no ground": kg.load("quadruped", collisions="none"),
-        "floating base": kg.load("arm"),
-    }
-    for message, system in cases.items():
+    arm = mujoco.MjSpec.from_file(str(kg.builtin_models()["arm"]))
+    for key in arm.keys:
+        arm.delete(key)
+    cube = arm.worldbody.add_body(pos=[1, 0, 0.1])
+    cube.add_freejoint()
+    cube.add_geom(type=GEOM.mjGEOM_BOX, size=[0.1] * 3)
+    cases = [
+        ("no keyframe in which it stands. Give pose=", kg.load(spec)),
+        ("no ground", kg.load("quadruped", collisions="none")),
+        *[("floating base with two or four legs", kg.load(x)) for x in ("arm", arm, "quadrotor")],
+    ]
+    for message, system in cases:
         with pytest.raises(kg.ArgumentError, match=message):
             costs.walking(system)
     with pytest.raises(kg.ArgumentError, match="sys cannot be traced"):
         jax.jit(costs.walking)(sys)
+
+
+def test_a_cost_for_a_scene_with_other_bodies_is_refused(sys):
+    text = quadruped().to_xml().replace("<worldbody>", "<worldbody><body/>")
+    other = kg.load(mujoco.MjModel.from_xml_string(text))
+    with pytest.raises(kg.ArgumentError, match="other bodies"):
+        jax.eval_shape(costs.walking(sys), other, other.state())
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import kinegrad as kg
-from kinegrad.dynamics.queries.legs import crouched, find_legs
+from kinegrad.control.costs.walking.crouching import crouched
+from kinegrad.dynamics.queries.legs import find_legs
 from kinegrad.dynamics.queries.posed_system import PosedSystem
 
 GEOM, JOINT = mujoco.mjtGeom, mujoco.mjtJoint
@@ -100,6 +101,17 @@ def test_a_sole_of_several_geoms_is_one_foot_and_a_biped_needs_no_keyframe():
     assert_allclose(legs.sole_size, [[0.11, 0.03]] * 2)
     assert_allclose(legs.height, 0.92)
     assert_allclose(legs.extension, np.hypot(0.84, 0.04) / (0.4 + np.hypot(0.44, 0.04)))
+
+
+def test_a_quadrupeds_qpos0_serves_only_if_its_feet_are_under_it():
+    spec = builtin("quadruped", keyframes=False)
+    for shin in SHINS:
+        spec.body(shin).quat = np.cos(0.5), 0, -np.sin(0.5), 0
+    with pytest.raises(kg.ArgumentError, match="Give pose="):
+        find_legs(kg.load(spec))
+    for shin in SHINS:
+        spec.body(shin).parent.quat = np.cos(0.25), 0, np.sin(0.25), 0
+    assert_allclose(find_legs(kg.load(spec)).extension, np.cos(0.5))
 
 
 def test_the_standing_keyframe_is_chosen_and_named_feet_keep_their_order():

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kinegrad.control.costs.walking.crouching import crouched
 from kinegrad.dynamics.model.enums import BiasType, DynType, EqType, GainType, ObjType, TrnType
-from kinegrad.dynamics.queries.legs import Legs, crouched
+from kinegrad.dynamics.queries.legs import Legs
 from kinegrad.dynamics.queries.posed_system import PosedSystem
 from kinegrad.dynamics.system import System
 from kinegrad.errors import KinegradWarning

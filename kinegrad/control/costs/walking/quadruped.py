@@ -11,8 +11,9 @@ import numpy as np
 from kinegrad import checks
 from kinegrad.control.costs.terms import Term
 from kinegrad.control.costs.walking import shared_terms
+from kinegrad.control.costs.walking.crouching import crouched
 from kinegrad.control.costs.walking.gaits import Command, Gait
-from kinegrad.dynamics.queries.legs import Legs, crouched
+from kinegrad.dynamics.queries.legs import Legs
 from kinegrad.dynamics.system import System
 
 # When the front left, front right, hind left and hind right foot lift off; the duty factor; and the

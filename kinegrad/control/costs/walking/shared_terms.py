@@ -24,6 +24,7 @@ from kinegrad.dynamics.smooth import actuators, kinematics
 from kinegrad.dynamics.smooth.kinematics import Configuration
 from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.dynamics.system import System
+from kinegrad.errors import ArgumentError
 from kinegrad.numerics.arrays import assemble, cat, jit, rows
 from kinegrad.numerics.linalg import matmul, matvec
 
@@ -35,6 +36,7 @@ _STANDING_SPEED = 0.01  # in leg lengths per `Legs.time_scale`. Steps fade out b
 class Markers:
     """The part of `Legs` that says where on the robot to measure."""
 
+    parents: tuple[int, ...] = field(metadata={"static": True})
     base: int = field(metadata={"static": True})
     feet: tuple[int, ...] = field(metadata={"static": True})
     axes: Any
@@ -42,7 +44,7 @@ class Markers:
 
     @staticmethod
     def of(legs: Legs) -> Markers:
-        return Markers(legs.base, legs.feet, legs.axes, legs.points)
+        return Markers(legs.parents, legs.base, legs.feet, legs.axes, legs.points)
 
 
 class BodyMotion(NamedTuple):
@@ -63,6 +65,11 @@ class BodyMotion(NamedTuple):
 
 
 def measure(sys: System, state: State, markers: Markers) -> BodyMotion:
+    if tuple(sys.structure.body_parentid[: len(markers.parents)]) != markers.parents:
+        raise ArgumentError(
+            "This walking cost was built for a model with other bodies. Call costs.walking again "
+            "with the system that is planned for."
+        )
     motion: BodyMotion = _measure(sys, configuration_of(state), state.qvel, markers)
     return motion
 
