@@ -82,6 +82,10 @@ class _Computation:
     result: Any  # its tree
     not_arrays: tuple[tuple[int, _StaticValue], ...]  # among the result's leaves
 
+    def __deepcopy__(self, _: Any) -> _Computation:
+        """It is immutable, and its equations cannot be copied."""
+        return self
+
     @memo
     def _hash(self) -> int:
         return hash((self.name, self.block, self.static_values))

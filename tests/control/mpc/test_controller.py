@@ -510,6 +510,12 @@ def test_a_copy_goes_on_by_itself_even_if_it_is_made_during_a_compile(sys, compi
     compile_gate(controller)
 
 
+def test_a_controller_with_the_users_function_can_be_deep_copied(sys):
+    controller = build(sys, cost=lambda sys, state, ctrl: state.qpos @ state.qpos)
+    tasks = [x._changes.running.setup.task for x in (controller, copy.deepcopy(controller))]
+    assert jax.tree.structure(tasks[0]) == jax.tree.structure(tasks[1])
+
+
 @pytest.mark.slow
 def test_a_new_structure_and_function_compile_while_the_old_task_takes_the_new_states(
     sys, compile_gate
