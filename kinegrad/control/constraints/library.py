@@ -176,7 +176,8 @@ def speed_bounds(limit: ArrayLike, *, joints: Joints = None) -> Constraint:
     """Each entry of `qvel` [m/s, rad/s], of the named joints or of all, stays within ±`limit`.
 
     limit: a scalar, or one for each of those entries; infinite for no bound.
-    On actuated joints it also holds between the knots and on the plant, as `max_speed` does.
+    Like `max_speed`, it also holds between the knots and on the plant, on each joint that has an
+    actuator with no activation.
     """
     fn = SpeedBounds(joint_names(joints))
     return _library_constraint("speed_bounds", fn, _bound("limit", limit, 0))

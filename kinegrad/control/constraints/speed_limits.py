@@ -59,16 +59,28 @@ def _is_free(s: Structure) -> np.ndarray:
     return free
 
 
-@functools.lru_cache(32)
-def driven_dofs(s: Structure) -> np.ndarray:
-    """(nv,): the joints that a control accelerates at once, and those that mimic them."""
-    is_direct = (s.actuator_dyntype == DynType.NONE) & is_enabled(s)
-    driven: np.ndarray = _moved_by(s)[:, is_direct].any(1) & ~_is_free(s)
+def _joints_of(s: Structure, actuators: np.ndarray) -> np.ndarray:
+    """(nv,): the joints that these actuators move, and those that mimic them."""
+    moved: np.ndarray = _moved_by(s)[:, actuators & is_enabled(s)].any(1) & ~_is_free(s)
     couples = (s.eq_type == EqType.JOINT) & s.eq_active0.astype(bool) & (s.eq_obj2id >= 0)
     pairs = s.jnt_dofadr[np.stack([s.eq_obj1id, s.eq_obj2id], 1)[couples]]
     for _ in pairs:
-        driven[pairs[driven[pairs].any(1)]] = True
-    return driven
+        moved[pairs[moved[pairs].any(1)]] = True
+    return moved
+
+
+@functools.lru_cache(32)
+def driven_dofs(s: Structure) -> np.ndarray:
+    """(nv,): the joints that a control accelerates at once."""
+    return _joints_of(s, s.actuator_dyntype == DynType.NONE)
+
+
+@functools.lru_cache(32)
+def lagging_dofs(s: Structure) -> np.ndarray:
+    """(nv,): the joints that a control accelerates only through a filter or an integrator."""
+    linear = [DynType.FILTER, DynType.FILTEREXACT, DynType.INTEGRATOR]
+    lagging: np.ndarray = _joints_of(s, np.isin(s.actuator_dyntype, linear)) & ~driven_dofs(s)
+    return lagging
 
 
 @functools.lru_cache(32)

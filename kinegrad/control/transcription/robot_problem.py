@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from kinegrad import checks
 from kinegrad.compiler import kernel
-from kinegrad.control.constraints.speed_limits import driven_dofs
+from kinegrad.control.constraints.speed_limits import driven_dofs, lagging_dofs
 from kinegrad.control.constraints.terms import ConstraintSet
 from kinegrad.control.costs import expansion
 from kinegrad.control.costs.expansion import CONTROL, TangentBlocks
@@ -95,8 +95,10 @@ class RobotProblem:
     def enforced(self) -> np.ndarray:
         if self.physics.max_speed is None:
             return np.zeros_like(self.equalities)
-        driven = driven_dofs(self.sys.structure)  # their rows come last
-        return np.pad(driven, (len(self.equalities) - len(driven), 0))
+        kept = driven_dofs(self.sys.structure)
+        if isinstance(self.physics, Physics):
+            kept = kept | lagging_dofs(self.sys.structure)
+        return np.pad(kept, (len(self.equalities) - len(kept), 0))  # their rows come last
 
     @property
     def violation_scale(self) -> float:

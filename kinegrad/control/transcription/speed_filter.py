@@ -4,6 +4,8 @@ It simulates a control for as long as that will be held. If a joint gets too fas
 control by a Gauss-Newton step within the bounds, and simulates again. The step's model has no
 contacts, so it corrects a joint that bears on something too little, and the secant method then
 scales that joint's corrections up. A control that is safe is never changed.
+
+On a joint whose force lags its control, it limits what `speed_response.ActivationLag` foresees.
 """
 
 from __future__ import annotations
@@ -17,26 +19,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.control.constraints.speed_limits import driven_dofs
+from kinegrad.control.constraints.speed_limits import driven_dofs, lagging_dofs
+from kinegrad.control.transcription.speed_response import ActivationLag, immediate_response
 from kinegrad.dynamics import stepping
-from kinegrad.dynamics.forward import configuration_of
 from kinegrad.dynamics.model import manifold
-from kinegrad.dynamics.model.enums import DynType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.queries import force_limits, reactions
+from kinegrad.dynamics.queries import force_limits
 from kinegrad.dynamics.smooth import actuators
-from kinegrad.dynamics.smooth.bodies import place_bodies
-from kinegrad.dynamics.smooth.mass_matrix import crba
-from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.dynamics.stepping import Motion
 from kinegrad.dynamics.system import System
 from kinegrad.numerics import loops
 from kinegrad.numerics.arrays import clamp, pick
 from kinegrad.numerics.box_qp import box_qp
 from kinegrad.numerics.jax_shims import while_loop
-from kinegrad.numerics.linalg import dense_spd_solve
 
 _MAX_CORRECTIONS = 8
 _PATIENCE = 3  # corrections, after which no actuator may saturate
@@ -46,7 +43,6 @@ _FORCE_MARGIN = 0.05  # of a force range: how far a correction stays from satura
 # A joint that is too fast is corrected at the expense of the others' speeds, by this weight. One
 # that starts at over `_BRAKING` times its limit may be beyond help, and gets the inverse weight.
 _PRIORITY, _BRAKING = 100.0, 1.05
-_EQUALITY_INERTIA = 100.0  # of the inertia that an equality moves, which is added to lock it
 
 
 class _HeldControl(NamedTuple):
@@ -56,6 +52,8 @@ class _HeldControl(NamedTuple):
     excess: Array  # the largest by which each velocity is beyond its limit, with its sign
     safe_velocity: Array  # the last before it was
     safe_travel: Array  # the displacement until then
+    worst_step: Array  # that of `excess`, or else the last
+    meanwhile: Array  # the speed that is allowed before the last step
 
 
 class _Attempt(NamedTuple):
@@ -100,14 +98,19 @@ def filter_physics(
 ) -> tuple[Array, Motion]:
     """A control near `ctrl` that is safe for this many steps, and the motion that it leads to."""
     s = sys.structure
+    lag = ActivationLag(model, state, steps, bounds) if lagging_dofs(s).any() else None
+    kept = driven_dofs(s) | lagging_dofs(s)
 
     def step(motion: Motion, ctrl: Array) -> Motion:
         return stepping.step_kernel(sys, dataclasses.replace(state, **motion, ctrl=ctrl))[0]
 
     def correct(ctrl: Array, held: _HeldControl, count: Array) -> tuple[Array, Array]:
-        response, force_per_ctrl = _response(model, state, steps * s.timestep)
+        if lag is None:
+            response, force_per_ctrl = immediate_response(model, state, steps * s.timestep)
+        else:
+            response, force_per_ctrl = lag.response(held.worst_step)
         if not force_limits.can_saturate(s):
-            return _corrected(s, state, ctrl, response, held.excess, max_speed, bounds)
+            return _corrected(kept, state, ctrl, response, held.excess, max_speed, bounds)
         direction, acts_on = held.excess @ force_per_ctrl, jnp.abs(force_per_ctrl)
         brakes = jnp.where(_must_brake(state.qvel, max_speed), 1.0, 0.0) @ acts_on > 0
         # If a saturated actuator cannot hold its joint, its neighbours must give way, and the
@@ -120,9 +123,9 @@ def filter_physics(
         # The joints that this affects must be simulated again before they are corrected.
         is_stale = (acts_on @ jnp.abs(eased - ctrl) > 0) | jnp.any(gentle & (eased != ctrl))
         excess = jnp.where(is_stale, 0.0, held.excess)
-        return _corrected(s, state, eased, response, excess, max_speed, box)
+        return _corrected(kept, state, eased, response, excess, max_speed, box)
 
-    return _iterate(s, step, correct, stepping.motion_of(state), ctrl, steps, max_speed)
+    return _iterate(s, step, correct, stepping.motion_of(state), ctrl, steps, max_speed, lag)
 
 
 def filter_dynamics(
@@ -145,9 +148,9 @@ def filter_dynamics(
             return loops.for_range(0, steps, lambda _, motion: step(motion, ctrl), start)["qvel"]
 
         response, bounds = jax.jacfwd(velocity)(ctrl), actuators.control_bounds(sys)
-        return _corrected(s, state, ctrl, response, held.excess, max_speed, bounds)
+        return _corrected(driven_dofs(s), state, ctrl, response, held.excess, max_speed, bounds)
 
-    return _iterate(s, step, correct, start, ctrl, steps, max_speed)
+    return _iterate(s, step, correct, start, ctrl, steps, max_speed, None)
 
 
 def _iterate(
@@ -158,13 +161,14 @@ def _iterate(
     ctrl: Array,
     steps: Any,
     max_speed: Array,
+    lag: ActivationLag | None,
 ) -> tuple[Array, Motion]:
-    limit = jnp.where(driven_dofs(s), max_speed, jnp.inf)
+    limit = jnp.where(driven_dofs(s) | (lag is not None and lag.dofs), max_speed, jnp.inf)
 
     may_amplify = ~_must_brake(start["qvel"], max_speed)
 
     def attempt(last: _Attempt) -> _Attempt:
-        ctrl, held = last.ctrl, _hold(s, step, start, last.ctrl, steps, limit)
+        ctrl, held = last.ctrl, _hold(s, step, start, last.ctrl, steps, limit, lag)
         is_left = may_amplify & (held.excess * last.targeted > 0)
         share_left = jnp.where(is_left, held.excess / jnp.where(is_left, last.targeted, 1.0), 0.0)
         gain = jnp.minimum(last.gain / jnp.maximum(1 - share_left, 1 / _GAIN_GROWTH), _MAX_GAIN)
@@ -186,26 +190,40 @@ def _iterate(
 
 
 def _hold(
-    s: Structure, step: _Step, start: Motion, ctrl: Array, steps: Any, limit: Array
+    s: Structure,
+    step: _Step,
+    start: Motion,
+    ctrl: Array,
+    steps: Any,
+    limit: Array,
+    lag: ActivationLag | None,
 ) -> _HeldControl:
     """A joint that starts too fast must get no faster, and must be within its limit at the end."""
-    meanwhile = jnp.maximum(limit, jnp.abs(start["qvel"]))
 
     def one_step(k: Array, held: _HeldControl) -> _HeldControl:
-        reached = step(held.reached, ctrl)
-        velocity, allowed = reached["qvel"], jnp.where(k == steps - 1, limit, meanwhile)
-        excess = velocity - clamp(velocity, -allowed, allowed)
-        excess = jnp.where(jnp.abs(excess) > jnp.abs(held.excess), excess, held.excess)
+        reached, meanwhile = step(held.reached, ctrl), held.meanwhile
+        watched = velocity = reached["qvel"]
+        if lag is not None:
+            watched = lag.foreseen(held.reached, velocity)
+            too_early = lag.dofs & (k == 0)  # for the control to have any effect
+            meanwhile = jnp.where(too_early, jnp.maximum(meanwhile, jnp.abs(watched)), meanwhile)
+        allowed = jnp.where(k == steps - 1, limit, meanwhile)
+        excess = watched - clamp(watched, -allowed, allowed)
+        is_worse = jnp.abs(excess) > jnp.abs(held.excess)
+        excess = jnp.where(is_worse, excess, held.excess)
         return _HeldControl(
             reached,
             excess,
             jnp.where(excess == 0, velocity, held.safe_velocity),
             held.safe_travel + jnp.where(excess == 0, s.timestep * velocity, 0.0),
+            jnp.where(is_worse, k, held.worst_step).astype(jnp.int32),
+            meanwhile,
         )
 
-    zero = jnp.zeros_like(limit)
+    zero, last = jnp.zeros_like(limit), jnp.full(s.nv, steps - 1, jnp.int32)
+    meanwhile = jnp.maximum(limit, jnp.abs(start["qvel"]))
     held: _HeldControl = loops.for_range(
-        0, steps, one_step, _HeldControl(start, zero, start["qvel"], zero)
+        0, steps, one_step, _HeldControl(start, zero, start["qvel"], zero, last, meanwhile)
     )
     return held
 
@@ -215,7 +233,7 @@ def _must_brake(qvel: Array, max_speed: Array) -> Array:
 
 
 def _corrected(
-    s: Structure,
+    kept: np.ndarray,
     state: State,
     ctrl: Array,
     response: Array,
@@ -226,12 +244,13 @@ def _corrected(
     """The control within the bounds that removes each velocity's `excess`, and that excess.
 
     It keeps the other velocities as they are, as far as it can, by least squares.
+    kept: (nv,), the dofs whose limits the filter keeps.
     response: (nv, nu), the change of velocity per unit of control.
     """
-    limited, too_fast = driven_dofs(s) & (max_speed < jnp.inf), excess != 0
+    limited, too_fast = kept & (max_speed < jnp.inf), excess != 0
     priority = jnp.where(_must_brake(state.qvel, max_speed), 1 / _PRIORITY, _PRIORITY)
     # An unlimited joint gets a little weight, or any control at all could be spent on the others.
-    weight = jnp.where(too_fast, priority, jnp.where(limited, 1.0, driven_dofs(s) / _PRIORITY))
+    weight = jnp.where(too_fast, priority, jnp.where(limited, 1.0, kept / _PRIORITY))
     error = jnp.where(too_fast, excess + jnp.sign(excess) * _AIM * max_speed, 0.0)
     hessian = (response.T * weight) @ response
     diagonal = jnp.diagonal(hessian)
@@ -254,22 +273,3 @@ def _unsaturated(
     margin = _FORCE_MARGIN * (high - low)
     ctrl = jnp.where((direction > 0) & (ctrl > high), high - margin, ctrl)
     return jnp.where((direction < 0) & (ctrl < low), low + margin, ctrl)
-
-
-def _response(model: Model, state: State, duration: Any) -> tuple[Array, Array]:
-    """(nv, nu) each, per unit of control: the velocity after one implicit step, and the force."""
-    s, configuration = model.structure, configuration_of(state)
-    model = dataclasses.replace(model, pins_intact=jnp.array(True))  # each step checks them
-    bodies = place_bodies(model, configuration)
-    mass = crba(model, bodies)
-    if (equalities := reactions.equality_stiffness(model, state, mass)) is not None:
-        mass += _EQUALITY_INERTIA * equalities
-    length, moment = transmissions(model, configuration, bodies.kin)
-    gain, _, per_length, per_velocity = actuators.linearize_force(
-        model, length, moment @ state.qvel
-    )
-    is_direct = (s.actuator_dyntype == DynType.NONE) & actuators.is_enabled(s)
-    force_per_ctrl = moment.T * jnp.where(is_direct, gain, 0.0)
-    resistance = jnp.maximum(-per_velocity - per_length * duration / 2, 0.0)
-    damping = jnp.diag(jnp.abs(model.dof_damping)) + (moment.T * resistance) @ moment
-    return duration * dense_spd_solve(mass + duration * damping, force_per_ctrl), force_per_ctrl

@@ -37,7 +37,9 @@ def closed_loop(controller, sys, model, seconds, *, qvel=0.0, feedback=False, **
     data.qvel = qvel
     for k in range(round(seconds / 0.002)):
         if k % 10 == 0 or (feedback and k % 5 == 0):
-            state = sys.state(qpos=data.qpos.copy(), qvel=data.qvel.copy(), time=data.time)
+            state = sys.state(
+                qpos=data.qpos.copy(), qvel=data.qvel.copy(), act=data.act.copy(), time=data.time
+            )
             data.ctrl = controller.feedback(state) if k % 10 else controller(state, **changes)
         mujoco.mj_step(model, data)
         positions.append(data.qpos.copy())
@@ -107,6 +109,20 @@ def test_speed_bounds_hold_between_the_calls_on_servos_that_saturate():
     )
     sys = kg.load(model)
     controller = mpc.Controller(sys, constraints=constraints.speed_bounds(1.0))
+    for feedback in (False, True):
+        positions, speeds = closed_loop(controller, sys, model, 1.0, feedback=feedback)
+        assert speeds.max() <= 1.005
+        assert np.abs(positions[-1]).min() > 0.7
+
+
+@pytest.mark.slow
+def test_the_limit_holds_on_servos_that_lag_and_saturate():
+    servo = 'position kp="500" kv="30" timeconst=".03" forcerange="-8 8" ctrlrange="-3 3"'
+    model = mujoco.MjModel.from_xml_string(
+        chain(2, 0.5, 0.2, servo, "2 -1.5", 'armature=".1"', FAST)
+    )
+    sys = kg.load(model)
+    controller = mpc.Controller(sys, max_speed=1.0)
     for feedback in (False, True):
         positions, speeds = closed_loop(controller, sys, model, 1.0, feedback=feedback)
         assert speeds.max() <= 1.005
