@@ -90,7 +90,7 @@ def _weights(
 
 
 def goal_costs(
-    sys: System, start: State, goal: State, horizon: int, dt: float
+    sys: System, start: State, goal: State, horizon: int, dt: float, max_speed: Array | None
 ) -> tuple[Cost, Cost]:
     """The running and the final cost of a plan from `start` to reach `goal` and stay there."""
     time_scale, s = min(horizon * dt, _MAX_TIME_SCALE), sys.structure
@@ -105,7 +105,7 @@ def goal_costs(
     tilt: Cost = Sum(())
     if len(governor.flying_bases(s)):
         distance, tilt = governor.flight_costs(
-            sys, start, goal, weights, hold, horizon, dt, time_scale
+            sys, start, goal, weights, hold, horizon, dt, time_scale, max_speed
         )
     else:
         distance = least_squares("state", weights, states.state_error, goal)

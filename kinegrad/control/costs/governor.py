@@ -11,6 +11,7 @@ vertical. Limits (3,) on offsets and their rates are for level travel, height an
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -38,6 +39,7 @@ _LIFT = 3  # times as much may be used upward, as for a payload that the model l
 _THRUST_SHARE = 0.8  # of what hovering leaves, which those accelerations may use
 _BRAKING = np.array([0.45, 0.7, 0.45])  # of them; the rest is for wind, and the time to tilt
 _CRUISE_TIMES = np.array([0.75, 0.8, 0.5])  # s: the top speeds, over the accelerations
+_LIMIT_SHARE = 0.9  # of a speed limit, so that its constraint is seldom active
 _LANDING_TIME = 0.1  # s: the time constant of the last approach
 _NEAR = np.array([0.1, 0.15, 0.06])  # of the accelerations times the square of the time scale
 _MAX_TILT, _TILT_WEIGHT = 0.55, 1e5  # rad
@@ -173,6 +175,7 @@ def _flight_path(
     hover: Array,
     steps: Array,
     time_scale: Array,
+    max_speed: Array | None,
 ) -> tuple[Array, Array]:
     """The offsets to aim for and their rates (knots, bases, 2, 4), and how remote each goal is.
 
@@ -182,11 +185,14 @@ def _flight_path(
     s, up, acceleration = sys.structure, upward(sys), _accelerations(sys, hover)
     near = _NEAR * acceleration * time_scale**2 + 1e-12
 
-    def advance(point: tuple[Array, Array], dt: Array) -> Any:
+    def advance(joint: int, point: tuple[Array, Array], dt: Array) -> Any:
         offset, rate = point
         stoppable = jnp.sqrt(2 * _BRAKING * acceleration * _sizes(offset, up) + 1e-12)
         speeds = jnp.minimum(stoppable, _CRUISE_TIMES * acceleration)
         wanted = _limited(-offset / jnp.maximum(_LANDING_TIME, 4 * dt), speeds, up)
+        if max_speed is not None:
+            limit = _LIMIT_SHARE * max_speed[s.jnt_dofadr[joint] :][:3]
+            wanted = cat(wanted[:3] / jnp.maximum(jnp.abs(wanted[:3] / limit).max(), 1), wanted[3:])
         lift = jnp.where((wanted - rate)[:3] @ up > 0, np.array([1, _LIFT, 1]), 1)
         later_rate = rate + _limited(wanted - rate, lift * acceleration * dt, up)
         return (offset + dt * (rate + later_rate) / 2, later_rate), jnp.stack(point)
@@ -196,7 +202,7 @@ def _flight_path(
         velocity, spin = qvel[s.jnt_dofadr[joint] :][:6].reshape(2, 3)
         turning = spin @ _up_in_base(sys, qpos, joint)
         offset, rate = _offset(sys, qpos, goal, joint), cat(velocity, turning[None])
-        path = jax.lax.scan(advance, (offset, rate), steps)[1]
+        path = jax.lax.scan(functools.partial(advance, joint), (offset, rate), steps)[1]
         distance = _sizes(offset, up) + _sizes(rate, up) ** 2 / (2 * acceleration + 1e-12)
         remote = jnp.where(length(sys.gravity) > 0, clamp(distance / near - 1, 0.0, 1.0), 0.0)
         paths.append(path @ _scaling(remote, up))
@@ -235,14 +241,16 @@ def flight_costs(
     horizon: int,
     dt: float,
     time_scale: float,
+    max_speed: Array | None,
 ) -> tuple[LeastSquaresTerm, Cost]:
     """The distance from a path to `goal`, and a penalty on tilting far, for a model that flies.
 
     weights (2 nv + na,): those of the distance. hover (nu,): the controls that hold the goal.
+    max_speed (nv,): limits for the path to stay within, if any.
     """
     s, steps = sys.structure, jnp.full(horizon + 1, dt)
     offsets, remoteness = _flight_path(
-        sys, start.qpos, start.qvel, goal.qpos, hover, steps, jnp.asarray(time_scale)
+        sys, start.qpos, start.qvel, goal.qpos, hover, steps, jnp.asarray(time_scale), max_speed
     )
     path = ReferenceTrajectory(start.time + dt * np.arange(horizon + 1), offsets, None)
     places = span(s.jnt_dofadr[flying_bases(s)], 3)

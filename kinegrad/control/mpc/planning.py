@@ -219,7 +219,8 @@ def _solve(
     if cost is None:
         assert goal is not None
         horizon, dt = len(guess.controls), substeps * sys.timestep
-        cost, default_final = defaults.goal_costs(sys, state, goal, horizon, dt)
+        max_speed = speed_limits.max_speed_in(constraint_terms)
+        cost, default_final = defaults.goal_costs(sys, state, goal, horizon, dt, max_speed)
         final_cost = default_final if final_cost is None else final_cost
     problem = _problem(sys, state, cost, final_cost, constraint_terms, dynamics, substeps)
     of_state, of_control = guess.gains

@@ -110,7 +110,7 @@ class ActivationLag:
         force_per_act = linear.moment.T * linear.gain
         stiffness = (linear.moment.T * jnp.maximum(-linear.per_length, 0.0)) @ linear.moment
 
-        def one_step(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def one_step(k: Array, carry: tuple[Array, ...]) -> Any:
             act, travel, velocity, response = carry
             force = force_per_act * act - stiffness @ travel - linear.damping @ velocity
             change = self._compliance @ force

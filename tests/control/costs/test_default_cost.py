@@ -120,3 +120,15 @@ def test_a_servo_arm_with_a_light_wrist_goes_to_a_distant_goal_calmly():
             top_speed = max(top_speed, np.abs(d.qvel).max())
         assert top_speed < 7
         assert_allclose(d.qpos, 0, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_quadrotor_reaches_a_distant_goal_within_its_speed_limit():
+    m, place = named_model("quadrotor"), [4, -2, 3]
+    sys, d = kg.load(m), mujoco.MjData(m)
+    controller = mpc.Controller(sys, goal=sys.state(qpos=[*place, *turned(0)]), max_speed=1.0)
+    for _ in range(round(7 / m.opt.timestep)):
+        d.ctrl = controller(sys.state(qpos=d.qpos, qvel=d.qvel, time=d.time))
+        mujoco.mj_step(m, d)
+        assert np.abs(d.qvel[:3]).max() < 1.05
+    assert_allclose(d.qpos[:3], place, atol=0.02)
