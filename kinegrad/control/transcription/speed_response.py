@@ -29,7 +29,7 @@ _EQUALITY_INERTIA = 100.0  # of the inertia that an equality moves, which is add
 _LEAST_LOOKAHEAD = 0.02  # [s]
 
 
-class _Actuation:
+class _LinearActuation:
     """The mass matrix and the actuators' affine forces, for an implicit step of `duration` [s]."""
 
     def __init__(self, model: Model, state: State, duration: Any) -> None:
@@ -53,7 +53,7 @@ class _Actuation:
 
 def immediate_response(model: Model, state: State, duration: Any) -> tuple[Array, Array]:
     """(nv, nu) each, per unit of control: the velocity after one implicit step, and the force."""
-    linear = _Actuation(model, state, duration)
+    linear = _LinearActuation(model, state, duration)
     response = duration * dense_spd_solve(linear.damped_mass, linear.force_per_ctrl)
     return response, linear.force_per_ctrl
 
@@ -69,7 +69,7 @@ class ActivationLag:
         s, h = model.structure, model.structure.timestep
         self.dofs = lagging_dofs(s)
         self._model, self._start, self._steps = model, state, steps
-        self._linear = _Actuation(model, state, h)
+        self._linear = _LinearActuation(model, state, h)
         self._compliance = h * dense_spd_solve(self._linear.damped_mass, jnp.eye(s.nv))
 
         # In each step, an activation changes by `rise * ctrl - decay * act`.
