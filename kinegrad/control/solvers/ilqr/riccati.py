@@ -17,7 +17,6 @@ from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.solvers.ilqr.lq_model import ControlBounds, LinearDynamics, QuadraticCost
 from kinegrad.numerics import loops
 from kinegrad.numerics.box_qp import box_qp, solve_free
-from kinegrad.numerics.linalg import symmetric
 
 # Above these sizes, XLA's threaded products and LAPACK's factors serve better than a kernel's.
 _MAX_STATES, _MAX_CONTROLS = 120, 48
@@ -74,11 +73,10 @@ def _riccati(
 
         q_xu_k, q_uu_k = jnp.split(resident(k) @ q_uz, [n])
         v_x = q_x + resident(q_uu_k + q_u) @ gain + q_xu_k
-        # v_xx = q_xx + K' q_uu K + K' q_ux + q_ux' K, as the sum of a half and its transpose.
-        half = q_ux + resident(q_uu / 2) @ gain
         expected_decrease -= k @ (q_u + q_uu_k / 2)
-        # The open loop would amplify whatever asymmetry rounding leaves.
-        v_xx = _symmetric(q_xx + gain.T @ half + half.T @ gain, v_xx, in_loops)
+        # v_xx = q_xx + K' q_uu K + K' q_ux + q_ux' K is the symmetric part of this. The open loop
+        # would amplify any asymmetry that rounding left.
+        v_xx = _symmetric_part(q_xx + gain.T @ (2 * q_ux + resident(q_uu) @ gain), v_xx, in_loops)
         return (v_x, v_xx, expected_decrease, gap_cost), (k, gain)
 
     at_end = (*final, jnp.zeros_like(regularization), jnp.zeros_like(regularization))
@@ -89,10 +87,10 @@ def _riccati(
     return feedforward, gains, expected_decrease, gap_cost + gap @ (v_x + gap @ v_xx / 2)
 
 
-def _symmetric(matrix: Array, storage: Array, in_loops: bool) -> Array:
-    """`symmetric(matrix)`. A loop writes it over `storage`, which a kernel then keeps in memory."""
+def _symmetric_part(matrix: Array, storage: Array, in_loops: bool) -> Array:
+    """A loop writes it over `storage`, which a kernel then keeps in memory."""
     if not in_loops or len(matrix) <= _MAX_UNROLLED:
-        return symmetric(matrix)
+        return (matrix + matrix.T) / 2
     numbers = np.arange(len(matrix), dtype=np.int32)
 
     def write_row(result: Array, i: Any) -> Any:
@@ -100,8 +98,7 @@ def _symmetric(matrix: Array, storage: Array, in_loops: bool) -> Array:
             lax.dynamic_index_in_dim(matrix, i, axis, False, allow_negative_indices=False)
             for axis in (0, 1)
         )
-        row = jnp.where(numbers <= i, row, column)
-        return result.at[i].set(row, wrap_negative_indices=False), None
+        return result.at[i].set((row + column) / 2, wrap_negative_indices=False), None
 
     result: Array = lax.scan(write_row, storage, numbers)[0]
     return result
