@@ -251,6 +251,11 @@ def _forward_pass(
     bonus = jnp.where(keep_gaps, 2 * expected_change + forecast.tolerance, 0.0)
     bonus += line_search.rounding_bonus(backward.expected_decrease, forecast.rounding_error)
 
+    # Regularisation is zero only if recent steps have been long.
+    routine = context.real_time & (context.guess.kind == GuessKind.PLAN)
+    routine &= backward.regularization == 0
+    routine &= jnp.abs(backward.gap_cost) <= (_SURPRISE - 1) * jnp.abs(forecast.merit)
+
     states, controls, _ = solution.trajectory
     trial = line_search.search(
         context.problem,
@@ -260,6 +265,7 @@ def _forward_pass(
         close_gaps=close_gaps,
         bonus=bonus,
         backtrack=forecast.finite & (model.has_gaps | ~forecast.at_minimum),
+        routine=routine,
     )
     has_gaps, diverged = keep_gaps & (trial.step_length < 1), close_gaps & jnp.isinf(trial.merit)
     return _ForwardPass(trial, has_gaps, diverged)

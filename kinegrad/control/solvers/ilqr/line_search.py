@@ -25,6 +25,9 @@ _STEP_LENGTHS = ((0.5**_LANE).tolist(), (0.5**8 * 0.3**_LANE).tolist())  # two r
 # When all gaps must close, the old trajectory is no candidate. The last two lanes take its place:
 # they roll out the old controls, with feedback and without.
 _GAP_CLOSING_LENGTHS = (1, 0.5, 0.25, 0.1, 0.03, 0.005, 0, 0)
+# A block of lanes takes as long as all its different contacts, and the lane without feedback may
+# fall over. So a real-time iteration that is going well tries only four steps, all with feedback.
+_ROUTINE_LENGTHS = (1, 1, 0.5, 0.5, 0.15, 0.15, 0, 0)
 RESOLVABLE = 100  # times the rounding error: the least decrease that the merit can confirm
 
 
@@ -81,22 +84,23 @@ def search(
     close_gaps: Array,
     bonus: Array,
     backtrack: Array,
+    routine: Array,
 ) -> Trial:
     """The best of eight steps, or `current` if none is better.
 
     A step of length a closes the fraction a of each gap, and a * `bonus` is taken off its merit.
     close_gaps: every step closes the gaps fully, and `current` is no candidate.
     backtrack: if none is better, try eight shorter steps.
+    routine: gaps are closed, but a long step is very likely to do.
     """
 
     def try_round(carry: tuple[Trial, Array]) -> tuple[Trial, Array]:
         best, rounds = carry
-        lengths = jnp.where(
-            close_gaps, jnp.array(_GAP_CLOSING_LENGTHS), jnp.array(_STEP_LENGTHS)[rounds]
-        )
+        closing = jnp.where(routine, jnp.array(_ROUTINE_LENGTHS), jnp.array(_GAP_CLOSING_LENGTHS))
+        lengths = jnp.where(close_gaps, closing, jnp.array(_STEP_LENGTHS)[rounds])
         steps = LineSearchStep(
             length=lengths,
-            feedback=jnp.where(close_gaps & (_LANE[-1] == _LANE), 0.0, 1.0),
+            feedback=jnp.where(close_gaps & ~routine & (_LANE[-1] == _LANE), 0.0, 1.0),
             gap_fraction=jnp.where(close_gaps, 0.0, 1 - lengths),
             may_saturate=lengths == 0,
         )
