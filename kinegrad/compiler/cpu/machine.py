@@ -37,7 +37,7 @@ class Target(NamedTuple):
 
     @property
     def panel_vectors(self) -> int:
-        """The width of a matrix product's tile, in vectors, so that four rows fit in registers."""
+        """The width of a matrix product's tile, in vectors, so that six rows fit in registers."""
         few_registers = self.triple.startswith("x86") and self.vector_bytes < 64
         return 2 if few_registers else 4
 

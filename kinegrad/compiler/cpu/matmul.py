@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kinegrad.compiler.cpu.llvm_ir import FunctionWriter, mangled, type_of
 from kinegrad.compiler.cpu.machine import Target
 
-_TILE_ROWS = 4
+_TILE_ROWS = 6
 _ZERO = "zeroinitializer"
 _Displacement = tuple[int | str, int, int]  # a count of steps, and the rows and columns in one step
 
