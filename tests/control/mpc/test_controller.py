@@ -155,6 +155,10 @@ def test_unix_time_gives_the_same_run_and_a_moving_target_is_tracked(sys, x64):
         positions, ctrls = drive(sys, lambda state, k: controller(state), 100)
         controller.reset()
         unix = drive(sys, lambda x, k: controller(x.replace(time=0), time=1.8e9 + k * DT), 100)[1]
+        if not x64:  # which cannot count from there, so the costs' time starts at zero
+            controller.reset()
+            both = drive(sys, lambda x, k: controller(x.replace(time=1.8e9), 1.8e9 + k * DT), 100)
+            assert_allclose(both[1], ctrls, atol=1e-3)
         assert controller.plan.controls.dtype == (np.float64 if x64 else np.float32)
     assert_allclose(unix, ctrls, atol=1e-3)
     assert positions[-1] == pytest.approx(0.5 * 100 * DT, abs=1e-3)

@@ -11,11 +11,13 @@ from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from kinegrad import checks
 from kinegrad.errors import ArgumentError
 
+_MAX_FLOAT32_TIME = 2.0**15  # [s]. Beyond it, float32 cannot count steps of 2 ms.
 _BUDGET_FRACTION = 0.5  # of the time left that one run of iterations may be expected to take
 _READINGS_KEPT, _READINGS_NEEDED = 128, 8  # to compare the plant's clock with the wall clock
 _CALLS_KEPT = 8  # to know their usual period and duration
@@ -54,9 +56,9 @@ def read(
     if last is None:
         if not math.isfinite(now):
             return ClockReading(0.0, 0.0, 0.0, -math.inf)
-        return ClockReading(
-            now, 0.0, (state_seconds if math.isfinite(state_seconds) else 0.0) - now, now
-        )
+        limit = math.inf if jax.config.read("jax_enable_x64") else _MAX_FLOAT32_TIME
+        origin = state_seconds if abs(state_seconds) < limit else 0.0
+        return ClockReading(now, 0.0, origin - now, now)
     if not math.isfinite(now):  # a lost measurement, which presumably came on time
         return last._replace(now=last.now + last.elapsed)
     if now < last.latest:
