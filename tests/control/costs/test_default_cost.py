@@ -45,12 +45,12 @@ def test_the_capture_point_is_that_of_the_angular_momentum_about_the_feet():
     expected = np.cross(momentum, [0, 0, 1]) / (mass * np.sqrt(9.81 * arm[2]))  # its size is 1 m
 
     weights = standing.standing_weights(sys, sys.state(), 100.0)
-    error = weights.balance.residual(sys, sys.state(qvel=d.qvel), np.zeros(1))
+    error = weights.balance.terms[0].residual(sys, sys.state(qvel=d.qvel), np.zeros(1))
     assert_allclose(error, [*expected, 0, 0, 0], atol=1e-6)
 
     d.qpos[0], d.qpos[7] = 0.3, 1e-4  # sliding the whole robot leaves it as balanced as it was
     mujoco.mj_forward(m, d)
-    error = weights.balance.residual(sys, sys.state(qpos=d.qpos), np.zeros(1))
+    error = weights.balance.terms[0].residual(sys, sys.state(qpos=d.qpos), np.zeros(1))
     assert_allclose(error, [d.subtree_com[1, 0] - 0.3, 0, 0, 0.3, 0, 0], atol=1e-9)
 
     assert_allclose(weights.effort, (300 / (mass * 9.81 * arm[2])) ** 2, rtol=1e-5)
@@ -58,6 +58,29 @@ def test_the_capture_point_is_that_of_the_angular_momentum_about_the_feet():
     assert np.all(weights.final[:8] < 100) and np.all(weights.final[8:] == 100)
     wide = sys.replace(geom_pos=tower(0.4)[0].geom_pos)
     assert not standing.standing_weights(wide, sys.state(), 100.0).effort.any()
+
+
+def test_narrow_feet_cost_the_mean_square_of_their_level_displacements():
+    leg = """<body pos="0 {} -.1"><joint axis="0 1 0"/><geom size=".02"/>
+        <body pos="0 0 -.8"><joint name="{}" axis="1 0 0"/>
+          <geom pos=".08 0 -.08" size=".02"/><geom pos="-.04 0 -.08" size=".02"/></body></body>"""
+    m = mujoco.MjModel.from_xml_string(f"""<mujoco><worldbody><geom type="plane" size="1 1 1"/>
+        <body pos="0 0 1"><freejoint/><geom size=".1"/>{leg.format(0.2, "a")}{leg.format(-0.2, "b")}
+        </body></worldbody><actuator><motor joint="a"/></actuator></mujoco>""")
+    sys, d = kg.load(m), mujoco.MjData(m)
+
+    def soles():
+        mujoco.mj_kinematics(m, d)
+        return d.geom_xpos[[[3, 4], [6, 7]], :2].mean(1)
+
+    before = soles()
+    mujoco.mj_integratePos(m, d.qpos, np.random.default_rng(0).normal(size=m.nv), 1e-5)
+    expected = np.sum((soles() - before) ** 2) / 2
+    wide = sys.replace(geom_pos=m.geom_pos * [10, 1, 1], body_pos=m.body_pos * [1, 3, 1])
+    for system, share in ((sys, 1), (wide, 0)):
+        feet = standing.standing_weights(system, sys.state(), 100.0).balance.terms[1]
+        error = feet.residual(system, sys.state(qpos=d.qpos), np.zeros(1))
+        assert_allclose(error @ error, share * expected, rtol=1e-3)
 
 
 def test_only_a_distant_goal_of_a_standing_base_is_brought_nearer():
