@@ -81,7 +81,7 @@ def _support(model: Model, kin: Kinematics, base: int, up: Array, sole: Array) -
 
     def jacobian(weights: Array) -> Array:
         carried = s.topology.moves[bodies].T * weights
-        return carried.sum(1)[:, None] * linear + cross(angular, carried @ points)
+        return jnp.add(carried.sum(1)[:, None] * linear, cross(angular, carried @ points))
 
     parts = (shares * owns for owns in _extremities(s, geoms))
     feet = jnp.stack([jacobian(part) / jnp.sqrt(part.sum() + 1e-12) for part in parts])
