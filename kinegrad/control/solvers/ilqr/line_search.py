@@ -84,7 +84,7 @@ def search(
     close_gaps: Array,
     bonus: Array,
     backtrack: Array,
-    routine: Array,
+    routine: Array | np.bool_ = np.False_,
 ) -> Trial:
     """The best of eight steps, or `current` if none is better.
 
