@@ -37,8 +37,8 @@ from kinegrad.numerics.rotations import cross
 # and a heavy weight on that error has the plan end with a jump. The base's place needs one, or
 # a robot that has stepped would stay where it is. The capture point is measured in robot sizes.
 # Pairs are for a wide support and a narrow one, where a heavy capture point makes steps too long.
-_POSE_WEIGHTS, _BALANCE_WEIGHTS, _PLACE_WEIGHT = (2.0, 4.0), (10.0, 5.0), 40.0
-_FEET_WEIGHT = 40.0  # shared among narrow feet. Their height is free, so that they can step.
+_POSE_WEIGHTS, _BALANCE_WEIGHTS, _PLACE_WEIGHT = (2.0, 3.0), (10.0, 7.0), 40.0
+_FEET_WEIGHT = 30.0  # shared among narrow feet. Their height is free, so that they can step.
 _SOLE = 0.03  # of the robot's size: geoms within about this of the lowest one are its support
 _NARROW, _WIDE = 0.15, 0.25  # the half-width of a support, over the height of the centre of mass
 _LIGHT = 1e-4  # of the robot's mass times the square of its size
