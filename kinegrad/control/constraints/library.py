@@ -72,15 +72,15 @@ def _user_constraint(fn: Any, params: Any, is_equality: bool, final: Any) -> Con
     accepted = [names for names in signatures if accepts(fn, 2 + len(names))]
     if not accepted:
         raise ArgumentError(f"{name_of(fn)} must take (sys, state, ctrl, params).")
-    params = as_params(params)
-    return Constraint(name_of(fn), is_equality, bool(final), accepted[0], user_function(fn), params)
+    kind = name_of(fn), is_equality, bool(final), accepted[0]
+    return Constraint(*kind, user_function(fn), as_params(params), labels=("params",))
 
 
 def _library_constraint(
-    name: str, fn: Any, params: Any, *, equal: bool = False, final: bool = False
+    name: str, fn: Any, params: Any, *labels: str, equal: bool = False, final: bool = False
 ) -> Constraint:
     """The constraint `fn(sys, state, params)`."""
-    return Constraint(name, equal, final, ("params",), as_pytree(fn), params)
+    return Constraint(name, equal, final, ("params",), as_pytree(fn), params, labels=labels)
 
 
 def _bound(name: str, value: Any, minimum: float = -np.inf) -> Any:
@@ -148,7 +148,8 @@ def joint_bounds(
         if comparable and np.any(lowest > highest):
             raise ArgumentError("joint_bounds has a low above its high. Give the lower end first.")
     params = (*bounds, _bound("margin", margin, 0))
-    return _library_constraint("joint_bounds", _JointBounds(joint_names(joints)), params)
+    fn = _JointBounds(joint_names(joints))
+    return _library_constraint("joint_bounds", fn, params, "low", "high", "margin")
 
 
 @jax.tree_util.register_static
@@ -180,7 +181,7 @@ def speed_bounds(limit: ArrayLike, *, joints: Joints = None) -> Constraint:
     actuator with no activation.
     """
     fn = SpeedBounds(joint_names(joints))
-    return _library_constraint("speed_bounds", fn, _bound("limit", limit, 0))
+    return _library_constraint("speed_bounds", fn, _bound("limit", limit, 0), "limit")
 
 
 def clearance(center: ArrayLike, radius: ArrayLike, *, of: Names = None) -> Constraint:
@@ -197,7 +198,7 @@ def clearance(center: ArrayLike, radius: ArrayLike, *, of: Names = None) -> Cons
     if radii.ndim:
         checks.check_shape("radius", radii, centers.shape[:-1], "this center")
     fn = SpherePenetration(None if of is None else name_list("of", of))
-    return _library_constraint("clearance", fn, (centers, radii))
+    return _library_constraint("clearance", fn, (centers, radii), "center", "radius")
 
 
 @jax.tree_util.register_static
@@ -217,7 +218,9 @@ def separation(
 ) -> Constraint:
     """Each pair of geoms stays at least `margin` [m] apart. See `costs.separation`."""
     margin, selection = separation_arguments(margin, pairs, ignore)
-    constraint = _library_constraint("separation", _SeparationViolation(selection), margin)
+    constraint = _library_constraint(
+        "separation", _SeparationViolation(selection), margin, "margin"
+    )
     return replace(constraint, violation_scale=_SEPARATION_SCALE)
 
 
@@ -231,7 +234,9 @@ def _tolerance_violation(error: Array, tolerance: Array | None) -> Array:
 
 def _terminal_constraint(name: str, fn: Any, target: Any, tolerance: Any) -> Constraint:
     band = None if tolerance is None else _bound("tolerance", tolerance, 0)
-    return _library_constraint(name, fn, (target, band), equal=band is None, final=True)
+    return _library_constraint(
+        name, fn, (target, band), "target", "tolerance", equal=band is None, final=True
+    )
 
 
 def _goal_error(sys: System, state: State, params: Any) -> Array:

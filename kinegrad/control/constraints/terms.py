@@ -46,6 +46,7 @@ class Constraint:
     violation_scale: float = field(default=1.0, metadata={"static": True})
     # How far inside an inequality's bound the penalty's curvature lasts. See `_shifted_violation`.
     curvature_band: float = field(default=0.0, metadata={"static": True})
+    labels: tuple[str, ...] = field(default=(), metadata={"static": True})  # as in a cost's term
 
     @full_precision
     def __call__(self, sys: System, state: State, ctrl: Any = None) -> Array:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kinegrad import checks
 from kinegrad.control.costs import governor, standing
+from kinegrad.control.costs.arguments import non_negative_scalar
 from kinegrad.control.costs.library import frames, states
 from kinegrad.control.costs.terms import Cost, Sum, least_squares
 from kinegrad.dynamics.model.enums import Disable
@@ -36,6 +39,25 @@ _LIMIT_MARGIN = 0.1  # of a joint's range
 _NEAR = 0.25  # rad
 # For reaching a point: its weight [1/m^2], and that of the posture, which only resolves redundancy.
 _REACH_WEIGHT, _POSTURE_WEIGHT = 10.0, 1e-3
+
+
+class GoalWeights(NamedTuple):
+    """Factors on the parts of the default cost."""
+
+    position: Any = 1.0
+    velocity: Any = 1.0
+    effort: Any = 1.0
+    limits: Any = 1.0
+    final: Any = 1.0
+
+
+def as_goal_weights(weights: Any) -> GoalWeights:
+    given = weights._asdict() if isinstance(weights, GoalWeights) else weights
+    checks.check_type("weights", given, Mapping, 'a dictionary, such as {"effort": 2}')
+    for name in given.keys() - GoalWeights._fields:
+        raise checks.unknown_name("weight of the default cost", name, GoalWeights._fields)
+    factors = GoalWeights(**given)._asdict().items()
+    return GoalWeights(*(non_negative_scalar(f"weights[{k!r}]", x, "a factor") for k, x in factors))
 
 
 def default_goal(sys: System) -> State:
@@ -90,7 +112,13 @@ def _weights(
 
 
 def goal_costs(
-    sys: System, start: State, goal: State, horizon: int, dt: float, max_speed: Array | None
+    sys: System,
+    start: State,
+    goal: State,
+    horizon: int,
+    dt: float,
+    max_speed: Array | None,
+    factors: GoalWeights,
 ) -> tuple[Cost, Cost]:
     """The running and the final cost of a plan from `start` to reach `goal` and stay there."""
     time_scale, s = min(horizon * dt, _MAX_TIME_SCALE), sys.structure
@@ -102,6 +130,8 @@ def goal_costs(
         dofs, final, more, balance = standing.standing_weights(sys, goal, _FINAL_WEIGHT)
         weights, effort = weights * cat(dofs, dofs, jnp.zeros(s.na)), effort + more
         final_factors = cat(final, final, jnp.zeros(s.na))
+    blocks = jnp.full(s.nv, factors.position), jnp.full(s.nv, factors.velocity), jnp.ones(s.na)
+    weights = weights * cat(*blocks)
     tilt: Cost = Sum(())
     if len(governor.flying_bases(s)):
         distance, tilt = governor.flight_costs(
@@ -109,10 +139,10 @@ def goal_costs(
         )
     else:
         distance = least_squares("state", weights, states.state_error, goal)
-    running = distance + states.effort(effort, reference=hold)
-    running += _limit_costs(sys, start, goal) + tilt
+    running = distance + states.effort(factors.effort * effort, reference=hold)
+    running += factors.limits * _limit_costs(sys, start, goal) + tilt
     at_end = dataclasses.replace(distance, weight=final_factors * distance.weight)
-    return running, horizon * (at_end + balance)
+    return running, factors.final * horizon * (at_end + balance)
 
 
 def reach_costs(

@@ -87,16 +87,18 @@ class LeastSquaresTerm(Term):
     """Half the weighted sum of squares of the residuals `fn(sys, state, ctrl, params)`.
 
     With a `norm`, that takes the place of half the square.
+    labels: the name by which a controller tunes `params`, or one for each item of that tuple.
     """
 
     fn: Callable[..., Any]
     params: Any
     norm: RobustNorm | None = field(default=None, kw_only=True)
+    labels: tuple[str, ...] = field(default=(), kw_only=True, metadata={"static": True})
 
     @property
-    def weights(self) -> tuple[Array, ...]:
+    def weights(self) -> dict[str, Array]:
         """The fields that may each be a scalar, or have the shape that `weight_shapes` gives."""
-        return (self.weight,)
+        return {"weight": self.weight}
 
     def weight_shapes(self, sys: System, state: State) -> tuple[tuple[int, ...], ...]:
         residual = self.fn(sys, state, state.ctrl, self.params)
@@ -191,9 +193,10 @@ def as_cost(name: str, cost: Any, final: bool = False) -> Cost:
     return Scalar(name_of(cost), checks.as_floats("weight", 1.0), fn, arities[0] == 3)
 
 
-def least_squares(name: str, weight: Any, fn: Any, params: Any) -> LeastSquaresTerm:
+def least_squares(name: str, weight: Any, fn: Any, params: Any, *labels: str) -> LeastSquaresTerm:
     """The term with the residuals `fn(sys, state, ctrl, params)`. Library terms are built so.
 
     `fn` is static and must be hashable. `weight` and `params` are traced.
     """
-    return LeastSquaresTerm(name, non_negative("weight", weight), as_pytree(fn), params)
+    weight = non_negative("weight", weight)
+    return LeastSquaresTerm(name, weight, as_pytree(fn), params, labels=labels)

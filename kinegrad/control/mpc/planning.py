@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,6 +49,7 @@ from kinegrad.numerics.jax_shims import equally_varying
 from kinegrad.numerics.precision import full_precision
 
 DEFAULT_SOLVER = ILQR()
+_Aim = tuple[State, defaults.GoalWeights]  # what the default cost is made from
 
 
 def plan(
@@ -57,6 +58,7 @@ def plan(
     horizon: int = 50,
     *,
     goal: State | None = None,
+    weights: Mapping[str, ArrayLike] | None = None,
     cost: Any = None,
     final_cost: Any = None,
     constraints: Constraint | Sequence[Constraint] | None = None,
@@ -71,6 +73,7 @@ def plan(
     horizon: the number of knots. Each control is held for `substeps` physics steps, by default
         the fewest that put knots at least 10 ms apart.
     goal: the state to reach, by default `default_goal(sys)`, with weights scaled to the model.
+    weights: factors on those, by name: "position", "velocity", "effort", "limits" and "final".
     cost: terms from `costs`, or any JAX function `cost(sys, state, ctrl)`. It replaces the goal.
     final_cost: `final_cost(sys, state)`. By default, the terms of `cost` that ignore the control.
     constraints: a list of those from `constraints`. They hold at the knots.
@@ -103,7 +106,7 @@ def plan(
     check_sizes(sys.structure, horizon, substeps, solver)
     if not sys.nu:
         raise ArgumentError("This model has no actuators to plan for. Add some to its file.")
-    check_goal(goal, cost)
+    check_goal(goal, weights, cost)
     for name, value in (("state", state), ("goal", goal)):
         if value is not None:
             checks.check_finite_fields(name, vars(value))
@@ -118,18 +121,21 @@ def plan(
     final_cost = None if final_cost is None else as_cost("final_cost", final_cost, final=True)
     if cost is None and goal is None:
         goal = defaults.default_goal(sys)
+    aim = None if goal is None else (goal, defaults.as_goal_weights(weights or {}))
     limits = speed_limits.with_max_speed(
         sys.structure, as_constraints(constraints), max_speed, substeps
     )
     functions = cost, final_cost, limits, as_dynamics(dynamics)
     functions = convert_closures(functions, sys)
     sizes = {"horizon": horizon, "substeps": substeps}
-    result: Plan = _plan(packed(sys), state, goal, *functions, solver, start, **sizes)
+    result: Plan = _plan(packed(sys), state, aim, *functions, solver, start, **sizes)
     check_overflow(sys.structure, result.states)
     return result
 
 
-def check_goal(goal: Any, cost: Any) -> None:
+def check_goal(goal: Any, weights: Any, cost: Any) -> None:
+    if weights is not None and cost is not None:
+        raise ArgumentError("weights are for the default cost. Give your own terms their weights.")
     if goal is None:
         return
     if cost is not None:
@@ -142,7 +148,7 @@ def check_goal(goal: Any, cost: Any) -> None:
 def _plan(
     sys: System,
     state: State,
-    goal: State | None,
+    aim: _Aim | None,
     cost: Cost | None,
     final_cost: Cost | None,
     constraint_terms: tuple[Constraint, ...],
@@ -160,7 +166,7 @@ def _plan(
         state = dataclasses.replace(state, qpos=state.qpos + missing_turns(start, state))
     guess = first_guess(sys, state, constraint_terms, start, horizon, substeps)
     functions = cost, final_cost, constraint_terms, dynamics
-    result: Plan = _solve(sys, state, goal, *functions, solver, guess, substeps=substeps)
+    result: Plan = _solve(sys, state, aim, *functions, solver, guess, substeps=substeps)
     return result
 
 
@@ -199,7 +205,7 @@ def _problem(
 def _solve(
     sys: System,
     state: State,
-    goal: State | None,
+    aim: _Aim | None,
     cost: Cost | None,
     final_cost: Cost | None,
     constraint_terms: tuple[Constraint, ...],
@@ -210,17 +216,20 @@ def _solve(
     substeps: int,
 ) -> Plan:
     state = dataclasses.replace(state, flags=jnp.zeros_like(state.flags))
+    goal, weights = aim or (None, None)
     if goal is not None:  # the goal takes the active equalities of the start
         goal = dataclasses.replace(checked(sys.structure, goal, "goal"), eq_active=state.eq_active)
     functions = cost, final_cost, constraint_terms, dynamics
-    sys, state, goal, (cost, final_cost, constraint_terms, dynamics), guess = equally_varying(
-        (sys, state, goal, functions, guess)
+    sys, state, goal, weights, functions, guess = equally_varying(
+        (sys, state, goal, weights, functions, guess)
     )
+    cost, final_cost, constraint_terms, dynamics = functions
     if cost is None:
         assert goal is not None
+        assert weights is not None
         horizon, dt = len(guess.controls), substeps * sys.timestep
         max_speed = speed_limits.max_speed_in(constraint_terms)
-        cost, default_final = defaults.goal_costs(sys, state, goal, horizon, dt, max_speed)
+        cost, default_final = defaults.goal_costs(sys, state, goal, horizon, dt, max_speed, weights)
         final_cost = default_final if final_cost is None else final_cost
     problem = _problem(sys, state, cost, final_cost, constraint_terms, dynamics, substeps)
     of_state, of_control = guess.gains

@@ -34,7 +34,7 @@ def residual(fn: Callable[..., Any], params: Any = None, *, weight: Weight = 1.0
     """
     if callable(fn) and not accepts(fn, 4):
         raise ArgumentError(f"{name_of(fn)} must take (sys, state, ctrl, params).")
-    return least_squares(name_of(fn), weight, user_function(fn), as_params(params))
+    return least_squares(name_of(fn), weight, user_function(fn), as_params(params), "params")
 
 
 def scalar(fn: Callable[..., Any], *, weight: ArrayLike = 1.0) -> Cost:

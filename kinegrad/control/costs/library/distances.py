@@ -41,7 +41,8 @@ def distance(first: str, second: str, target: Target = 0.0, weight: Weight = 1.0
     With the default target it draws them into contact, which the gradient of contact forces cannot.
     """
     error = _DistanceError(named_pairs("first and second", (first, second))[0])
-    return least_squares("distance", weight, error, references.as_target("target", target, ()))
+    length = references.as_target("target", target, ())
+    return least_squares("distance", weight, error, length, "target")
 
 
 @jax.tree_util.register_static
@@ -66,4 +67,4 @@ def separation(
     ignore: pairs to leave out, such as the two fingers of a gripper.
     """
     margin, selection = separation_arguments(margin, pairs, ignore)
-    return least_squares("separation", weight, _SeparationError(selection), margin)
+    return least_squares("separation", weight, _SeparationError(selection), margin, "margin")

@@ -39,7 +39,8 @@ class _FrameError:
 
 def _frame_term(name: str, frame: str, weight: Weight, error: Any, params: Any) -> Cost:
     checks.check_type("frame", frame, str, "the name of a site, body or geom")
-    return least_squares(name, weight, _FrameError(frame, error), params)
+    labels = ("axis", "toward") if error is _tilt_error else ("target",)
+    return least_squares(name, weight, _FrameError(frame, error), params, *labels)
 
 
 def _direction(name: str, value: Any, size: int) -> Any:

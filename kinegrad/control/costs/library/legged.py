@@ -59,7 +59,7 @@ def center_of_mass(target: Target, weight: Weight = 1.0, *, body: str | int = 0)
     """
     point = references.as_target("target", target, (3,))
     return least_squares(
-        "center_of_mass", weight, _CenterOfMassError(body, of_velocity=False), point
+        "center_of_mass", weight, _CenterOfMassError(body, of_velocity=False), point, "target"
     )
 
 
@@ -69,7 +69,11 @@ def center_of_mass_velocity(
     """The velocity [m/s] of `center_of_mass`, less `target` (3,), in world axes."""
     rate = references.as_target("target", target, (3,))
     return least_squares(
-        "center_of_mass_velocity", weight, _CenterOfMassError(body, of_velocity=True), rate
+        "center_of_mass_velocity",
+        weight,
+        _CenterOfMassError(body, of_velocity=True),
+        rate,
+        "target",
     )
 
 
@@ -114,7 +118,7 @@ def capture_point(
     if time_constant is not None:
         time_constant = non_negative_scalar("time_constant", time_constant, "a time in seconds")
     error = _CapturePointError(name_list("feet", feet), body or 0)
-    return least_squares("capture_point", weight, error, time_constant)
+    return least_squares("capture_point", weight, error, time_constant, "time_constant")
 
 
 @jax.tree_util.register_static
@@ -122,13 +126,12 @@ def capture_point(
 class _GaitError:
     feet: tuple[str, ...]
 
-    def __call__(self, sys: System, state: State, ctrl: Array, params: dict[str, Any]) -> Array:
-        cycles = params["frequency"] * state.time - params["phases"]
-        swing_phase = (cycles - jnp.floor(cycles)) / (1 - params["duty"])
+    def __call__(self, sys: System, state: State, ctrl: Array, params: Any) -> Array:
+        phases, frequency, duty, lift, ground = params
+        cycles = frequency * state.time - phases
+        swing_phase = (cycles - jnp.floor(cycles)) / (1 - duty)
         rise = jnp.where(swing_phase < 1, jnp.sin(np.pi * swing_phase), 0.0)
-        desired = (
-            target_at(params["ground"], state.time) + target_at(params["lift"], state.time) * rise
-        )
+        desired = target_at(ground, state.time) + target_at(lift, state.time) * rise
         error: Array = _positions(sys, state, self.feet)[:, 2] - desired
         return error
 
@@ -165,4 +168,4 @@ def gait(
     checks.check_shape("phases", params["phases"], shapes[1], "this list of feet")
     if not is_tracer(params["duty"]) and np.any(params["duty"] >= 1):
         raise ArgumentError(f"duty must be below 1, not {duty}. To stand still, give lift=0.")
-    return least_squares("gait", weight, _GaitError(feet), params)
+    return least_squares("gait", weight, _GaitError(feet), (*params.values(),), *params)

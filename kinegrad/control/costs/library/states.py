@@ -44,8 +44,9 @@ class _StateTerm(LeastSquaresTerm):
     factors: tuple[Array, Array, Array]
 
     @property
-    def weights(self) -> tuple[Array, ...]:
-        return self.weight, *self.factors
+    def weights(self) -> dict[str, Array]:
+        blocks = zip(_STATE_BLOCKS, self.factors, strict=True)
+        return {"weight": self.weight} | {f"{name}_weight": factor for name, factor in blocks}
 
     def weight_shapes(self, sys: System, state: State) -> tuple[tuple[int, ...], ...]:
         return (2 * sys.nv + sys.na,), (sys.nv,), (sys.nv,), (sys.na,)
@@ -63,7 +64,8 @@ def state_error(sys: System, state: State, ctrl: Array, goal: State) -> Array:
 def _state_term(name: str, weight: Any, fn: Any, params: Any, *factors: Any) -> Cost:
     position, velocity, activation = map(non_negative, _STATE_BLOCKS, factors)
     term = least_squares(name, weight, fn, params)
-    return _StateTerm(name, term.weight, term.fn, params, (position, velocity, activation))
+    factors = position, velocity, activation
+    return _StateTerm(name, term.weight, term.fn, params, factors, labels=("target",))
 
 
 def state(
@@ -175,7 +177,7 @@ def posture(target: State | Target, weight: Weight = 1.0, *, joints: Joints = No
     """
     pose = references.as_target("target", target.qpos if isinstance(target, State) else target)
     error = _PostureError(joint_names(joints), from_state=isinstance(target, State))
-    return least_squares("posture", weight, error, pose)
+    return least_squares("posture", weight, error, pose, "target")
 
 
 @jax.tree_util.register_static
@@ -197,7 +199,8 @@ def joint_velocity(weight: Weight = 1.0, *, target: Target = 0.0, joints: Joints
     target: a scalar, or one for each degree of freedom of those joints.
     """
     error = _JointVelocityError(joint_names(joints))
-    return least_squares("joint_velocity", weight, error, references.as_target("target", target))
+    speeds = references.as_target("target", target)
+    return least_squares("joint_velocity", weight, error, speeds, "target")
 
 
 def _control_error(sys: System, state: State, ctrl: Array, reference: Any) -> Array:
@@ -210,7 +213,7 @@ def effort(weight: Weight = 1.0, *, reference: Target = 0.0) -> Cost:
     A position servo's control is a setpoint, so give servos a `reference`, such as the home pose.
     """
     return least_squares(
-        "effort", weight, _control_error, references.as_target("reference", reference)
+        "effort", weight, _control_error, references.as_target("reference", reference), "reference"
     )
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 
 from kinegrad.compiler import interpreter
-from kinegrad.control.mpc.closed_loop import settings
+from kinegrad.control.mpc.closed_loop import settings, tuning
 from kinegrad.control.mpc.closed_loop.packed_task import PackedTask, refilled
 from kinegrad.control.mpc.closed_loop.receding_horizon import PlanningTask
 from kinegrad.control.mpc.closed_loop.settings import ControllerSetup
@@ -115,6 +115,12 @@ class TaskChanges:
         if pending and not self._compilation:
             self._start(setup, pending[0], compile_task)
         return RunningTask(setup, packed, tuple(pending))
+
+    def retune(self, values: Mapping[str, Any]) -> None:
+        """Give the task in force these values. It traces and compiles nothing."""
+        setup, packed, pending = self.running
+        setup = ControllerSetup(*(tuning.with_values(task, values) for task in setup))
+        self.running = RunningTask(setup, packed and refilled(packed, setup.task), pending)
 
     def read_closures_again(self) -> None:
         setup = settings.with_fresh_closures(self.running.setup)

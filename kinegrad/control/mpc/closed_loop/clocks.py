@@ -45,6 +45,11 @@ def seconds(name: str, value: Any) -> float:
     return float(array)
 
 
+def longest_time() -> float:
+    """The costs' time [s] starts from 0 if that of the first state is beyond this."""
+    return math.inf if jax.config.read("jax_enable_x64") else _MAX_FLOAT32_TIME
+
+
 def read(
     last: ClockReading | None, state_time: Any, time: Any, may_repeat: bool = False
 ) -> ClockReading:
@@ -56,8 +61,7 @@ def read(
     if last is None:
         if not math.isfinite(now):
             return ClockReading(0.0, 0.0, 0.0, -math.inf)
-        limit = math.inf if jax.config.read("jax_enable_x64") else _MAX_FLOAT32_TIME
-        origin = state_seconds if abs(state_seconds) < limit else 0.0
+        origin = state_seconds if abs(state_seconds) < longest_time() else 0.0
         return ClockReading(now, 0.0, origin - now, now)
     if not math.isfinite(now):  # a lost measurement, which presumably came on time
         return last._replace(now=last.now + last.elapsed)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import copy
+import functools
 import math
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from kinegrad import checks
-from kinegrad.control.mpc.closed_loop import clocks, dispatch, receding_horizon, settings
+from kinegrad.control.mpc.closed_loop import clocks, dispatch, receding_horizon, settings, tuning
 from kinegrad.control.mpc.closed_loop.background import BackgroundPlanner
 from kinegrad.control.mpc.closed_loop.changes import RunningTask, TaskChanges
 from kinegrad.control.mpc.closed_loop.clocks import ClockComparison, ClockReading, IterationTimer
@@ -23,7 +26,7 @@ from kinegrad.control.mpc.closed_loop.dispatch import (
     ReplanResult,
     TimedPlan,
 )
-from kinegrad.control.mpc.closed_loop.health import Health
+from kinegrad.control.mpc.closed_loop.health import OF_PLANT, Health
 from kinegrad.control.mpc.closed_loop.joint_targets import has_drives
 from kinegrad.control.mpc.closed_loop.packed_task import (
     PackedTask,
@@ -47,13 +50,11 @@ from kinegrad.errors import ArgumentError, ContactOverflowError, KinegradWarning
 from kinegrad.numerics.jax_shims import is_tracer
 from kinegrad.numerics.packing import Bundle
 
-_OF_PLANT = (Health.STALE_PLAN | Health.BAD_MEASUREMENT).value  # each measurement renews these
-
 
 class Controller:
     """Call it with each measured state. It shifts its last plan, replans, and returns a control.
 
-    `horizon`, `substeps`, `solver` and all `options` (`goal`, `cost`, `final_cost`,
+    `horizon`, `substeps`, `solver` and all `options` (`goal`, `weights`, `cost`, `final_cost`,
     `constraints`, `max_speed`, `dynamics`) are those of `mpc.plan`.
 
     max_iterations: the solver's budget in each call. By default that of `solver`, if it is not
@@ -72,7 +73,7 @@ class Controller:
     Values that your own functions capture are read when the controller is built, when a call is
     given the function again, and at `reset`.
 
-    One thread at a time may use a controller.
+    One thread at a time may use a controller. Any other may use `tunables` and `tune` meanwhile.
     """
 
     _last_good: TimedPlan | None  # as it was solved
@@ -111,11 +112,12 @@ class Controller:
         # Whether to compile `dispatch.follow` with each task. A simulation may never need it.
         self._follows = self._on_wall_clock or setup.task.latency > 0
         self._worker: BackgroundPlanner | None = None
+        self._tuned: collections.deque[dict[str, np.ndarray]] = collections.deque()
         self._begin_episode()
 
     def __getstate__(self) -> dict[str, Any]:
         """For `copy` and `pickle`. A copy goes on from the same plan, and shares no thread."""
-        own = {name: copy.deepcopy(vars(self)[name]) for name in ("_clocks", "_timer")}
+        own = {name: copy.deepcopy(vars(self)[name]) for name in ("_clocks", "_timer", "_tuned")}
         return vars(self) | own | {"_changes": copy.copy(self._changes), "_worker": None}
 
     @property
@@ -154,6 +156,23 @@ class Controller:
         """How many solves of this episode have raised `Health.OVERRUN`."""
         return self._overruns
 
+    @property
+    def tunables(self) -> dict[str, np.ndarray]:
+        """The weights, targets and bounds that `tune` can change, by name: see docs/tuning.md."""
+        return tuning.values_of(self._task())
+
+    @property
+    def sys(self) -> System:
+        """The system that it plans with."""
+        return self._changes.running.setup.task.sys
+
+    def tune(self, values: Mapping[str, ArrayLike]) -> None:
+        """Change some of `tunables`, all together and from the next call on. It never recompiles.
+
+        Each value has the shape that it has there. A weight may also be one number for all entries.
+        """
+        self._tuned.append(tuning.checked_values(self._task(), values))
+
     def __call__(self, state: State, time: float | None = None, **changes: Any) -> Array:
         """The control (nu,) for this measurement. It is finite and within the limits.
 
@@ -163,7 +182,8 @@ class Controller:
             `background`, a `time_budget` or a plant that runs in real time, calls go on without
             the change until a thread has compiled it, and a later call raises any error in it.
         """
-        (state, clock), running = self._read(state, time, may_repeat=False), self._changes.running
+        state, clock = self._read(state, time, may_repeat=False)
+        running = self._with_tuning()
         if changes or not self._changes.is_settled:
             self._follows |= time is not None
             running = self._changed(changes, state, self._may_wait)
@@ -174,7 +194,7 @@ class Controller:
         late = not self._on_wall_clock and self._clocks.end_call(job.packed_task.task.dt)
         self._adopt(job, result, late)
         self._changes.running, self._clock, self._record = running, clock, result.record
-        self._plant_health = result.health & _OF_PLANT
+        self._plant_health = result.health & OF_PLANT
         return result.ctrl
 
     def feedback(self, state: State, time: float | None = None) -> Array:
@@ -194,7 +214,7 @@ class Controller:
         its force [N m, N] with the gear applied, whether the model has motors or servos. An angle
         is on the turn that its encoder reads. Like `feedback`, this does not replan.
         """
-        if not has_drives(self._changes.running.setup.task.sys.structure):
+        if not has_drives(self.sys.structure):
             raise ArgumentError(
                 "No actuator of this model drives a hinge, a slide or a tendon, so it has no joint "
                 "targets. Use controller.feedback(state)."
@@ -205,7 +225,7 @@ class Controller:
     def warmup(self) -> Self:
         """Compile all that calls will need. The plan and the clock are left as they are."""
         self._follows, changes = True, self._changes
-        changes.running = self._changed({}, changes.running.setup.task.sys.state(), lambda: True)
+        changes.running = self._changed({}, self.sys.state(), lambda: True)
         task = changes.running.packed
         assert task is not None
         dispatch.compiled(task, task.task.sys.state(), self._lead, follows=True)
@@ -236,7 +256,7 @@ class Controller:
     def init(self, state: State, **changes: Any) -> ControllerMemory:
         """The first memory for `step`. Give it any `changes` that alter the kinds of term."""
         memory: ControllerMemory = receding_horizon.first_memory(
-            settings.with_changes(self._changes.running.setup, changes).task, state
+            settings.with_changes(self._with_tuning().setup, changes).task, state
         )
         return memory
 
@@ -255,13 +275,25 @@ class Controller:
             )
         checks.check_type("memory", memory, ControllerMemory, "controller.init(state)")
         task, budget = (
-            settings.with_changes(self._changes.running.setup, changes).task,
+            settings.with_changes(self._with_tuning().setup, changes).task,
             self._budget,
         )
         ctrl, memory = receding_horizon.step(
             task, memory, state, budget.first or budget.per_call, budget.per_call
         )
         return ctrl, memory
+
+    def _task(self) -> PlanningTask:
+        waiting = [*self._tuned]
+        return functools.reduce(tuning.with_values, waiting, self._changes.running.setup.task)
+
+    def _with_tuning(self) -> RunningTask:
+        """Values leave the queue only once they are in force, so `tunables` never misses one."""
+        if count := len(self._tuned):
+            self._changes.retune(collections.ChainMap(*[*self._tuned][:count][::-1]))
+            for _ in range(count):
+                self._tuned.popleft()
+        return self._changes.running
 
     def _begin_episode(self) -> None:
         self._current = self._last_good = self._record = self._clock = self._status = None
@@ -321,7 +353,7 @@ class Controller:
         self._current, self._status = result.current, result.status
         if result.status is not Status.NON_FINITE:
             self._last_good = result.current
-        self._solve_health = result.health & ~_OF_PLANT
+        self._solve_health = result.health & ~OF_PLANT
         if late or result.overran:
             self._solve_health |= Health.OVERRUN.value
             self._overruns += 1
@@ -347,3 +379,12 @@ class Controller:
         if worker.is_idle and not self._plant_health & Health.BAD_MEASUREMENT.value:
             worker.submit(job, self._timer)
         return ctrl
+
+
+def task_and_budget(controller: Controller) -> tuple[PlanningTask, settings.IterationBudget]:
+    """With every change that it has been given, whether or not that is compiled yet."""
+    running = controller._changes.running
+    setup = running.setup._replace(task=controller._task())
+    for change in running.pending:
+        setup = settings.with_changes(setup, change.options)
+    return setup.task, controller._budget

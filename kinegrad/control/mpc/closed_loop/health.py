@@ -53,6 +53,9 @@ class Health(IntFlag):
         return format(self.value if spec.endswith(tuple("bdx")) else str(self), spec)
 
 
+OF_PLANT = (Health.STALE_PLAN | Health.BAD_MEASUREMENT).value  # each measurement renews these
+
+
 def _bit(flag: Health, condition: Any) -> Array:
     return jnp.where(condition, jnp.int32(flag.value), jnp.int32(0))
 

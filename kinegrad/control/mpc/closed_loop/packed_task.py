@@ -34,12 +34,12 @@ class PackedTask(NamedTuple):
     blank_plan: Bundle[Plan] | None = None  # one of this task's shape, once that is compiled
 
 
-def _without_system(task: PlanningTask) -> PlanningTask:
+def without_system(task: PlanningTask) -> PlanningTask:
     nothing: Any = None
     return dataclasses.replace(task, sys=nothing)
 
 
-def _weighted_terms(task: PlanningTask) -> list[LeastSquaresTerm]:
+def weighted_terms(task: PlanningTask) -> list[LeastSquaresTerm]:
     costs = [x for _, x in sorted(task.options.items()) if isinstance(x, Cost)]
     return [term for cost in costs for term in cost.terms if isinstance(term, LeastSquaresTerm)]
 
@@ -53,16 +53,16 @@ def _full_weights(sys: System, rest: Bundle[PlanningTask], state: State) -> list
     """Zeros like each weight at its full shape. It is stored, so a warm start traces nothing."""
     task = unpack(sys, rest)
     state = checked(task.sys.structure, state)
-    terms = _weighted_terms(task)
+    terms = weighted_terms(task)
     return [jnp.zeros(shape) for term in terms for shape in term.weight_shapes(task.sys, state)]
 
 
 def pack(task: PlanningTask, state: State) -> PackedTask:
     """Scalar weights are broadcast, so that a vector can take their place with no recompile."""
-    sys, rest = packed(task.sys), _without_system(task)
+    sys, rest = packed(task.sys), without_system(task)
     leaves, tree = jax.tree.flatten(rest)
     numbered: Any = jax.tree.unflatten(tree, range(len(leaves)))
-    places: list[Any] = [k for term in _weighted_terms(numbered) for k in term.weights]
+    places: list[Any] = [k for term in weighted_terms(numbered) for k in term.weights.values()]
     if any(not np.ndim(leaves[k]) for k in places):
         for k, full in zip(places, _full_weights(sys, bundle(rest), state), strict=True):
             leaves[k] = leaves[k] if np.ndim(leaves[k]) else np.full(full.shape, leaves[k])
@@ -73,7 +73,7 @@ def refilled(like: PackedTask, task: PlanningTask) -> PackedTask | None:
     """`task`, packed for the compiled code of `like`, or None if it needs other code."""
     if task.sys.structure != like.task.sys.structure:
         return None
-    rest = like.rest.refilled(_without_system(task), like.weights)
+    rest = like.rest.refilled(without_system(task), like.weights)
     if rest is None:
         return None
     return PackedTask(task, packed(task.sys), rest, like.weights, like.blank_plan)

@@ -93,7 +93,9 @@ class PlanningTask:
         solver = self.solver.with_budget(iterations)
         spacing: dict[str, Any] = {"horizon": self.horizon, "substeps": self.substeps}
         options = self.options | {"max_speed": self.max_speed}
-        if "goal" in options and self.max_speed is None:
+        if "goal" not in options:  # they are kept for a later goal
+            del options["weights"]
+        elif self.max_speed is None:
             goal = checked(self.sys.structure, options["goal"], "goal")
             options["goal"] = governor.within_lead(self.sys.structure, state, goal)
         return planning.plan(

@@ -106,9 +106,8 @@ def make_setup(
         substeps = checks.positive_integer("substeps", substeps)
     check_sizes(sys.structure, horizon, substeps or defaults.default_substeps(sys), solver)
     # The goal is explicit from the start, so that a later one causes no recompile.
-    plain = PlanningTask(
-        sys, {"goal": defaults.default_goal(sys)}, solver, horizon, substeps, latency
-    )
+    aim = {"goal": defaults.default_goal(sys), "weights": defaults.as_goal_weights({})}
+    plain = PlanningTask(sys, aim, solver, horizon, substeps, latency)
     if options.get("max_speed") is None and sys.structure.speed_limits:
         options = options | {"max_speed": sys.max_speed}
     return with_changes(ControllerSetup(plain, plain), options)
@@ -137,7 +136,7 @@ def with_snapshots(
 def with_fresh_closures(old: ControllerSetup) -> ControllerSetup:
     """With the present values of all that the user's functions capture."""
     has_functions = any(old.task.options[k] is not x for k, x in old.raw.options.items())
-    return with_changes(old, old.raw.options) if has_functions else old
+    return with_snapshots(old, old.raw, old.raw.options) if has_functions else old
 
 
 def _has_own_limits(task: PlanningTask) -> bool:
@@ -170,11 +169,14 @@ def apply_options(task: PlanningTask, changes: dict[str, Any]) -> PlanningTask:
     sys, options = changes.pop("sys", task.sys), dict(task.options)
     if sys is not task.sys:
         _check_same_sizes(sys, task.sys)
-    planning.check_goal(changes.get("goal"), changes.get("cost"))
+    planning.check_goal(changes.get("goal"), None, changes.get("cost"))
     if "goal" in changes:
         options.pop("cost", None)
     if "cost" in changes:
         options.pop("goal", None)
+    if "weights" in changes:
+        planning.check_goal(None, changes["weights"], changes.get("cost", options.get("cost")))
+        changes["weights"] = defaults.as_goal_weights(changes["weights"])
     for name in changes.keys() & {"cost", "final_cost"}:
         changes[name] = as_cost(name, changes[name], final=name == "final_cost")
     if "constraints" in changes:
