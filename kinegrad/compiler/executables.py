@@ -106,7 +106,8 @@ def with_head_start(fn: Callable[[], T]) -> T:
             equations += eqn.params["body"].equations
         elif eqn.name == "kernel" and any(0 not in t.shape for t in eqn.out_types):
             with contextlib.suppress(NotCompilableError):
-                native.start_kernel(eqn.params["row"], *native.layout_of(**eqn.params))
+                layout = native.layout_of(**eqn.params, target=machine.host())
+                native.start_kernel(eqn.params["row"], *layout, machine.host())
     result: T = jax.tree.unflatten(jax.tree.structure(shapes), as_function(jaxpr)())
     return result
 

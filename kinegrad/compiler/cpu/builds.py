@@ -14,6 +14,7 @@ from kinegrad.compiler import cache, interpreter
 from kinegrad.compiler.cpu import machine
 
 T = TypeVar("T")
+ObjectCode = tuple[list[str], bytes]  # an object file, after the symbols that others use
 
 _MAX_THREADS = 7  # more would wait for the generator, which is Python
 _builds: dict[str, Build] = {}
@@ -80,6 +81,10 @@ class Build:
         """A kernel's symbols: for the work that all rows share, and for one block of rows."""
         return self.symbol("prepare"), self.symbol("block")
 
+    def entry_points(self, *symbols: str) -> list[str]:
+        """Those of the last module. XLA calls its `handler`, which a library does not have."""
+        return [*symbols] if self.target.library else [*symbols, "handler"]
+
     def add(self, text: str, symbols: list[str]) -> None:
         """Start to assemble a module."""
         assemble = functools.partial(machine.assemble, text, self.target)
@@ -94,19 +99,32 @@ class Build:
             yield from callee.object_files()
         yield from self.files
 
-    def load(self) -> int:
-        """Wait for the code, store it, link it into this process, and give its entry point."""
+    def _wait(self) -> list[ObjectCode]:
         for file in reversed([*self.object_files()]):  # the pool works from the other end
             file.take_over()
+        return [(file.symbols, file.wait()) for file in self.files]
+
+    def _store(self, files: list[ObjectCode]) -> None:
+        if not self.is_stored:
+            callees = [(callee.entry, callee.scratch_bytes) for callee in self.callees]
+            cache.write(self.entry, pickle.dumps((callees, files, self.scratch_bytes, self.cost)))
+            self.is_stored = True
+
+    def code(self) -> dict[str, list[ObjectCode]]:
+        """Wait for the code of a library, and store it. Gives the callees' too, by entry."""
+        self._store(files := self._wait())
+        return {k: x for callee in self.callees for k, x in callee.code().items()} | {
+            self.entry: files
+        }
+
+    def load(self) -> int:
+        """Wait for the code, store it, link it into this process, and give its entry point."""
+        files = self._wait()
         for callee in self.callees:
             callee.load()
-        files = [(file.symbols, file.wait()) for file in self.files]
         with machine.LOCK:
             if self.address is None:
-                if not self.is_stored:
-                    callees = [(callee.entry, callee.scratch_bytes) for callee in self.callees]
-                    stored = callees, files, self.scratch_bytes, self.cost
-                    cache.write(self.entry, pickle.dumps(stored))
+                self._store(files)
                 addresses = [machine.load(code, symbols, export=True) for symbols, code in files]
                 self.address, self.files = addresses[-1][-1], []
             return self.address
@@ -125,13 +143,13 @@ def find(entry: str, target: machine.Target) -> Build | None:
     return _builds.get(entry)
 
 
-def obtain(entry: str, target: machine.Target, generate: Callable[[Build], None]) -> Build:
+def obtain(entry: str, target: machine.Target, generate: Callable[[Build], object]) -> Build:
     """`find`, or else a new build, to which `generate` adds its modules.
 
     Stored code is loaded at once, so that XLA can still take over if it cannot be linked.
     """
     if build := find(entry, target):
-        if build.is_stored:
+        if build.is_stored and not target.library:
             build.load()
         return build
     build = Build(entry, target)

@@ -37,12 +37,14 @@ _PART_LINES = 12_000  # of a module that is assembled while the next is generate
 def generate_module(
     g: Graph, arguments: int, results: Sequence[int], lanes: int, build: Build
 ) -> str:
-    """A module whose function `handler` is an XLA FFI handler. `results` are buffers.
+    """A module whose function `handler` is for XLA, except in a library. `results` are buffers.
 
     Most of a long kernel goes into other modules, which are added to `build` on the way.
     """
     module = _ModuleGenerator(g, arguments, results, lanes, build, is_callee=False)
     prepare, block = build.functions
+    if build.target.library:
+        return module.finish(prepare, block, runtime.FOOTER)
     handler = runtime.kernel_handler(prepare, block, build.scratch_bytes, lanes, build.cost)
     return module.finish(prepare, block, handler)
 

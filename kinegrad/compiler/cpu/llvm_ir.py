@@ -165,8 +165,8 @@ class FunctionWriter:
         self.emit(f"br i1 {repeats}, label %{label}, label %{label}.end")
         self.start(f"{label}.end")
 
-    def function(self, header: str) -> str:
-        return "\n".join([f"define {header} #0 {{", *self.lines, "ret void", "}"])
+    def function(self, header: str, result: str = "void") -> str:
+        return "\n".join([f"define {header} #0 {{", *self.lines, f"ret {result}", "}"])
 
     def convert(self, x: str, source: str, target: str, lanes: int) -> str:
         source_type, target_type = type_of(source, lanes), type_of(target, lanes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+from collections.abc import Container
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str
+    library: str = ""  # the name of the static library that the code is for, if it is not loaded
+    tuning: str = ""  # the processor to schedule for, if that is not `cpu`
 
     @property
     def is_linux(self) -> bool:
@@ -45,13 +48,17 @@ class Target(NamedTuple):
         """The rows in one block: a full vector. Half as many make no kernel faster."""
         return self.vector_bytes // float_bytes
 
+    def symbol(self, name: str) -> str:
+        """Each library has its own runtime. Other symbols hold a hash that covers the target."""
+        return f"{self.library}_{name}" if self.library and name.startswith("kinegrad_") else name
+
 
 @functools.cache
 def _llvm() -> ModuleType:
     import llvmlite.binding as llvm  # only the CPU back end needs it
 
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     module: ModuleType = llvm
     return module
 
@@ -78,11 +85,17 @@ def _target_machine(target: Target) -> Any:
     )
 
 
-def assemble(text: str, target: Target) -> bytes:
-    """Compile to an object file. The graph is already optimised, so only LLVM's back end runs."""
-    # The loader reserves whole pages for the sections that a file declares, but none for the global
-    # offset table that it adds. One writable word reserves a page in which that table fits.
-    text += "\n@spare_page = global i64 1\n"
+def assemble(text: str, target: Target, public: Container[str] = ()) -> bytes:
+    """Compile to an object file. The graph is already optimised, so only LLVM's back end runs.
+
+    public: the functions that a static library shows to its users.
+    """
+    if not target.library:
+        # The loader reserves whole pages for the sections that a file declares, but none for the
+        # global offset table that it adds. One writable word reserves a page in which that fits.
+        text += "\n@spare_page = global i64 1\n"
+    if target.tuning:
+        text = text.replace("attributes #0 = {", f'attributes #0 = {{ "tune-cpu"="{target.tuning}"')
     if target.is_windows:
         text = text.replace("@sched_yield(", "@SwitchToThread(")
     if not target.is_linux:  # only Linux takes advice on huge pages
@@ -95,6 +108,11 @@ def assemble(text: str, target: Target) -> bytes:
     ):
         module.verify()
         module.triple = machine.triple
+        for function in module.functions if target.library else ():
+            if function.name not in public:
+                function.name = target.symbol(function.name)
+                if not function.is_declaration and function.linkage == llvm.Linkage.external:
+                    function.visibility = "hidden"
         return _emit_object(machine, module)
 
 
@@ -152,6 +170,13 @@ def address_of(name: str) -> int:
 
 
 def _library_address(name: str) -> int | None:
-    """LLVM searches the libraries of this process once an engine has been created."""
+    _search_this_process()
     address: int | None = _llvm().address_of_symbol(name)
     return address
+
+
+@functools.cache
+def _search_this_process() -> None:
+    """LLVM searches the libraries of this process once an engine has been created."""
+    with LOCK:
+        _llvm().create_mcjit_compiler(_llvm().parse_assembly(""), _target_machine(host())).close()

@@ -16,6 +16,7 @@ from kinegrad.compiler import cache, progress
 from kinegrad.compiler.cpu import builds, machine, runtime
 from kinegrad.compiler.cpu.builds import Build
 from kinegrad.compiler.cpu.codegen import generate_module
+from kinegrad.compiler.cpu.machine import Target
 from kinegrad.compiler.errors import NotCompilableError
 from kinegrad.compiler.frontend.row_function import RowFunction
 from kinegrad.compiler.frontend.tracing import Spec
@@ -37,17 +38,17 @@ _refusals: weakref.WeakKeyDictionary[RowFunction, dict[str, str]] = weakref.Weak
 _postponed: ContextVar[list[Build] | None] = ContextVar("postponed", default=None)
 
 
-def layout_of(row: RowFunction, grid: Grid, axes: Axes) -> tuple[GridLayout, int]:
+def layout_of(row: RowFunction, grid: Grid, axes: Axes, target: Target) -> tuple[GridLayout, int]:
     """The grid as the kernel sees it, and the number of its lanes."""
     dtypes = {dtype_code(s.dtype) for s in (*row.inputs, *row.outputs)}
-    lanes = machine.host().lanes(8 if "f8" in dtypes else 4)
+    lanes = target.lanes(8 if "f8" in dtypes else 4)
     layout = lay_out(grid, axes, [s.size for s in row.inputs], lanes)
     return layout, lanes if layout.grid else 1
 
 
 def call(args: Sequence[Any], row: RowFunction, grid: Grid, axes: Axes) -> list[Any]:
     """Run `row` over the grid through XLA's FFI. Raises `NotCompilableError`."""
-    layout, lanes = layout_of(row, grid, axes)
+    layout, lanes = layout_of(row, grid, axes, machine.host())
     shapes = [Spec(layout.grid + s.shape, stored_dtype(dtype_code(s.dtype))) for s in row.outputs]
     operands = [
         _converted(layout.arrange(x, has), stored_dtype(dtype_code(x.dtype)))
@@ -102,13 +103,13 @@ def source(row: RowFunction, layout: GridLayout, lanes: int, build: Build) -> st
     return generate_module(g, operand_count, buffers, lanes, build)
 
 
-def _entry(row: RowFunction, layout: GridLayout, lanes: int) -> str:
+def _entry(row: RowFunction, layout: GridLayout, lanes: int, target: Target) -> str:
     """The length of the first axis is read at run time, so all batch sizes share their code."""
     types = [(s.shape, s.dtype.name) for s in (*row.inputs, *row.outputs)]
-    return cache.name(row.digest, types, layout.grid[1:], layout.axes, lanes, machine.host())
+    return cache.name(row.digest, types, layout.grid[1:], layout.axes, lanes, target)
 
 
-def start_kernel(row: RowFunction, layout: GridLayout, lanes: int) -> Build:
+def start_kernel(row: RowFunction, layout: GridLayout, lanes: int, target: Target) -> Build:
     """Find a kernel's code, or generate it and start LLVM. Raises `NotCompilableError`."""
 
     def generate(build: Build) -> None:
@@ -116,28 +117,29 @@ def start_kernel(row: RowFunction, layout: GridLayout, lanes: int) -> Build:
         if build.entry in refusals:
             raise NotCompilableError(refusals[build.entry])
         try:
-            build.add(source(row, layout, lanes, build), [*build.functions, "handler"])
+            build.add(source(row, layout, lanes, build), build.entry_points(*build.functions))
         except NotCompilableError as reason:
             refusals[build.entry] = str(reason)
             raise
 
     with progress.stage("generating code for", row.name):
-        return start(_entry(row, layout, lanes), generate)
+        return start(_entry(row, layout, lanes, target), generate, target)
 
 
-def start(entry: str, generate: Callable[[Build], None]) -> Build:
+def start(entry: str, generate: Callable[[Build], object], target: Target) -> Build:
     """`builds.obtain`, for code that calls the runtime library."""
-    _check_room()
-    _load_runtime()
+    if not target.library:
+        _check_room()
+        _load_runtime()
     with _postponing(None):  # tracing may run other kernels
-        return builds.obtain(entry, machine.host(), generate)
+        return builds.obtain(entry, target, generate)
 
 
 def _ffi_target(row: RowFunction, layout: GridLayout, lanes: int) -> str:
     """Compile and register the kernel if that is needed, and return its FFI target's name."""
-    name = TARGET_PREFIX + _entry(row, layout, lanes)
+    name = TARGET_PREFIX + _entry(row, layout, lanes, machine.host())
     if name not in _registered:
-        build = start_kernel(row, layout, lanes)
+        build = start_kernel(row, layout, lanes, machine.host())
         if (postponed := _postponed.get()) is None:
             register(build)
         else:

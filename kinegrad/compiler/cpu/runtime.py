@@ -73,15 +73,24 @@ def mover_name(direction: str, width: int, lanes: int) -> str:
 def module(lanes: int) -> tuple[str, list[str]]:
     """The shared code for kernels with this many lanes, and the names that it exports."""
     if lanes == 1:
-        folder = resources.files(__package__)
-        driver = [folder.joinpath(name).read_text("utf-8") for name in ("threads.ll", "runtime.ll")]
+        driver = [source_text("threads.ll"), source_text("runtime.ll")]
         entries = ["kinegrad_launch", "kinegrad_run_kernel", "kinegrad_run_program"]
-        movers = {mover_name("repeat", width, 1): _repeat(width) for width in (4, 8)}
     else:
         driver, entries = [], []
-        kinds = itertools.product(("gather", "scatter"), (4, 8), [lanes])
-        movers = {mover_name(*kind): _transposer(*kind) for kind in kinds}
-    return "\n".join([*driver, *movers.values(), FOOTER]), [*entries, *movers]
+    functions = movers(lanes)
+    return "\n".join([*driver, *functions.values(), FOOTER]), [*entries, *functions]
+
+
+def source_text(name: str, package: str = __package__) -> str:
+    return resources.files(package).joinpath(name).read_text("utf-8")
+
+
+def movers(lanes: int) -> dict[str, str]:
+    """The functions that `mover_name` names, for kernels with this many lanes."""
+    if lanes == 1:
+        return {mover_name("repeat", width, 1): _repeat(width) for width in (4, 8)}
+    kinds = itertools.product(("gather", "scatter"), (4, 8), [lanes])
+    return {mover_name(*kind): _transposer(*kind) for kind in kinds}
 
 
 def _repeat(width: int) -> str:

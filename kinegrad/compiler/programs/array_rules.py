@@ -85,7 +85,7 @@ def _dot(b: StepBuilder, eqn: Equation, *operands: ArrayView) -> ArrayView:
         return b.zeros(eqn.out_types[0])
     shape = (*eqn.out_types[0].shape, *(operands[0].shape[k] for k in contracted[0]))
     if math.prod(shape) > max(_MAX_PRODUCT_COST, *(x.size for x in operands)):
-        raise NotCompilableError("it has a large dense product, which suits XLA")
+        b.prefer_xla("it has a large dense product")
     summed, position, sources = range(len(eqn.out_types[0].shape), len(shape)), len(batch[0]), []
     for x, inner, outer in zip(operands, contracted, batch, strict=True):
         free = [k for k in range(x.ndim) if k not in (*inner, *outer)]

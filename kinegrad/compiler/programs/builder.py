@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from kinegrad.compiler.cpu.machine import Target
 from kinegrad.compiler.errors import NotCompilableError
 from kinegrad.compiler.frontend.program import ArrayType, Equation, Program
 from kinegrad.compiler.ir.arrays import Shape
@@ -47,11 +48,17 @@ def code_of(dtype: Any) -> str:
 class StepBuilder:
     """Appends steps to the block that is open."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.buffers: list[Buffer] = []
         self.steps: list[Step] = []
         self._known: ChainMap[Any, Any] = ChainMap()  # results, by scope
         self._constants: dict[tuple[str, bytes], Buffer] = {}
+
+    def prefer_xla(self, reason: str) -> None:
+        """Refuse what XLA does better, unless this is for a library, which has no XLA."""
+        if not self.target.library:
+            raise NotCompilableError(reason)
 
     def add_program(self, program: Program, args: Sequence[ArrayView]) -> list[ArrayView]:
         values = {var: self.constant(x) for var, x in program.constants.items()}

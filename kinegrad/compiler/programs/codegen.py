@@ -62,6 +62,7 @@ class ProgramGenerator:
         if self.scratch_start > MAX_BYTES:
             raise NotCompilableError(f"its arrays take more than {MAX_BYTES:,} bytes")
         self.constants, self._constant_offsets = bytearray(), dict[Buffer, int]()
+        self.helpers = 0  # the most threads that a launch can use besides its caller's
         self.descriptors: list[int] = []
         self.routines: dict[Routine, str] = {}
         self.calls = {
@@ -99,7 +100,7 @@ class ProgramGenerator:
         return f"call void @{name}(ptr %arena, {self._descriptor(fields)})"
 
     def finish(self, kernels: Mapping[LaunchStep, Build]) -> None:
-        """Add the last module, whose function `handler` has XLA call `run`."""
+        """Add the last module, which has `run`."""
         self.build.callees = [*dict.fromkeys(kernels.values())]
         self.build.scratch_bytes = max((x.scratch_bytes for x in kernels.values()), default=0)
         w = FunctionWriter({f"declare void @{x}(ptr, ptr)": None for x in self.routines.values()})
@@ -111,7 +112,8 @@ class ProgramGenerator:
         self._write(w, self.steps, kernels)
 
         run = self.build.symbol("run")
-        helpers = max((_sharing(*item)[2] for item in kernels.items()), default=0)
+        self.helpers = max((_sharing(*item)[2] for item in kernels.items()), default=0)
+        sizes = self.scratch_start, self.build.scratch_bytes, self.helpers
         padded = bytes(self.constants) + bytes(ALIGNMENT)
         text = [
             *w.declarations,
@@ -120,9 +122,9 @@ class ProgramGenerator:
             _table_filler(),
             # It holds little but calls, which LLVM's quick instruction selector does as well.
             w.function(f"void @{run}(ptr %io, ptr %arena, ptr %crew) optnone"),
-            runtime.program_handler(run, self.scratch_start, self.build.scratch_bytes, helpers),
+            runtime.FOOTER if self.build.target.library else runtime.program_handler(run, *sizes),
         ]
-        self.build.add("\n".join(text), [run, "handler"])
+        self.build.add("\n".join(text), self.build.entry_points(run))
 
     def _write(
         self, w: FunctionWriter, steps: Sequence[Step], kernels: Mapping[LaunchStep, Build]

@@ -132,7 +132,7 @@ def _platform_index(b: StepBuilder, eqn: Equation) -> ArrayView:
 
 
 def _launch(b: StepBuilder, args: Views, row: RowFunction, grid: Grid, axes: Axes) -> Views:
-    layout, lanes = native.layout_of(row, grid, axes)
+    layout, lanes = native.layout_of(row, grid, axes, b.target)
     operands = [
         b.contiguous(x.transpose(*layout.order(has, x.ndim)))
         for x, has, is_read in zip(args, axes, row.read_inputs, strict=True)
@@ -156,8 +156,11 @@ def _kernel(b: StepBuilder, eqn: Equation, *args: ArrayView) -> Views:
 @builds("cholesky", "triangular_solve", "lu")
 def _as_kernel(b: StepBuilder, eqn: Equation, *args: ArrayView) -> Views:
     """These primitives are rare between kernels, so each becomes a kernel if it is small."""
-    if not all(0 < math.prod(t.shape) <= LONG for t in eqn.in_types):
-        raise NotCompilableError(f"it applies '{eqn.name}' to an array that is large or empty")
+    sizes = [math.prod(t.shape) for t in eqn.in_types]
+    if not all(sizes):
+        raise NotCompilableError(f"it applies '{eqn.name}' to an empty array")
+    if max(sizes) > LONG:
+        b.prefer_xla(f"it applies '{eqn.name}' to a large array")
     return _launch(b, args, _EquationFunction(eqn), (), ((),) * len(args))
 
 

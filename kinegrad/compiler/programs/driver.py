@@ -39,14 +39,18 @@ def compile_program(
     """Raises `NotCompilableError` if any part of it needs XLA."""
     if not any(s.size for s in outputs):
         raise NotCompilableError("it has no results")
-    used = {*program.outputs, *(var for eqn in program.equations for var in eqn.inputs)}
-    reads = tuple(var in used and s.size > 0 for var, s in zip(program.inputs, inputs, strict=True))
+    reads, host = read_inputs(program, inputs), machine.host()
     arguments, results = ([ArrayType(s.shape, s.dtype) for s in x] for x in (inputs, outputs))
-    entry = cache.name("program", program, arguments, results, machine.host())
-    build = native.start(entry, lambda build: generate(program, arguments, reads, results, build))
+    entry = cache.name("program", program, arguments, results, host)
+    build = native.start(entry, lambda b: generate(program, arguments, reads, results, b), host)
     types = tuple((s.shape, s.dtype.name, s.weak_type) for s in outputs)
     with interpreter.collecting_meanwhile():
         return NativeProgram(native.register(build), reads, types)
+
+
+def read_inputs(program: Program, inputs: Sequence[Spec]) -> tuple[bool, ...]:
+    used = {*program.outputs, *(var for eqn in program.equations for var in eqn.inputs)}
+    return tuple(var in used and s.size > 0 for var, s in zip(program.inputs, inputs, strict=True))
 
 
 def generate(
@@ -55,9 +59,9 @@ def generate(
     reads: Sequence[bool],
     results: Sequence[ArrayType],
     build: Build,
-) -> None:
+) -> ProgramGenerator:
     """Add the program's modules to `build`, and its kernels to the callees."""
-    b = StepBuilder()
+    b = StepBuilder(build.target)
     args = [b.port(t, is_argument=True) for t in arguments]
     targets = [b.port(t, is_argument=False) for t in results]
     ports = [*compress(args, reads), *targets]
@@ -69,4 +73,7 @@ def generate(
     generator = ProgramGenerator(
         liveness.steps, ArenaLayout(b.buffers, liveness), len(ports), build
     )
-    generator.finish({x: native.start_kernel(x.row, x.layout, x.lanes) for x in generator.launches})
+    generator.finish(
+        {x: native.start_kernel(x.row, x.layout, x.lanes, build.target) for x in generator.launches}
+    )
+    return generator
