@@ -52,6 +52,7 @@ SUITES = {
     "bipeds": Suite("control", BIPEDS, one_core=False),
     "delays": Suite("control", ("go2", "h1", "unitree_g1"), one_core=False),
     "tasks": Suite("control", ("franka_emika_panda", "wonik_allegro"), one_core=False),
+    "exported": Suite("control", ("go2",), one_core=False),
     # With contact, Crocoddyl would need a schedule of contacts.
     "against_crocoddyl": Suite("control", ("ur5e", "iiwa14"), ("crocoddyl",)),
     "planning": Suite("control", ("go2", "h1")),

@@ -83,6 +83,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("apg", "filters", "sysid"):  # which load flax or SciPy, so they wait
+    if name not in ("apg", "export", "filters", "sysid"):  # which load flax or SciPy, so they wait
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     return importlib.import_module(f"{__name__}.{name}")

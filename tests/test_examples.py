@@ -4,9 +4,12 @@ import importlib
 import json
 from pathlib import Path
 
+import c_programs
 import jax
+import numpy as np
 import pytest
 
+import kinegrad as kg
 from kinegrad import apg
 
 ROOT = Path(__file__).parents[1]
@@ -44,6 +47,32 @@ def test_a_controller_does_its_task(name, example):
     path = robot(CONTROLLED[name]) if CONTROLLED[name] else module.MODEL
     passed, figures, _ = module.trial(path, *module.build(path), seed=0)
     assert passed, figures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [GO2, "unitree_h1/scene.xml"])
+def test_a_robot_walks_from_the_driver_in_c(name, example, tmp_path):
+    c_programs.tool("c++")
+    driver, sys = example("c_driver"), kg.load(path := robot(name))
+    controller = kg.mpc.Controller(sys, cost=kg.costs.walking(sys, 0.4))
+    states = driver.run(driver.build(controller, tmp_path), path, sys, 8.0, "--patient")
+    assert example("plant").final_speed(states, 4.0) == pytest.approx(0.4, rel=0.15)
+    assert states.qpos[:, 2].min() > 0.75 * states.qpos[0, 2]
+
+
+@pytest.mark.slow
+def test_the_arm_avoids_its_obstacle_from_the_driver_in_c(example, tmp_path):
+    c_programs.tool("c++")
+    driver, task, path = (
+        example("c_driver"),
+        example("ur5e_obstacle"),
+        robot(CONTROLLED["ur5e_obstacle"]),
+    )
+    sys, controller = task.build(path)
+    states = driver.run(driver.build(controller, tmp_path), path, sys, 4.0, "--patient")
+    assert -5e-3 < max(task.depths(path, states)) < 1e-3
+    assert np.abs(states.qvel).max() < 1.05 * task.SPEED
+    assert np.linalg.norm(kg.site_position(sys, states[-1], task.TOOL) - task.TARGET) < 0.01
 
 
 @pytest.mark.slow

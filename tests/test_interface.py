@@ -16,7 +16,18 @@ from kinegrad.envs.environment import EnvConfig
 from kinegrad.estimators.identification.arms.base_parameters import Regressor
 
 PINNED = Path(__file__).parent / "fixtures" / "interface.txt"
-MODULES = ("apg", "compiler", "constraints", "costs", "envs", "filters", "mpc", "sysid", "view")
+MODULES = (
+    "apg",
+    "compiler",
+    "constraints",
+    "costs",
+    "envs",
+    "export",
+    "filters",
+    "mpc",
+    "sysid",
+    "view",
+)
 # Members that other packages of kinegrad or JAX need, and that the manual does not offer.
 INTERNAL = {"solve", "tree_flatten", "settings", "point", "changes_forces", "advance", "restart"}
 INTERNAL |= {"footprint", "with_budget"}
@@ -27,6 +38,7 @@ INTERNAL_FIELDS = {
     "arguments",
     "fn",
     "violation_scale",
+    "labels",
     "curvature_band",
 }
 # Users get these from the library, and never call their constructors.

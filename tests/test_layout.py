@@ -18,8 +18,9 @@ FOLDERS = sorted({path.parent for path in FILES})
 # slash may not import each other. The parts that are not listed only need to form no cycle.
 LAYERS = {
     "": "errors compiler numerics checks archives/pickling dynamics view envs "
-    "control/learning/estimators apg/constraints/costs/filters/mpc/sysid __init__/cli __main__",
-    "compiler": "frontend ir rules passes cpu programs self_check lowering primitive api",
+    "control/learning/estimators export apg/constraints/costs/filters/mpc/sysid "
+    "__init__/cli __main__",
+    "compiler": "frontend ir rules passes cpu programs libraries self_check lowering primitive api",
     "dynamics": "model smooth collision constraint islands forward simulation queries/io",
     "dynamics.collision": "shapes convex colliders narrow_phase detection",
     "control": "costs constraints solvers transcription sensitivity mpc",

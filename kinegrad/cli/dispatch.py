@@ -20,7 +20,7 @@ import numpy as np
 from rich.console import Console
 
 from kinegrad.cli import model_arguments
-from kinegrad.cli.commands import check, demo, doctor, evaluate, identify, plan, train
+from kinegrad.cli.commands import check, demo, doctor, evaluate, export, identify, plan, train
 from kinegrad.errors import KinegradError
 
 _PLAIN_TEXT: dict[str, Any] = {
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=metadata.version("kinegrad"))
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (demo, plan, check, train, evaluate, identify, doctor):
+    for module in (demo, plan, check, train, evaluate, identify, export, doctor):
         module.add_parser(commands)
     for command in commands.choices.values():
         command.add_argument(

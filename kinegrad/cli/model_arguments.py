@@ -35,11 +35,11 @@ def input_files(model: str) -> list[Path]:
     return model_files(path) if path.is_file() else []
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, more_help: str = "") -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help=f"an MJCF or URDF file, or one of: {', '.join(builtin_models())}",
+        help=f"an MJCF or URDF file, or one of: {', '.join(builtin_models())}{more_help}",
     )
     parser.add_argument(
         "--collisions",

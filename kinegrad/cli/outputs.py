@@ -27,6 +27,7 @@ class OutputKind(NamedTuple):
 
 POLICY = OutputKind("a policy", "run.policy", b'"format": "kinegrad policy"')
 MODEL = OutputKind("a fitted model", "model.xml", b"identified with kinegrad")
+ONNX = OutputKind("an ONNX policy", "run.onnx", b"\x12\x08kinegrad")  # its producer's name
 PAGE = OutputKind("an HTML page", "run.html", b"<!doctype html")
 PLOT = OutputKind("a plot", "plot.png", b"matplotlib")
 # Matplotlib writes no signature into these formats.

@@ -6,6 +6,7 @@ import argparse
 import runpy
 import traceback
 from pathlib import Path
+from typing import Any
 
 from kinegrad import envs
 from kinegrad.errors import ArgumentError
@@ -26,18 +27,24 @@ def load_env(task: str) -> envs.Env:
         if task.endswith(".py"):
             raise ArgumentError(f"Name the environment in that file too, as in {task}:env.")
         return envs.create(task)
+    env = load_object(task)
+    if not isinstance(env, envs.Env):
+        raise ArgumentError(f"'{file}' has no Env called '{variable}', nor a function for one.")
+    return env
+
+
+def load_object(reference: str, *kinds: type) -> Any:
+    """Run FILE.py, and give its NAME. A callable is called, unless it is of these kinds."""
+    file, _, variable = reference.rpartition(":")
     if not Path(file).is_file():
         raise ArgumentError(f"There is no file '{file}'.")
     try:
-        env = runpy.run_path(file).get(variable)
-        env = env() if callable(env) else env
+        value = runpy.run_path(file).get(variable)
+        return value() if callable(value) and not isinstance(value, kinds) else value
     except Exception as error:  # the user's code may raise anything
         lines = [x.lineno for x in traceback.extract_tb(error.__traceback__) if x.filename == file]
         where = f"'{file}', line {lines[-1]}" if lines else f"'{file}'"
         raise ArgumentError(f"{where}: {type(error).__name__}: {error}") from error
-    if not isinstance(env, envs.Env):
-        raise ArgumentError(f"'{file}' has no Env called '{variable}', nor a function for one.")
-    return env
 
 
 def input_files(task: str | None) -> list[Path]:

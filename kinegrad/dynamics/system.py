@@ -28,7 +28,7 @@ _STATIC_OPTIONS = ("timestep", "integrator", "max_contacts", "softening")
 _FIXED_AT_LOAD = (*SIZES, *TABLES, "disableflags", "disableactuator", "max_speed")
 _COMPUTED = tuple(name for name in constants.DERIVED if name not in constants.SOURCES)
 REPLACEABLE = tuple(name for name in FIELDS if name not in _COMPUTED)
-_NONNEGATIVE = (
+NON_NEGATIVE_FIELDS = (
     "body_mass",
     "body_inertia",
     "dof_armature",
@@ -159,7 +159,7 @@ def _check_values(name: str, value: np.ndarray) -> None:
             raise ArgumentError(f"{name} has a row that is no range. Give the lower end first.")
         return
     checks.check_finite(name, value)
-    if name in _NONNEGATIVE and np.any(value < 0):
+    if name in NON_NEGATIVE_FIELDS and np.any(value < 0):
         raise ArgumentError(f"{name} has a negative entry. Give values of at least 0.")
     if name.endswith(("axis", "quat")) and not value.any(1).all():
         raise ArgumentError(f"{name} has a row of zeros. Give each row a direction.")

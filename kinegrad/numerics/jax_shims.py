@@ -6,6 +6,7 @@ compiler's front end.
 
 from jax.experimental.multihost_utils import process_allgather
 
+from kinegrad.compiler.frontend.program import Equation, Program
 from kinegrad.compiler.frontend.tracing import (
     equally_varying,
     fresh_traces,
@@ -16,8 +17,11 @@ from kinegrad.compiler.frontend.tracing import (
     spec_of,
     while_loop,
 )
+from kinegrad.compiler.frontend.translation import to_program
 
 __all__ = [
+    "Equation",
+    "Program",
     "equally_varying",
     "fresh_traces",
     "is_eager",
@@ -26,5 +30,6 @@ __all__ = [
     "outside_any_trace",
     "process_allgather",
     "spec_of",
+    "to_program",
     "while_loop",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -217,7 +218,9 @@ class Filter:
         if not self._model.has_angles:
             return belief, y, jnp.zeros(self._model.size)
         correction = turns.resolve(
-            self._model, *jax.lax.stop_gradient((belief, y)), np.diag(self._measurement_covariance)
+            self._model,
+            *jax.lax.stop_gradient((belief, y)),
+            self._measurement_covariance.diagonal(),
         )
         belief = dataclasses.replace(
             self._with_turns(belief, correction), _angle_readings=correction.readings
@@ -264,3 +267,21 @@ class Filter:
 
     def _update(self, belief: Belief, y: Array) -> Belief:
         raise NotImplementedError
+
+
+def model_and_noise(estimator: Filter) -> tuple[StateSpaceModel, dict[str, np.ndarray]]:
+    """The latter has the standard deviations `noise` and `process_noise`, one for each entry."""
+    return estimator._model, {
+        "noise": np.sqrt(estimator._measurement_covariance.diagonal()),
+        "process_noise": np.sqrt(estimator._process_covariance.diagonal() / estimator.dt),
+    }
+
+
+def with_values(estimator: Filter, sys: System, noise: Array, process_noise: Array) -> Filter:
+    """A copy with other values for those, and a system of the same structure. All may be traced."""
+    changed = copy.copy(estimator)
+    changed._model = copy.copy(estimator._model)
+    changed._model.sys = sys
+    covariances: Any = jnp.diag(noise**2), jnp.diag(process_noise**2 * estimator.dt)
+    changed._measurement_covariance, changed._process_covariance = covariances
+    return changed

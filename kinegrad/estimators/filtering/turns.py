@@ -35,7 +35,7 @@ class TurnCorrection(NamedTuple):
     readings: Array  # (outputs,): the latest raw reading of each angle
 
 
-def resolve(model: StateSpaceModel, belief: Belief, y: Array, noise: np.ndarray) -> TurnCorrection:
+def resolve(model: StateSpaceModel, belief: Belief, y: Array, noise: Any) -> TurnCorrection:
     """The turns to add to the measurement `y` and to the estimate, so that they agree.
 
     noise (outputs,): the measurement's variances. The locals are in radians of the hinge.
@@ -44,7 +44,7 @@ def resolve(model: StateSpaceModel, belief: Belief, y: Array, noise: np.ndarray)
     joints = signals.hinges(s)
     q, dofs = belief.state.qpos[s.jnt_qposadr[joints]], s.jnt_dofadr[joints]
     scale = jnp.abs(angles.jacobian).max(1)
-    is_angle = (np.sqrt(noise) < _MAX_NOISE * scale) & jnp.isfinite(y)
+    is_angle = (jnp.sqrt(noise) < _MAX_NOISE * scale) & jnp.isfinite(y)
     scale = jnp.where(scale > 0, scale, 1.0)
     signs, noise = angles.jacobian / scale[:, None], noise / scale**2
     # An entry that is a sum of several hinges' angles cannot tell which of them turned.
