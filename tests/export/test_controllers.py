@@ -202,13 +202,15 @@ def test_a_lost_measurement_gives_the_control_and_the_health_of_python(
     assert not healths[-1]
 
 
-def test_an_encoder_that_wraps_is_unwrapped(folder, controller, model):
-    states = recorded(controller, model, 20, qpos=(0.0, 3.2))[0]
+def test_an_encoder_that_wraps_is_unwrapped(folder, controller):
+    times = 0.01 * np.arange(20)
+    angles = (3.0 + 2 * times + np.pi) % (2 * np.pi) - np.pi
     wrapped = [
-        x.replace(qpos=x.qpos.at[1].set((x.qpos[1] + np.pi) % (2 * np.pi) - np.pi)) for x in states
+        controller.sys.state(time=t, qpos=[0, angle], qvel=[0, 2])
+        for t, angle in zip(times, angles, strict=True)
     ]
-    assert np.ptp([x.qpos[1] for x in wrapped]) > 6
     assert_same(Instance(folder), controller, wrapped)
+    assert controller.plan.states.qpos[0, 1] > np.pi
 
 
 def test_a_clock_that_does_not_advance_is_flagged(folder, controller, model):
