@@ -76,6 +76,6 @@ class Instance:
         return self.function("set")(self.pointer, name.encode(), values.ctypes, len(values))
 
     def get(self, name):
-        values = np.full(self.function("size")(name.encode()), np.nan)
+        values = np.full(self.function("value_size")(name.encode()), np.nan)
         assert self.function("get")(self.pointer, name.encode(), values.ctypes, len(values)) == 0
         return values

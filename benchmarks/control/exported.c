@@ -1,5 +1,5 @@
 /* Replays recorded states through the library "go2", and prints its times [s] and memory [kB].
- * The file has rows of time, qpos and qvel. Even rows are replans, and odd ones are feedbacks. */
+ * The file has rows of time, qpos and qvel. Every tenth is a replan, and the others are feedbacks. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,7 +21,7 @@ int main(int argc, char **argv) {
     double ctrl[GO2_NU];
     for (int k = 0; fread(&state, sizeof(double), 1 + GO2_NQ + GO2_NV, file); k++) {
         double began = now();
-        int health = k % 2 ? go2_feedback(controller, &state, ctrl) : go2_replan(controller, &state, ctrl);
+        int health = k % 10 ? go2_feedback(controller, &state, ctrl) : go2_replan(controller, &state, ctrl);
         double ended = now();
         printf("%.9f %.9f %d", began, ended, health);
         for (int j = 0; j < GO2_NU; j++) printf(" %.17g", ctrl[j]);

@@ -1,7 +1,7 @@
 """A walking controller as a C library, against Python on the same recorded states.
 
-Each side alternates between a replan and a feedback, so a feedback finds the caches as a replan has
-left them. The release has no walking cost, and its feedback does not depend on the cost.
+The states are 2 ms apart. Every tenth is given to a replan, and the others to feedback, on one
+thread. The release has no walking cost, and its feedback does not depend on the cost.
 """
 
 import os
@@ -15,12 +15,25 @@ import mujoco
 import numpy as np
 
 from benchmarks import host
-from benchmarks.control import first_control, trials
+from benchmarks.control import first_control
 from benchmarks.page import duration
 from benchmarks.results import RELEASE, Outcome, Result
 
-SECONDS, ROUNDS = 3.0, 5
+STATES, INTERVAL, ROUNDS = 1500, 10, 5
 MAX_START, MAX_MEGABYTES = 0.1, 30
+_FOLLOWS = np.arange(STATES) % INTERVAL > 0
+
+
+def _record(controller, system, model):
+    """Rows of time, qpos and qvel, with C MuJoCo as the plant."""
+    data, rows = mujoco.MjData(model), []
+    mujoco.mj_resetDataKeyframe(model, data, 0)
+    for follows in _FOLLOWS:
+        rows.append(np.r_[data.time, data.qpos, data.qvel])
+        state = system.state(time=data.time, qpos=data.qpos, qvel=data.qvel)
+        data.ctrl = controller.feedback(state) if follows else controller(state)
+        mujoco.mj_step(model, data, round(0.002 / model.opt.timestep))
+    return np.array(rows)
 
 
 def _replay(controller, system, rows):
@@ -30,7 +43,9 @@ def _replay(controller, system, rows):
     for k, row in enumerate(rows):
         state = system.state(time=row[0], qpos=row[1 : 1 + system.nq], qvel=row[1 + system.nq :])
         began = time.perf_counter()
-        controls.append(np.asarray(controller.feedback(state) if k % 2 else controller(state)))
+        controls.append(
+            np.asarray(controller.feedback(state) if k % INTERVAL else controller(state))
+        )
         seconds.append(time.perf_counter() - began)
     return np.array(seconds), np.array(controls)
 
@@ -44,7 +59,7 @@ def _print_release_feedback(path, recording):
     jax.config.update("jax_enable_x64", True)
     system = kg.load(path)
     rows = np.fromfile(recording).reshape(-1, 1 + system.nq + system.nv)
-    print(np.median(_replay(kg.mpc.Controller(system), system, rows)[0][1::2]))
+    print(np.median(_replay(kg.mpc.Controller(system), system, rows)[0][_FOLLOWS]))
 
 
 def _release_feedback(path, recording):
@@ -59,10 +74,7 @@ def run(path):
 
     name, system, model = path.parent.name, kg.load(path), mujoco.MjModel.from_xml_path(str(path))
     controller = kg.mpc.Controller(system, cost=kg.costs.walking(system, 0.5))
-    data = mujoco.MjData(model)
-    mujoco.mj_resetDataKeyframe(model, data, 0)
-    episode = trials.run(controller, system, model, data, SECONDS)
-    rows = np.column_stack([episode.time, episode.qpos, episode.qvel])
+    rows = _record(controller, system, model)
 
     with tempfile.TemporaryDirectory() as folder:
         out, program, recording = (Path(folder, x) for x in ("out", "replay", "states"))
@@ -86,7 +98,8 @@ def run(path):
             megabytes.append(int(peak) * 1024 / 1e6)
         release = _release_feedback(path, recording)
 
-    replans, feedbacks = (np.median(np.array([in_c, in_python])[..., k::2], (1, 2)) for k in (2, 1))
+    times = np.array([in_c, in_python])
+    replans, feedbacks = (np.median(times[..., x], (1, 2)) for x in (~_FOLLOWS, _FOLLOWS))
     yield Result(
         f"`feedback` in C, against Python's in `{RELEASE}`", name, feedbacks[0], release, 50
     )

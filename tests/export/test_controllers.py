@@ -150,7 +150,7 @@ def test_values_that_are_set_by_name_act_as_in_python(folder, controller, model)
 
 def test_a_bad_value_is_refused_and_changes_nothing(folder):
     instance = Instance(folder)
-    name_at = instance.function("name")
+    name_at = instance.function("value_name")
     name_at.restype = c_programs.ctypes.c_char_p
     names = [name.decode() for name in iter((name_at(k) for k in range(999)).__next__, None)]
     assert {"reach.weight", "gravity"} < set(names)
@@ -262,7 +262,7 @@ def test_a_name_from_the_model_stays_text(folder, tmp_path, compiler, flags):
         #include "robot.h"
         int main(void) {
             const char *names[] = ROBOT_ACTUATOR_NAMES;
-            return fputs(names[0], stdout) < 0 || robot_size("gravity") != 3;
+            return fputs(names[0], stdout) < 0 || robot_value_size("gravity") != 3;
         }\n""")
     program = c_programs.build(source, tmp_path / "run", folder, compiler=compiler, flags=flags)
     assert subprocess.check_output([program]).decode() == HOSTILE
@@ -345,7 +345,8 @@ def test_a_default_controller_in_float32_with_unix_time(tmp_path):
             vector = instance.struct(time=now, qpos=state.qpos, qvel=state.qvel)
             health, ctrl = instance.call(function, vector, outputs=[model.nu])
             expected = (controller.feedback if k % 2 else controller)(state, time=now)
-            np.testing.assert_allclose(ctrl, expected, rtol=1e-4, atol=1e-4)
+            # A feedback rounds its reference in another order, and the gains here reach 1e4.
+            np.testing.assert_allclose(ctrl, expected, rtol=0, atol=2e-2 if k % 2 else 1e-6)
             assert health == controller.health
 
 

@@ -178,12 +178,12 @@ class EntryPoints:
         self.parts.append(w.function("internal i32 @index_of(ptr %name)", f"i32 {index}"))
 
         w = FunctionWriter({})
-        self._define(w, "size", "ptr %name", f"i32 {self._entry(w, 'sizes', self._index(w))}")
+        self._define(w, "value_size", "ptr %name", f"i32 {self._entry(w, 'sizes', self._index(w))}")
 
         w = FunctionWriter({})
         _return_if(w, w.let(f"icmp uge i32 %index, {count}"), "ptr null")
         text = w.offset("@names", self._entry(w, "offsets", "%index"))
-        self._define(w, "name", "i32 %index", f"ptr {text}")
+        self._define(w, "value_name", "i32 %index", f"ptr {text}")
 
     def _index(self, w: FunctionWriter) -> str:
         index = w.let("call i32 @index_of(ptr %name)")

@@ -12,7 +12,7 @@
 
 @no_crew = private constant %Crew zeroinitializer
 
-declare ptr @malloc(i64)
+declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @strcmp(ptr, ptr)
 declare i32 @sched_getaffinity(i32, i64, ptr)
@@ -66,7 +66,7 @@ define internal i32 @count_cores() #0 {
 }
 
 ; An instance of %common bytes and %each more for every helper, or null. It has up to %useful
-; helpers, and fewer if the system refuses one. All of its pages are touched here, and not in a call.
+; helpers, and fewer if the system refuses one.
 define internal ptr @open(i64 %common, i64 %each, i32 %threads, i64 %useful) #0 {
 entry:
   %supported = call i1 @is_supported()
@@ -81,11 +81,10 @@ allocate:
   %scratch = mul i64 %wanted, %each
   %bytes = add i64 %common, %scratch
   %padded = add i64 %bytes, 127
-  %allocation = call ptr @malloc(i64 %padded)
+  %allocation = call ptr @calloc(i64 1, i64 %padded)
   %failed = icmp eq ptr %allocation, null
   br i1 %failed, label %fail, label %fill
 fill:
-  call void @llvm.memset.p0.i64(ptr %allocation, i8 0, i64 %padded, i1 false)
   %beyond = getelementptr i8, ptr %allocation, i64 63
   %instance = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -64)
   %room.field = getelementptr %Crew, ptr %instance, i64 0, i32 5

@@ -212,8 +212,12 @@ def follow(
     aged = _aged(plan, moment.age + task.latency)
     # Gains that suit one knot overshoot if they are held for two, so a long hold is simulated.
     duration = jnp.where(valid & ~sends_targets, long_hold(plan, record.hold), 0.0)
-    mean = clamp(_under_plan(task, aged, state, duration)[1], *plan.bounds)
-    ctrl = jnp.where((duration > 0) & jnp.isfinite(mean), mean, aged.control(state))
+    mean = jax.lax.cond(
+        duration > 0,
+        lambda: clamp(_under_plan(task, aged, state, duration)[1], *plan.bounds),
+        lambda: jnp.full(task.sys.nu, jnp.nan, float),
+    )
+    ctrl = jnp.where(jnp.isfinite(mean), mean, aged.control(state))
     ctrl = task.safe_control(state, ctrl, record.intervals.max())
     targets = jnp.zeros((3, task.sys.nu))
     if joint_targets.has_drives(task.sys.structure):
