@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.control.solvers import augmented_lagrangian, history
+from kinegrad.control.solvers.ilqr import regularization
 from kinegrad.control.solvers.problem import Guess, GuessKind, Solution, Status
 from kinegrad.control.solvers.solver import Solver, run_solver
 from kinegrad.control.transcription.knots import Physics
@@ -50,8 +51,14 @@ def solve_in_stages(
 ) -> tuple[Solution, Any]:
     """The solution, and the physics of the stage that found it.
 
-    The last stage starts from `goal_controls` (nu,), held throughout, if they cost less.
+    The last stage starts from `goal_controls` (nu,), held throughout, if they cost less. So does a
+    real-time iteration whose steps have kept failing, as they do at the kinks of dry friction.
     """
+    fallback = jnp.broadcast_to(goal_controls, guess.fallback.shape)
+    if solver.real_time:
+        is_stuck = guess.memory.regularization > regularization.HEAVY
+        fallback_if_stuck = jnp.where(is_stuck, fallback, guess.fallback)
+        guess = guess._replace(fallback=fallback_if_stuck, prefer_cheaper=is_stuck)
     s, budget = problem.sys.structure, solver.max_iterations
     part_of_a_knot = (problem.knots.substeps - 1) * s.timestep
     has_stages = solver.bounds_forces and part_of_a_knot and can_saturate(s)
@@ -80,7 +87,7 @@ def solve_in_stages(
         next_guess = Guess(
             solution.trajectory,
             solution.gains,
-            fallback=jnp.broadcast_to(goal_controls, guess.fallback.shape),
+            fallback=fallback,
             prefer_cheaper=stage == _SaturationStage.PART_OF_A_KNOT,
             kind=jnp.int32(GuessKind.CONTROLS),
             memory=memory._replace(regularization=jnp.zeros_like(memory.regularization)),

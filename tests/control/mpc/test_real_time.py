@@ -1,5 +1,7 @@
 """The default controller's real-time iteration, on an arm with five steps to a knot."""
 
+from pathlib import Path
+
 import jax
 import mujoco
 import numpy as np
@@ -65,3 +67,17 @@ def test_a_plan_with_controls_on_their_bounds_is_called_converged_only_at_the_op
     controller(state)
     assert controller.status == mpc.Status.CONVERGED
     assert_allclose(controller.plan.cost, mpc.plan(sys, state, 60, goal=goal).cost, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_hand_with_dry_friction_does_not_get_stuck_on_a_poor_plan():
+    path = Path(__file__).parents[4] / "shared" / "models" / "shadow_hand" / "scene.xml"
+    if not path.exists():
+        pytest.skip("needs MuJoCo Menagerie in ../shared/models")
+    m, sys = mujoco.MjModel.from_xml_path(str(path)), kg.load(path)
+    d, controller = mujoco.MjData(m), mpc.Controller(sys)
+    d.qpos[:24] = np.clip(np.random.default_rng(0).uniform(-0.2, 0.2, 24), *m.jnt_range[:24].T)
+    for _ in range(50):
+        d.ctrl = controller(sys.state(qpos=d.qpos, qvel=d.qvel, time=d.time))
+        mujoco.mj_step(m, d, 10)
+    assert_allclose(d.qpos[:24], 0, atol=0.05)

@@ -174,7 +174,7 @@ def _initialize(
     absolute = convergence.absolute_tolerance(merit)
     tolerances = Tolerances(solver.tolerance, absolute, solver.constraint_tolerance)
     solution = Solution.unsolved(guess, score)._replace(memory=guess.memory._replace(duals=duals))
-    needs_rollout = (guess.kind == GuessKind.CONTROLS) | jnp.isinf(merit)
+    needs_rollout = (guess.kind == GuessKind.CONTROLS) | jnp.isinf(merit) | guess.prefer_cheaper
     zero = jnp.int32(0)
     return (
         _ILQRContext(problem, guess, tolerances, solver.max_iterations, solver.real_time, merit),
@@ -214,7 +214,9 @@ def _backward_pass(
 ) -> BackwardPass:
     """If it fails, the result has no step, the old gains, and NaN for the expected decrease."""
     problem, trajectory, mu = context.problem, solution.trajectory, solution.memory.regularization
+    # Every real-time iteration has a new start, so a cap on mu would have it fail for ever.
     start_has_moved = model.has_gaps & (context.guess.kind == GuessKind.PLAN)
+    start_has_moved &= not context.real_time
     running, final = with_head_start(lambda: problem.quadratize(trajectory, solution.memory.duals))
     result = regularization.regularized_backward_pass(
         model.dynamics,
