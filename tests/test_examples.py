@@ -61,6 +61,18 @@ def test_a_robot_walks_from_the_driver_in_c(name, example, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_driver_in_c_measures_activations(example, tmp_path):
+    c_programs.tool("c++")
+    (path := tmp_path / "lift.xml").write_text("""<mujoco>
+      <worldbody><body><joint name="z" type="slide"/><geom size="0.1" mass="1"/></body></worldbody>
+      <actuator><general joint="z" dyntype="filter" dynprm="0.2" ctrlrange="-30 30"/></actuator>
+    </mujoco>""")
+    driver, sys = example("c_driver"), kg.load(path)
+    program = driver.build(kg.mpc.Controller(sys, 30), tmp_path)
+    assert abs(driver.run(program, path, sys, 2.0, "--patient").qpos[-1, 0]) < 1e-3
+
+
+@pytest.mark.slow
 def test_the_arm_avoids_its_obstacle_from_the_driver_in_c(example, tmp_path):
     c_programs.tool("c++")
     driver, task, path = (

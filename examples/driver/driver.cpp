@@ -41,6 +41,9 @@ class Hardware {
     state.time = data_->time;
     std::copy_n(data_->qpos, ROBOT_NQ, state.qpos);
     std::copy_n(data_->qvel, ROBOT_NV, state.qvel);
+#if ROBOT_NA
+    std::copy_n(data_->act, ROBOT_NA, state.act);
+#endif
   }
 
   void write(const double* ctrl) {
@@ -105,7 +108,8 @@ int main(int argc, char** argv) {
   if (argc != 4 && !patient) return std::fputs("usage: driver MODEL SECONDS LOG [--patient]\n", stderr), 2;
   char error[1000] = "its sizes are not those of the library";
   mjModel* model = mj_loadXML(argv[1], nullptr, error, sizeof error);
-  if (!model || model->nq != ROBOT_NQ || model->nu != ROBOT_NU)
+  if (!model || model->nq != ROBOT_NQ || model->nv != ROBOT_NV || model->nu != ROBOT_NU ||
+      model->na != ROBOT_NA)
     return std::fprintf(stderr, "Cannot use %s: %s\n", argv[1], error), 1;
   Hardware hardware(model);
   std::unique_ptr<robot_controller, decltype(&robot_destroy)> controller(robot_create(), robot_destroy);
