@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.compiler.libraries.interface import CFunction, Channel, ErrorCode, LibraryInterface
+from kinegrad.control.mpc.closed_loop import receding_horizon
 from kinegrad.control.mpc.closed_loop.health import Health
 from kinegrad.control.mpc.closed_loop.tuning import NON_NEGATIVE, POSITIVE, Tunable
 from kinegrad.dynamics.model.state import Flag
@@ -31,9 +32,9 @@ def _flag(bits: int, condition: Any) -> Array:
 
 
 def _is_sound(belief: Belief) -> Array:
-    numbers = belief.state.qpos, belief.state.qvel, belief.state.act, belief.parameters
-    is_finite = jnp.isfinite(cat(*numbers, belief.covariance.ravel())).all()
-    return is_finite & (belief.state.flags & Flag.DIVERGED.value == 0)
+    state = belief.state
+    is_finite = jnp.isfinite(cat(belief.parameters, belief.covariance.ravel())).all()
+    return is_finite & receding_horizon.is_valid(state) & (state.flags & Flag.DIVERGED.value == 0)
 
 
 class FilterFunctions:
@@ -47,20 +48,42 @@ class FilterFunctions:
 
     def interface(self) -> LibraryInterface:
         belief, values = Channel(self._first), Channel(self.values.initial, is_episodic=False)
+        clock = Channel(np.zeros(()))  # in float64, since a belief's float32 time drifts and stops
         s, outputs = self.model.s, self.model.outputs
+        started, predicted, updated = map(
+            in_present_precision, (self._start, self._predict, self._update)
+        )
+
+        def start(old: Belief, time: Array, values: Array, vector: Array) -> tuple[Any, ...]:
+            new, code = started(old, values, vector)
+            return new, jnp.where(code == 0, vector[0], time), code
+
+        def predict(old: Belief, time: Array, values: Array, ctrl: Array) -> tuple[Any, ...]:
+            new, bits = predicted(old, values, ctrl)
+            stays = bits & Health.SOLVE_FAILED.value != 0
+            return new, jnp.where(stays, time, time + self._estimator.dt), bits
+
+        def update(old: Belief, time: Array, values: Array, y: Array) -> tuple[Any, ...]:
+            new, bits = updated(old, values, y)
+            return new, time, bits
+
+        def step(old: Belief, time: Array, values: Array, ctrl: Array, y: Array) -> tuple[Any, ...]:
+            prior, time, first = predict(old, time, values, ctrl)
+            new, second = updated(prior, values, y)
+            return new, time, first | second
+
+        def estimate(belief: Belief, time: Array) -> tuple[Any, ...]:
+            return as_doubles(c_state.packed(belief.state)).at[0].set(time), jnp.int32(0)
 
         def function(body: Callable[..., Any], *inputs: int) -> CFunction:
-            return CFunction(in_present_precision(body), inputs, [belief], [values])
-
-        def estimate(belief: Belief) -> tuple[Any, ...]:
-            return as_doubles(c_state.packed(belief.state)), jnp.int32(0)
+            return CFunction(body, inputs, [belief, clock], [values])
 
         functions = {
-            "start": function(self._start, c_state.size(s)),
-            "predict": function(self._predict, s.nu),
-            "update": function(self._update, outputs),
-            "step": function(self._step, s.nu, outputs),
-            "estimate": CFunction(estimate, keeps=[belief], updates=False),
+            "start": function(start, c_state.size(s)),
+            "predict": function(predict, s.nu),
+            "update": function(update, outputs),
+            "step": function(step, s.nu, outputs),
+            "estimate": CFunction(estimate, keeps=[belief, clock], updates=False),
         }
         sizes = {name: n for name in _RESULTS if (n := getattr(self._first, name).size)}
 
@@ -98,8 +121,3 @@ class FilterFunctions:
     def _update(self, old: Belief, values: Array, y: Array) -> tuple[Belief, Array]:
         new, bits = self._advanced(old, values, lambda f, belief: f.update(belief, y))
         return new, bits | _flag(Health.BAD_MEASUREMENT, ~jnp.isfinite(y).any())
-
-    def _step(self, old: Belief, values: Array, ctrl: Array, y: Array) -> tuple[Belief, Array]:
-        predicted, first = self._predict(old, values, ctrl)
-        new, second = self._update(predicted, values, y)
-        return new, first | second

@@ -3,6 +3,7 @@
 import subprocess
 
 import c_programs
+import jax
 import numpy as np
 import pytest
 from c_programs import Instance
@@ -65,6 +66,28 @@ def test_a_fault_leaves_a_finite_estimate(folder):
     assert instance.call("start", instance.struct(qvel=1e200)) == (0,)
     assert instance.call("predict", [0.0]) == (instance.constant("SOLVE_FAILED"),)
     assert_same(instance, ekf.start(kg.load("pendulum").state(qvel=[1e200])))
+
+
+def test_a_reading_that_would_make_the_estimate_diverge_is_dropped(tmp_path):
+    ekf = filters.EKF(kg.load("pendulum"), ["qvel"], noise=0.01)
+    instance = Instance(kg.export.library(ekf, tmp_path / "out"))
+    assert instance.call("step", [0.5], [1e12]) == (instance.constant("SOLVE_FAILED"),)
+    assert_same(instance, belief := ekf.predict(ekf.start(), [0.5]))
+    assert instance.call("step", [0.5], [0.1]) == (0,)
+    assert_same(instance, ekf.step(belief, [0.5], [0.1]))
+
+
+@pytest.mark.slow
+def test_the_time_of_a_filter_in_float32_does_not_drift(tmp_path):
+    with jax.enable_x64(False):
+        ekf = pendulum_filter()
+        instance = Instance(kg.export.library(ekf, tmp_path / "out"))
+    for start in (3600.0, 1.8e9):
+        instance.call("start", instance.struct(time=start))
+        for _ in range(100):
+            assert instance.call("step", [0.0], [0.0]) == (0,)
+        time = instance.call("estimate", outputs=[len(instance.struct())])[1][0]
+        assert time - start == pytest.approx(100 * ekf.dt, abs=1e-4)
 
 
 def test_the_example_runs(folder, tmp_path):
