@@ -89,14 +89,17 @@ def _read(
     seen = planned.side.counts[1] >= followed.side.counts[1]
     track = pick(seen, planned.side.track, followed.side.track)
     (last, period, offset), is_known = track.clock, jnp.isfinite(time)
-    is_first, has_time = planned.side.counts[0] == 0, own.counts[0] > 0
-    is_bad = has_time & (time < own.latest if may_repeat else time <= own.latest)
-    now = jnp.where(is_known, jnp.where(is_bad, own.latest, time), last + period)
+    is_first = planned.side.counts[0] == 0
+    latest = jnp.where(own.counts[0] > 0, own.latest, -jnp.inf)
+    # A replan may be behind the feedback. A feedback before its plan would never find that stale.
+    earliest = jnp.maximum(latest, planned.side.latest) if may_repeat else latest
+    is_bad = time < earliest if may_repeat else time <= earliest
+    now = jnp.where(is_known, jnp.maximum(time, earliest), last + period)
     last = jnp.where(is_first, now, last)
     offset = jnp.where(is_first & (jnp.abs(now) >= origin_limit), -now, offset)
     elapsed = jnp.maximum(now - last, 0.0)
     clock = jnp.stack([now, jnp.where(is_known, elapsed, period), offset])
-    latest = jnp.where(is_known, now, jnp.where(has_time, own.latest, -jnp.inf))
+    latest = jnp.where(is_known, now, latest)
     counts = jnp.stack([own.counts[0] + 1, followed.side.counts[1]])
     age = jnp.where(is_first, 0.0, now - planned.start)
     # After a lost time the clock is only a guess, and a true time before it is no lag.

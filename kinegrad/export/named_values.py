@@ -127,7 +127,8 @@ class ValueVector:
             new,
         )
         is_fixed = (index >= len(names)) | is_valid & ~keeps_pins
-        code = jnp.where(is_valid & jnp.all(new == new), 0, ErrorCode.INVALID_VALUE.value)
+        adds_nan = jnp.any(jnp.isnan(new) & ~jnp.isnan(vector))  # a user's own arrays may hold some
+        code = jnp.where(is_valid & ~adds_nan, 0, ErrorCode.INVALID_VALUE.value)
         code = jnp.where(is_fixed, ErrorCode.FIXED_AT_EXPORT.value, code).astype(jnp.int32)
         return jnp.where(code == 0, new, vector), code
 

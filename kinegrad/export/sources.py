@@ -32,7 +32,8 @@ _CONTROLLER_HEALTH = {
     "CONSTRAINT_VIOLATED": "A constraint is violated, is about to be, or cannot be met.",
     "SOLVE_FAILED": "The last replan failed, so the last good plan stays in force.",
     "BAD_MEASUREMENT": "The state is not finite, or has diverged. The last plan gave the control.",
-    "BAD_CLOCK": "The time ran backwards, or stood still between two replans.",
+    "BAD_CLOCK": "The time ran backwards, or stood still between two replans. Only a replan may be "
+    "given an older state than the other function was.",
 }
 _POLICY_HEALTH = {
     "BAD_MEASUREMENT": "The observation is not finite. The last good action is repeated, or at "
@@ -62,7 +63,7 @@ class SourceWriter:
             LATENCY=task.latency,
         )
         has_targets = "joint_targets" in self._interface.functions
-        threads = "Any thread may call these. A change applies from the next replan or feedback on."
+        threads = "Any thread may call these. Feedback keeps to the old plan until the next replan."
         functions = self._filled(
             "controller.h",
             health=self._health(_CONTROLLER_HEALTH),

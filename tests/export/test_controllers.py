@@ -35,6 +35,7 @@ XML = """<mujoco><option timestep="0.01"/>
 
 
 def beside_marker(sys, state, ctrl, params):
+    """Its other parameter is NaN, which must not keep any value from being set."""
     return state.qpos[0] - state.mocap_pos[0, 0] - params["offset"]
 
 
@@ -53,7 +54,7 @@ def model():
 def original(model):
     cost = (
         costs.reach("tip", [0.2, 0, 0.5], 10.0)
-        + costs.residual(beside_marker, {"offset": 0.05}, weight=2.0)
+        + costs.residual(beside_marker, {"offset": 0.05, "unknown": np.nan}, weight=2.0)
         + costs.joint_velocity(0.05)
         + costs.control_rate(1e-3)
         + costs.effort(1e-3)
@@ -222,6 +223,16 @@ def test_a_clock_that_does_not_advance_is_flagged(folder, controller, model):
         health, ctrl = instance.control(function, states[k])
         assert health == expected
         assert abs(ctrl) <= 20
+
+
+def test_a_feedback_from_before_the_last_replan_is_flagged(folder, controller):
+    """As when the two threads count from different origins."""
+    instance, state = Instance(folder), controller.sys.state(qpos=[0, 0.1])
+    bad = instance.constant("BAD_CLOCK")
+    calls = [("replan", 100, 0), ("feedback", 1, bad), ("feedback", 2, bad), ("feedback", 100, 0)]
+    calls += [("replan", 100.02, 0), ("feedback", 100.01, bad), ("feedback", 100.03, 0)]
+    for function, time, expected in calls:
+        assert instance.control(function, state.replace(time=time))[0] == expected
 
 
 def test_feedback_holds_the_pose_until_there_is_a_plan(folder, controller, model):
