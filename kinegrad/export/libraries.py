@@ -30,6 +30,7 @@ from kinegrad.numerics.jax_shims import is_eager
 _TAKEN_NAMES = {
     *("c", "m", "dl", "rt", "gcc", "pthread", "sem", "timer", "thrd", "tss", "cnd", "mtx"),
     *("math", "time", "stdio", "stdlib", "string", "signal", "sched", "features", "limits"),
+    *("stddef", "stdarg", "stdint", "errno", "unistd", "assert"),
 }
 
 
