@@ -77,8 +77,12 @@ def _follow_one_knot(sys: System, state: State, plan: mpc.Plan) -> tuple[State, 
     return jax.lax.scan(advance, state, length=plan.substeps)
 
 
+def controller_for(scenario: Scenario) -> mpc.Controller:
+    return mpc.Controller(scenario.sys, **(_BUDGET | scenario.options))
+
+
 def simulate(scenario: Scenario, seconds: float, console: Console) -> ClosedLoopResult:
-    controller = mpc.Controller(scenario.sys, **(_BUDGET | scenario.options))
+    controller = controller_for(scenario)
     with console.status("Compiling (kernels are cached for next time)"):
         if not console.is_terminal:
             console.print(f"{scenario.title}: compiling")

@@ -1,5 +1,6 @@
-"""Pictures: 3D replays of a motion, plots, and HTML reports. See docs/replay.md."""
+"""Pictures: 3D replays (docs/replay.md), the live view (docs/tuning.md), plots and HTML reports."""
 
+from kinegrad.view.dashboard.session import LiveView, live
 from kinegrad.view.playback import Replay, replay
 
-__all__ = ["Replay", "replay"]
+__all__ = ["LiveView", "Replay", "live", "replay"]

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import rich
 import trimesh
-import viser
 
+from kinegrad.view.loopback import LoopbackServer
 from kinegrad.view.shapes import DrawnShape, pose_matrix
 
 _FIELD_OF_VIEW = 0.7  # rad, from top to bottom
 _TOWARDS_CAMERA = np.array([0.45, -0.82, 0.35])
 _SAMPLED_FRAMES = 24  # for finding the extent of a motion
-
-_console_lock = threading.Lock()  # guards rich's global console, which viser prints to
 
 
 class BodyTrajectories(NamedTuple):
@@ -28,23 +23,7 @@ class BodyTrajectories(NamedTuple):
     quaternions: np.ndarray  # (T, nbody, 4)
 
 
-@contextlib.contextmanager
-def _recorder() -> Iterator[viser.ViserServer]:
-    """viser records only through a server. This one is on loopback, is silent and ends at once."""
-    console = rich.get_console()
-    with _console_lock:
-        was_quiet, console.quiet = console.quiet, True
-        try:
-            server = viser.ViserServer(host="127.0.0.1", port=0, verbose=False)
-            try:
-                yield server
-            finally:
-                server.stop()
-        finally:
-            console.quiet = was_quiet
-
-
-def _bounding_box(
+def bounding_box(
     motion: BodyTrajectories, shapes: list[DrawnShape], frames: Any, shift: np.ndarray
 ) -> np.ndarray:
     """(2, 3) [m]: the axis-aligned bounding box, over these frames, of all bodies but the world."""
@@ -64,12 +43,12 @@ def _bounding_box(
 
 def travels_far(motion: BodyTrajectories, shapes: list[DrawnShape], body: int) -> bool:
     """Whether `body` travels farther over the ground than the size of the model."""
-    low, high = _bounding_box(motion, shapes, [0], np.zeros((1, 3)))
+    low, high = bounding_box(motion, shapes, [0], np.zeros((1, 3)))
     travel = np.linalg.norm(np.ptp(motion.positions[:, body, :2], axis=0))
     return bool(travel > np.linalg.norm(high - low))
 
 
-def _node_path(parent: str, number: int, name: str) -> str:
+def node_path(parent: str, number: int, name: str) -> str:
     """A path in the scene graph. Slashes are removed from `name`, since they would nest nodes.
 
     Names need no escaping: they reach the page only as data, which it shows as text.
@@ -77,7 +56,7 @@ def _node_path(parent: str, number: int, name: str) -> str:
     return f"{parent}/{number} {name.replace('/', ' ')}".rstrip()
 
 
-def _add_shape(scene: Any, node: str, shape: DrawnShape, size: float, extent: float) -> None:
+def add_shape(scene: Any, node: str, shape: DrawnShape, size: float, extent: float) -> Any:
     """size [m]: that of the model. extent [m]: how far an infinite plane must extend."""
     pose = shape.body_from_shape
     placement = {
@@ -89,14 +68,20 @@ def _add_shape(scene: Any, node: str, shape: DrawnShape, size: float, extent: fl
     if shape.mesh is not None:
         vertices, faces = shape.mesh.vertices.astype(np.float32), shape.mesh.faces.astype(np.uint32)
         style = {"opacity": None if rgba[3] == 1 else float(rgba[3]), "side": "double"}
-        scene.add_mesh_simple(
+        return scene.add_mesh_simple(
             node, vertices, faces, color=colour, flat_shading=not shape.smooth, **style, **placement
         )
-        return
     # Many models give a finite plane, and then walk off it: its size is only how it is drawn.
     width, cell = 2 * max(extent, *shape.size[:2]), 10 ** np.round(np.log10(size / 5))
     lines = {"cell_size": cell, "section_size": 5 * cell, "fade_distance": 15 * size}
-    scene.add_grid(node, width, width, shadow_opacity=0.25, **lines, **placement)
+    return scene.add_grid(node, width, width, shadow_opacity=0.25, **lines, **placement)
+
+
+def aim_camera(camera: Any, center: np.ndarray, size: float) -> None:
+    """So that it shows a sphere of diameter `size` [m]."""
+    camera.look_at, camera.fov = center, _FIELD_OF_VIEW
+    camera.position = center + _TOWARDS_CAMERA * 0.6 * size / np.tan(camera.fov / 2)
+    camera.near, camera.far = size / 100, 1000 * size
 
 
 def record_page(
@@ -106,19 +91,17 @@ def record_page(
     times, positions, quaternions = motion
     shift = -positions[:, followed] * [1, 1, 0]
     sampled = np.unique(np.linspace(0, len(times) - 1, _SAMPLED_FRAMES).astype(int))
-    low, high = _bounding_box(motion, shapes, sampled, shift)
+    low, high = bounding_box(motion, shapes, sampled, shift)
     size = max(float(np.linalg.norm(high - low)), 1e-3)
     extent = float(np.abs(positions).max()) + 15 * size
 
-    with _recorder() as server:
-        camera, scene = server.initial_camera, server.scene
-        camera.look_at, camera.fov = (low + high) / 2, _FIELD_OF_VIEW
-        camera.position = camera.look_at + _TOWARDS_CAMERA * 0.6 * size / np.tan(camera.fov / 2)
-        camera.near, camera.far = size / 100, 1000 * size
+    with contextlib.closing(LoopbackServer()) as server:  # viser records only through a server
+        scene = server.scene
+        aim_camera(server.initial_camera, (low + high) / 2, size)
         world = scene.add_frame("/world", show_axes=False, position=shift[0])
         frames = {
             body: scene.add_frame(
-                _node_path("/world", body, names[body]),
+                node_path("/world", body, names[body]),
                 show_axes=False,
                 position=positions[0, body],
                 wxyz=quaternions[0, body],
@@ -126,8 +109,8 @@ def record_page(
             for body in sorted({shape.body for shape in shapes})
         }
         for number, shape in enumerate(shapes):
-            _add_shape(
-                scene, _node_path(frames[shape.body].name, number, shape.name), shape, size, extent
+            add_shape(
+                scene, node_path(frames[shape.body].name, number, shape.name), shape, size, extent
             )
 
         recording = server.get_scene_serializer()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import copy
-import functools
 import math
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
+from kinegrad.control.costs.walking.assembly import standing_legs
 from kinegrad.control.mpc.closed_loop import clocks, dispatch, receding_horizon, settings, tuning
 from kinegrad.control.mpc.closed_loop.background import BackgroundPlanner
 from kinegrad.control.mpc.closed_loop.changes import RunningTask, TaskChanges
@@ -49,6 +50,8 @@ from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError, ContactOverflowError, KinegradWarning
 from kinegrad.numerics.jax_shims import is_tracer
 from kinegrad.numerics.packing import Bundle
+
+_tuning_lock = threading.Lock()  # held only to replace a controller's waiting values
 
 
 class Controller:
@@ -85,6 +88,7 @@ class Controller:
     _solve_health: int  # the bits from the last solve
     _plant_health: int  # those from the last measurement
     _overruns: int
+    _call_time: float
 
     def __init__(
         self,
@@ -112,12 +116,13 @@ class Controller:
         # Whether to compile `dispatch.follow` with each task. A simulation may never need it.
         self._follows = self._on_wall_clock or setup.task.latency > 0
         self._worker: BackgroundPlanner | None = None
-        self._tuned: collections.deque[dict[str, np.ndarray]] = collections.deque()
+        self._tuned: dict[str, np.ndarray] = {}  # waiting for a call; replaced, never changed
+        self._tuned_names: frozenset[str] = frozenset()  # all that `tune` was ever given
         self._begin_episode()
 
     def __getstate__(self) -> dict[str, Any]:
         """For `copy` and `pickle`. A copy goes on from the same plan, and shares no thread."""
-        own = {name: copy.deepcopy(vars(self)[name]) for name in ("_clocks", "_timer", "_tuned")}
+        own = {name: copy.deepcopy(vars(self)[name]) for name in ("_clocks", "_timer")}
         return vars(self) | own | {"_changes": copy.copy(self._changes), "_worker": None}
 
     @property
@@ -157,6 +162,11 @@ class Controller:
         return self._overruns
 
     @property
+    def call_time(self) -> float:
+        """The wall-clock time [s] that the last call took, or 0 before the first."""
+        return self._call_time
+
+    @property
     def tunables(self) -> dict[str, np.ndarray]:
         """The weights, targets and bounds that `tune` can change, by name: see docs/tuning.md."""
         return tuning.values_of(self._task())
@@ -171,7 +181,10 @@ class Controller:
 
         Each value has the shape that it has there. A weight may also be one number for all entries.
         """
-        self._tuned.append(tuning.checked_values(self._task(), values))
+        checked = tuning.checked_values(self._task(), values)
+        with _tuning_lock:
+            self._tuned = self._tuned | checked
+            self._tuned_names = self._tuned_names.union(checked)
 
     def __call__(self, state: State, time: float | None = None, **changes: Any) -> Array:
         """The control (nu,) for this measurement. It is finite and within the limits.
@@ -182,20 +195,23 @@ class Controller:
             `background`, a `time_budget` or a plant that runs in real time, calls go on without
             the change until a thread has compiled it, and a later call raises any error in it.
         """
+        began = perf_counter()
         state, clock = self._read(state, time, may_repeat=False)
         running = self._with_tuning()
         if changes or not self._changes.is_settled:
             self._follows |= time is not None
             running = self._changed(changes, state, self._may_wait)
         if self._background and self._last_good:
-            return self._in_background(running, state, clock)
-        job = self._job(running, state, clock)
-        result = dispatch.solve(job, self._timer)
-        late = not self._on_wall_clock and self._clocks.end_call(job.packed_task.task.dt)
-        self._adopt(job, result, late)
-        self._changes.running, self._clock, self._record = running, clock, result.record
-        self._plant_health = result.health & OF_PLANT
-        return result.ctrl
+            ctrl = self._in_background(running, state, clock)
+        else:
+            job = self._job(running, state, clock)
+            result = dispatch.solve(job, self._timer)
+            late = not self._on_wall_clock and self._clocks.end_call(job.packed_task.task.dt)
+            self._adopt(job, result, late)
+            self._changes.running, self._clock, self._record = running, clock, result.record
+            ctrl, self._plant_health = result.ctrl, result.health & OF_PLANT
+        self._call_time = perf_counter() - began
+        return ctrl
 
     def feedback(self, state: State, time: float | None = None) -> Array:
         """The control (nu,) from the present plan's feedback law, without replanning.
@@ -283,22 +299,26 @@ class Controller:
         )
         return ctrl, memory
 
+    def _probe_(self) -> ControllerProbe:
+        """For `view.live`, which lies in a package that cannot import this one."""
+        return ControllerProbe(self)
+
     def _task(self) -> PlanningTask:
-        waiting = [*self._tuned]
-        return functools.reduce(tuning.with_values, waiting, self._changes.running.setup.task)
+        waiting = self._tuned  # first, as a call may put them in force meanwhile
+        return tuning.with_values(self._changes.running.setup.task, waiting)
 
     def _with_tuning(self) -> RunningTask:
-        """Values leave the queue only once they are in force, so `tunables` never misses one."""
-        if count := len(self._tuned):
-            self._changes.retune(collections.ChainMap(*[*self._tuned][:count][::-1]))
-            for _ in range(count):
-                self._tuned.popleft()
+        """Values stop waiting only once they are in force, so `tunables` never misses one."""
+        if applied := self._tuned:
+            self._changes.retune(applied)
+            with _tuning_lock:
+                self._tuned = {k: x for k, x in self._tuned.items() if x is not applied.get(k)}
         return self._changes.running
 
     def _begin_episode(self) -> None:
         self._current = self._last_good = self._record = self._clock = self._status = None
         self._solve_health = self._plant_health = self._overruns = 0
-        self._clocks = ClockComparison()
+        self._clocks, self._call_time = ClockComparison(), 0.0
 
     def _read(self, state: State, time: Any, may_repeat: bool) -> tuple[State, ClockReading]:
         checks.check_type("state", state, State, "sys.state(qpos=..., qvel=..., time=...)")
@@ -379,6 +399,44 @@ class Controller:
         if worker.is_idle and not self._plant_health & Health.BAD_MEASUREMENT.value:
             worker.submit(job, self._timer)
         return ctrl
+
+
+class ControllerProbe:
+    """The `Probe` of `view.dashboard.subject`, which describes each member."""
+
+    def __init__(self, controller: Controller) -> None:
+        task, self._controller = controller._changes.running.setup.task, controller
+        self.horizon, self.dt, self.latency = task.horizon, task.dt, task.latency
+
+    def knobs(self) -> dict[str, tuple[tuning.Tunable, np.ndarray]]:
+        values = tuning.values_of(task := self._controller._task())
+        return {name: (x, values[name]) for name, x in tuning.tunables(task).items()}
+
+    def tuned_names(self) -> frozenset[str]:
+        return self._controller._tuned_names
+
+    def revision(self) -> tuple[object, ...]:
+        return self._controller._tuned, self._controller._changes.running.setup
+
+    def clock(self) -> float | None:
+        return clock.now if (clock := self._controller._clock) else None
+
+    def plan(self) -> Plan | None:
+        return good.plan.on_host() if (good := self._controller._last_good) else None
+
+    def stance(self) -> np.ndarray | None:
+        if "walking.duty" in self.knobs():
+            with contextlib.suppress(ArgumentError):  # the cost was told the pose or the feet
+                return standing_legs(self._controller.sys).qpos
+        return None
+
+    def twin(self) -> Controller:
+        original = self._controller
+        twin = object.__new__(type(original))
+        vars(twin).update(vars(original), _worker=None, _timer=IterationTimer())
+        twin._changes = copy.copy(original._changes)
+        twin._begin_episode()
+        return twin
 
 
 def task_and_budget(controller: Controller) -> tuple[PlanningTask, settings.IterationBudget]:

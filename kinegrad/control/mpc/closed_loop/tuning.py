@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -47,11 +49,16 @@ _DOMAINS = {  # by label. Any other is finite.
 
 
 class Tunable(NamedTuple):
-    """places: among the leaves of a task's options. Each of them holds the same value."""
+    """places: among the leaves of a task's options. Each of them holds the same value.
+
+    frame, joints: those that its term was given by name, if any.
+    """
 
     places: tuple[Any, ...]
     domain: Domain
     is_weight: bool = False
+    frame: str | None = None
+    joints: tuple[str | int, ...] | None = None
 
 
 _Found = Iterator[tuple[str, Tunable]]
@@ -92,7 +99,9 @@ def _of_parts(prefix: str, parts: Any) -> _Found:
             yield f"{name}.weight", Tunable((part.weight,), FINITE, True)
         if labels := getattr(part, "labels", ()):
             items = part.params if len(labels) > 1 else [part.params]
-            yield from _labelled(f"{name}.", part.name, dict(zip(labels, items, strict=True)))
+            frame, joints = (getattr(part.fn, field, None) for field in ("frame", "joints"))
+            for key, x in _labelled(f"{name}.", part.name, dict(zip(labels, items, strict=True))):
+                yield key, x._replace(frame=frame, joints=joints)
         for node in jax.tree.leaves(part, lambda x: isinstance(x, Command | Gait)):
             if isinstance(node, Command | Gait):
                 yield from _labelled("walking.", "walking", node._asdict())
@@ -113,6 +122,12 @@ def _all(options: dict[str, Any]) -> _Found:
         yield from _labelled("dynamics.", "", {"params": options["dynamics"].params})
 
 
+@functools.lru_cache(16)
+def _candidates(tree: Any) -> tuple[tuple[str, Tunable], ...]:
+    """The walk takes as long as a call of a small controller, and only the structure decides it."""
+    return (*_all(tree.unflatten(range(tree.num_leaves))),)
+
+
 def tunables(task: PlanningTask) -> dict[str, Tunable]:
     """Equal targets that several terms have under one name are one tunable, so they stay equal.
 
@@ -120,26 +135,23 @@ def tunables(task: PlanningTask) -> dict[str, Tunable]:
     """
     leaves, tree = jax.tree.flatten(task.options)
     found: dict[str, Tunable] = {}
-    for name, new in _all(jax.tree.unflatten(tree, range(len(leaves)))):
-        value = np.asarray(leaves[new.places[0]])
-        if (
-            not value.size
-            or value.dtype == bool
-            or (name.endswith("activation_weight") and not task.sys.na)
-        ):
+    for name, new in _candidates(tree):
+        leaf, twin = leaves[new.places[0]], found.get(key := name.removeprefix("final."))
+        if twin and not new.is_weight and _are_equal(leaves[twin.places[0]], leaf):
+            found[key] = Tunable(twin.places + new.places, *twin[1:])
             continue
-        twin = name if new.is_weight else name.removeprefix("final.")
-        if (
-            not new.is_weight
-            and twin in found
-            and np.array_equal(leaves[found[twin].places[0]], value)
-        ):
-            found[twin] = found[twin]._replace(places=found[twin].places + new.places)
+        value = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
+        kind, is_unused = value.dtype.kind, name.endswith("activation_weight") and not task.sys.na
+        if not value.size or kind == "b" or is_unused:
             continue
-        names = (name, *(f"{name}_{k}" for k in range(2, len(found) + 2)))
-        domain = new.domain if value.dtype.kind == "f" else _WHOLE
-        found[next(x for x in names if x not in found)] = new._replace(domain=domain)
+        if name in found:
+            name = next(x for k in itertools.count(2) if (x := f"{name}_{k}") not in found)
+        found[name] = new if kind == "f" else new._replace(domain=_WHOLE)
     return found
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return first is second or np.array_equal(first, second)
 
 
 def values_of(task: PlanningTask) -> dict[str, np.ndarray]:
@@ -150,11 +162,12 @@ def values_of(task: PlanningTask) -> dict[str, np.ndarray]:
 def checked_values(task: PlanningTask, values: Any) -> dict[str, np.ndarray]:
     """Copies of a user's values, in the shapes and types that `task` has for them."""
     checks.check_type("values", values, Mapping, 'a dictionary, such as {"reach.weight": 2}')
-    known, present, result = tunables(task), values_of(task), {}
+    known, leaves, result = tunables(task), jax.tree.leaves(task.options), {}
     for name, given in values.items():
         if name not in known:
             raise checks.unknown_name("tunable", name, known)
-        value, like = np.asarray(checks.as_floats(name, given)), present[name]
+        value = np.asarray(checks.as_floats(name, given))
+        like = np.asarray(leaves[known[name].places[0]])
         if value.ndim or not known[name].is_weight:
             checks.check_shape(name, value, like.shape, "this controller")
         if not np.all(known[name].domain.holds(value)):
@@ -165,6 +178,8 @@ def checked_values(task: PlanningTask, values: Any) -> dict[str, np.ndarray]:
 
 def with_values(task: PlanningTask, values: Mapping[str, Any]) -> PlanningTask:
     """A value is dropped if a later change of the task has taken its place away."""
+    if not values:
+        return task
     (leaves, tree), known = jax.tree.flatten(task.options), tunables(task)
     for name in values.keys() & known.keys():
         for place in known[name].places:
