@@ -345,6 +345,7 @@ def test_the_robot_answers_to_the_mouse(sys):
     with kg.view.live(controller, port=0) as view, sync_playwright() as playwright:
         server = view._page.server
         server.scene.configure_default_lights(cast_shadow=False)  # which software is slow to draw
+        server.scene.configure_environment_map(None)
         software = ["--enable-unsafe-swiftshader", "--use-angle=swiftshader"]
         software += ["--disable-accelerated-2d-canvas", "--disable-gpu-compositing"]
         browser = playwright.chromium.launch(
@@ -359,7 +360,7 @@ def test_the_robot_answers_to_the_mouse(sys):
         tab.locator(".u-legend").get_by_text(NAME).first.wait_for()
 
         def click(name, role="button"):
-            tab.get_by_role(role, name=name, exact=True).dispatch_event("click")
+            tab.get_by_role(role, name=name, exact=True).click()
 
         def drag(start, end):
             tab.mouse.move(*start)
@@ -407,11 +408,12 @@ def test_the_robot_answers_to_the_mouse(sys):
             until(lambda: len(speeds) > 10)
             assert np.array(speeds[:10])[:, 0].max() > 0.02
 
-            tab.keyboard.down("Control")
+            tab.get_by_role("checkbox").click()
+            tab.mouse.move(*on_screen(rest[0], 0, rest[1]))
+            time.sleep(1)  # for the page to hear that the body can be dragged
             drag(on_screen(rest[0] - 0.1, -0.1, rest[1]), on_screen(-0.5, -0.1, rest[1]))
             until(lambda: np.asarray(view.state.qpos)[0] < rest[0] - 0.003)
             tab.mouse.up()
-            tab.keyboard.up("Control")
             until(lambda: not view._plant.present_push)
 
             click("Pause")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import itertools
 import time
 from typing import Any
 
@@ -181,6 +182,8 @@ class LivePage:
         with self._editor.lock:
             if self._plant:
                 self._pushes.remove()
+                for mesh in itertools.chain(*self._picture.meshes.values()):
+                    mesh.remove_drag_callback()
             self._plant, self._reset.visible, self._pause.label = None, False, "Freeze the picture"
 
     def _toggle_pause(self, _: Any) -> None:

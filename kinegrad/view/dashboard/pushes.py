@@ -37,7 +37,8 @@ def add_pushes(
     ends = ((0.0, "0"), (5 * usual, f"{5 * usual:g}"))
     force = gui.add_slider("force [N]", 0.0, 5 * usual, step, usual, marks=ends)
     buttons = gui.add_button_group(f"for {_DURATION:g} s", list(_DIRECTIONS))
-    gui.add_markdown("Or hold Ctrl and drag a body. The controller is not told of the force.")
+    hint = "Drag a body to pull it. Handles behind the robot are then out of reach."
+    pulls = gui.add_checkbox("mouse pulls", False, hint=hint)
 
     def push(_: Any) -> None:
         plant.push(choices[chosen.value], force.value * _DIRECTIONS[buttons.value], _DURATION)
@@ -48,7 +49,12 @@ def add_pushes(
         picture.is_held = event.phase != "end"
         plant.push(body, force.value * stretch / full, math.inf if picture.is_held else 0.0)
 
+    def switch_pulls(_: Any) -> None:
+        for body in bodies:
+            for mesh in picture.meshes.get(body, ()):
+                mesh.remove_drag_callback()
+                if pulls.value:
+                    mesh.on_drag(editor.handler(functools.partial(pull, body)))
+
     buttons.on_click(editor.handler(push))
-    for body in bodies:
-        for mesh in picture.meshes.get(body, ()):
-            mesh.on_drag("left", modifier="cmd/ctrl")(editor.handler(functools.partial(pull, body)))
+    pulls.on_update(editor.handler(switch_pulls))
