@@ -128,7 +128,7 @@ def visit(view, origin=None, host="127.0.0.1"):
 
 
 def test_it_simulates_a_copy_that_follows_every_change_and_compiles_nothing(sys):
-    controller, before = puck_controller(sys), set(threading.enumerate())
+    controller = puck_controller(sys)
     with kg.view.live(controller, port=0) as view, no_compiling(), visit(view) as page:
         began, first = time.perf_counter(), float(view.state.time)
         until(lambda: is_at(view, [0.3, 0]))
@@ -148,7 +148,7 @@ def test_it_simulates_a_copy_that_follows_every_change_and_compiles_nothing(sys)
         assert controller.plan is None
         assert f'src="{view.url}"' in view._repr_html_()
     view.close()
-    until(lambda: set(threading.enumerate()) <= before)
+    assert not [x for x in threading.enumerate() if x.name.startswith("kinegrad-live")]
     socket.create_server(("127.0.0.1", int(view.url.rpartition(":")[2]))).close()
 
 

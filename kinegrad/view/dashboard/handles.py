@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kinegrad.view.dashboard.editor import ValueEditor
-from kinegrad.view.dashboard.robot import Anchor, RobotPicture
+from kinegrad.view.dashboard.robot import BodyPoint, RobotPicture
 
 _TARGET_COLOUR, _OBSTACLE_COLOUR = (235, 60, 160), (240, 120, 60)
 _SCALE = 0.2  # of the robot's size
@@ -26,7 +26,7 @@ class TargetHandles:
     def __init__(self, scene: Any, picture: RobotPicture, editor: ValueEditor) -> None:
         self._scene, self._picture, self._editor = scene, picture, editor
         self._root = scene.add_frame("/world/targets", show_axes=False)
-        self._count, self._riders = 0, list[tuple[Any, Anchor]]()
+        self._count, self._riders = 0, list[tuple[Any, BodyPoint]]()
         self.points: list[np.ndarray] = []  # (k, 3) each: where the handles of points began
 
     def remove(self) -> None:
@@ -68,8 +68,8 @@ class TargetHandles:
         self._editor.bind(name, ..., show)
 
     def add_rotation(self, name: str, index: Any, place: Any) -> None:
-        """For a quaternion. place: the handle of a point, or an `Anchor` on the robot."""
-        if isinstance(anchor := place, Anchor):
+        """For a quaternion. place: the handle of a point, or a `BodyPoint` on the robot."""
+        if isinstance(anchor := place, BodyPoint):
             position = self._picture.position_of(anchor)
             place = self._scene.add_frame(self._new_name(self._root), False, position=position)
             self._riders.append((place, anchor))

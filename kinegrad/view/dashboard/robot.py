@@ -24,19 +24,19 @@ _MAX_QPOS = 1e10  # a state with a larger entry has diverged
 _POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat")
 
 
-class Anchor(NamedTuple):
+class BodyPoint(NamedTuple):
     body: int
     offset: np.ndarray  # (3,) [m], in its frame
 
 
-def anchor_of(sys: System, frame: str) -> Anchor:
+def anchor_of(sys: System, frame: str) -> BodyPoint:
     """The site with this name, else the body, else the geom."""
     s = sys.structure
     if frame in s.names["body"] and frame not in s.names["site"]:
-        return Anchor(s.index("body", frame), np.zeros(3))
+        return BodyPoint(s.index("body", frame), np.zeros(3))
     k = s.index(kind := "site" if frame in s.names["site"] else "geom", frame)
     bodies, positions = getattr(s, f"{kind}_bodyid"), getattr(sys, f"{kind}_pos")
-    return Anchor(int(bodies[k]), np.asarray(positions)[k])
+    return BodyPoint(int(bodies[k]), np.asarray(positions)[k])
 
 
 def moving_bodies(sys: System) -> list[int]:
@@ -44,13 +44,13 @@ def moving_bodies(sys: System) -> list[int]:
     return [*map(int, np.flatnonzero(s.topology.body_ancestors[:, s.jnt_bodyid].any(1)))]
 
 
-def _tips(sys: System) -> list[Anchor]:
+def _tips(sys: System) -> list[BodyPoint]:
     """At the end of each limb, the geom, site or centre of mass that lies farthest out."""
     s = sys.structure
     bodies = np.concatenate([s.geom_bodyid, s.site_bodyid, np.arange(s.nbody)])
     points = np.concatenate([*map(np.asarray, (sys.geom_pos, sys.site_pos, sys.body_ipos))])
     ends = [body for body in moving_bodies(sys) if body not in s.body_parentid][:_MAX_TIPS]
-    return [Anchor(k, max(points[bodies == k], key=lambda x: float(x @ x))) for k in ends]
+    return [BodyPoint(k, max(points[bodies == k], key=lambda x: float(x @ x))) for k in ends]
 
 
 def _rotated(quats: np.ndarray, vectors: np.ndarray) -> np.ndarray:
@@ -98,10 +98,10 @@ class RobotPicture:
         """Draw the paths of these frames. Those of limbs are added if it floats or has none."""
         anchors = [anchor_of(self._sys, frame) for frame in frames]
         if self.base or not anchors:
-            anchors += [*_tips(self._sys), Anchor(self.base, np.zeros(3))]
+            anchors += [*_tips(self._sys), BodyPoint(self.base, np.zeros(3))]
         self._traced = [x.body for x in anchors], np.array([x.offset for x in anchors])
 
-    def position_of(self, anchor: Anchor) -> np.ndarray:
+    def position_of(self, anchor: BodyPoint) -> np.ndarray:
         body, offset = anchor
         return np.asarray(self._positions[0, body] + _rotated(self._quats[0, body], offset))
 
@@ -181,6 +181,8 @@ class RobotPicture:
     def _draw_push(self, push: Push | None) -> None:
         self._arrow.visible = push is not None and bool(push.force.any())
         if push and self._arrow.visible:
-            start = self.position_of(Anchor(push.body, np.asarray(self._sys.body_ipos)[push.body]))
+            start = self.position_of(
+                BodyPoint(push.body, np.asarray(self._sys.body_ipos)[push.body])
+            )
             end = start + 0.4 * self.size * push.force / np.linalg.norm(push.force)
             self._arrow.points = np.array([[start, end]], np.float32)

@@ -14,7 +14,7 @@ from kinegrad.dynamics.queries.floating_base import floating_joints
 from kinegrad.dynamics.system import System
 from kinegrad.view.dashboard.editor import ValueEditor
 from kinegrad.view.dashboard.handles import TargetHandles
-from kinegrad.view.dashboard.robot import Anchor, anchor_of
+from kinegrad.view.dashboard.robot import BodyPoint, anchor_of
 from kinegrad.view.dashboard.subject import Knob
 from kinegrad.view.dashboard.weights import MAX_ENTRIES
 
@@ -119,7 +119,7 @@ class TargetWidgets:
             self._handles.add_rotation(name, slice(start + 3, start + 7), point)
             self._add_vector(name, slice(start, start + 3), label)
         elif kind == JointType.BALL:
-            pivot = Anchor(int(s.jnt_bodyid[joint]), np.asarray(self._sys.jnt_pos)[joint])
+            pivot = BodyPoint(int(s.jnt_bodyid[joint]), np.asarray(self._sys.jnt_pos)[joint])
             self._handles.add_rotation(name, slice(start, start + 4), pivot)
         else:
             reach = math.pi if kind == JointType.HINGE else self._size
