@@ -113,7 +113,6 @@ def _newton_step(
         duals,
         line_search.Trial.unchanged(old, merit),
         close_gaps=jnp.array(False),
-        routine=jnp.array(False),
         bonus=line_search.rounding_bonus(decrease, rounding_error),
         backtrack=finite & (decrease > rounding_error),
     )

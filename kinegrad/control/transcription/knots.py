@@ -104,7 +104,7 @@ def forward_pass(
     def knot_step(knot: Motion, planned: AffinePolicy) -> Any:
         state = state_at(start, knot)
         error = knots.deviation(s, state, state_at(start, planned.states))
-        correction = jnp.where(step.feedback > 0, planned.gains @ error, 0.0)
+        correction = jnp.where(step.feedback > 0, step.feedback * (planned.gains @ error), 0.0)
         bounds = limits(state)
         ctrl = clamp(planned.controls + step.length * planned.feedforward + correction, *bounds)
         ctrl, reached = advance(state, ctrl, bounds)

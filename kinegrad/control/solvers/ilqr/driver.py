@@ -23,7 +23,7 @@ from kinegrad.compiler.executables import with_head_start
 from kinegrad.control.solvers import augmented_lagrangian, history
 from kinegrad.control.solvers.ilqr import convergence, line_search, regularization
 from kinegrad.control.solvers.ilqr.convergence import Forecast, Tolerances, Verdict
-from kinegrad.control.solvers.ilqr.line_search import Trial
+from kinegrad.control.solvers.ilqr.line_search import GapClosing, Trial
 from kinegrad.control.solvers.ilqr.lq_model import AffinePolicy, ILQRProblem, LinearDynamics
 from kinegrad.control.solvers.ilqr.regularization import BackwardPass
 from kinegrad.control.solvers.problem import ControlProblem, Guess, GuessKind, Solution, Status
@@ -34,9 +34,10 @@ from kinegrad.numerics.trees import replace_if, when
 
 _MAX_INNER_ITERATIONS = 20  # between updates of the multipliers
 _MAX_MU_WITH_GAPS = 1.0  # above it, the model is too poor to close gaps gradually
-# A real-time iteration is repeated only if the merit is this many times above or below that of the
-# last plan, and if at least this share of it remains to be gained.
-_SURPRISE, _WORTHWHILE_SHARE = 1.5, 0.1
+# A real-time iteration is repeated only if the merit has risen or fallen by these factors from that
+# of the last plan, and if at least this share of it remains to be gained. A lesser fall is the
+# usual progress after a disturbance, which the next call continues.
+_SURPRISING_RISE, _SURPRISING_FALL, _WORTHWHILE_SHARE = 1.5, 10.0, 0.1
 _INNER_TOLERANCE = 0.01  # of the change that an update of the multipliers would make to the merit
 
 
@@ -151,7 +152,7 @@ def _iterate(context: _ILQRContext, carry: _ILQRCarry) -> _ILQRCarry:
 def _suffices(context: _ILQRContext, trial: Trial, remaining: Array) -> Array:
     """Whether further iterations can wait for the next call."""
     before, after = jnp.abs(context.first_merit), jnp.abs(trial.merit)
-    as_planned = jnp.maximum(before, after) <= _SURPRISE * jnp.minimum(before, after)
+    as_planned = (after <= _SURPRISING_RISE * before) & (before <= _SURPRISING_FALL * after)
     values = jnp.where(context.problem.enforced, 0.0, trial.score.constraints)
     violation = augmented_lagrangian.violation(values, context.problem.equalities)
     return (
@@ -254,9 +255,10 @@ def _forward_pass(
     bonus += line_search.rounding_bonus(backward.expected_decrease, forecast.rounding_error)
 
     # Regularisation is zero only if recent steps have been long.
-    routine = context.real_time & (context.guess.kind == GuessKind.PLAN)
-    routine &= backward.regularization == 0
-    routine &= jnp.abs(backward.gap_cost) <= (_SURPRISE - 1) * jnp.abs(forecast.merit)
+    margin = (_SURPRISING_RISE - 1) * jnp.abs(forecast.merit)
+    routine = (backward.regularization == 0) & (jnp.abs(backward.gap_cost) <= margin)
+    closing = jnp.where(routine, GapClosing.ROUTINE.value, GapClosing.DISTURBED.value)
+    replans = context.real_time & (context.guess.kind == GuessKind.PLAN)
 
     states, controls, _ = solution.trajectory
     trial = line_search.search(
@@ -267,7 +269,8 @@ def _forward_pass(
         close_gaps=close_gaps,
         bonus=bonus,
         backtrack=forecast.finite & (model.has_gaps | ~forecast.at_minimum),
-        routine=routine,
+        closing=jnp.where(replans, closing, GapClosing.GUESS.value),
+        routine_limit=forecast.merit + jnp.maximum(backward.gap_cost, 0.0) + margin,
     )
     has_gaps, diverged = keep_gaps & (trial.step_length < 1), close_gaps & jnp.isinf(trial.merit)
     return _ForwardPass(trial, has_gaps, diverged)

@@ -5,6 +5,7 @@ It keeps the step of the lowest merit, where a backtracking search would keep th
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import jax
@@ -22,13 +23,27 @@ from kinegrad.numerics.trees import member
 
 _LANE = np.arange(8)  # the same on every machine, so that plans repeat
 _STEP_LENGTHS = ((0.5**_LANE).tolist(), (0.5**8 * 0.3**_LANE).tolist())  # two rounds, down to 1e-6
-# When all gaps must close, the old trajectory is no candidate. The last two lanes take its place:
-# they roll out the old controls, with feedback and without.
-_GAP_CLOSING_LENGTHS = (1, 0.5, 0.25, 0.1, 0.03, 0.005, 0, 0)
-# A block of lanes takes as long as all its different contacts, and the lane without feedback may
-# fall over. So a real-time iteration that is going well tries only four steps, all with feedback.
-_ROUTINE_LENGTHS = (1, 1, 0.5, 0.5, 0.15, 0.15, 0, 0)
 RESOLVABLE = 100  # times the rounding error: the least decrease that the merit can confirm
+
+
+class GapClosing(IntEnum):
+    """Which steps to try when all gaps must close, so that the old trajectory is no candidate."""
+
+    GUESS = 0
+    DISTURBED = 1  # a real-time iteration whose model may be poor
+    ROUTINE = 2  # one that is going well
+
+
+# The lengths, and the factors on the feedback. The steps of length 0 roll out the old controls.
+# Gains that suit a foot on the ground are unstable once it lifts, whatever the length. So a
+# disturbed plan also tries fractions of the whole correction, feedback included.
+# A block of lanes takes as long as all its different contacts, and a lane with little feedback may
+# fall over. So a routine search tries only four steps, all with full feedback.
+_GAP_CLOSING_STEPS = (
+    ((1, 0.5, 0.25, 0.1, 0.03, 0.005, 0, 0), (1, 1, 1, 1, 1, 1, 1, 0)),
+    ((1, 0.5, 0.25, 0.1, 0.5, 0.2, 0.05, 0), (1, 1, 1, 1, 0.5, 0.2, 0.05, 0)),
+    ((1, 1, 0.5, 0.5, 0.15, 0.15, 0, 0), (1, 1, 1, 1, 1, 1, 1, 1)),
+)
 
 
 class Trial(NamedTuple):
@@ -84,35 +99,39 @@ def search(
     close_gaps: Array,
     bonus: Array,
     backtrack: Array,
-    routine: Array | np.bool_ = np.False_,
+    closing: Array | int = GapClosing.GUESS.value,
+    routine_limit: Array | float = np.inf,
 ) -> Trial:
     """The best of eight steps, or `current` if none is better.
 
     A step of length a closes the fraction a of each gap, and a * `bonus` is taken off its merit.
     close_gaps: every step closes the gaps fully, and `current` is no candidate.
     backtrack: if none is better, try eight shorter steps.
-    routine: gaps are closed, but a long step is very likely to do.
+    closing: a `GapClosing`. If no routine step has a merit within `routine_limit`, the steps for a
+        disturbed plan are tried too.
     """
 
     def try_round(carry: tuple[Trial, Array]) -> tuple[Trial, Array]:
         best, rounds = carry
-        closing = jnp.where(routine, jnp.array(_ROUTINE_LENGTHS), jnp.array(_GAP_CLOSING_LENGTHS))
-        lengths = jnp.where(close_gaps, closing, jnp.array(_STEP_LENGTHS)[rounds])
+        kind = jnp.where(rounds > 0, GapClosing.DISTURBED.value, closing)
+        closing_lengths, feedback = jnp.array(_GAP_CLOSING_STEPS)[kind]
+        lengths = jnp.where(close_gaps, closing_lengths, jnp.array(_STEP_LENGTHS)[rounds])
         steps = LineSearchStep(
             length=lengths,
-            feedback=jnp.where(close_gaps & ~routine & (_LANE[-1] == _LANE), 0.0, 1.0),
+            feedback=jnp.where(close_gaps, feedback, 1.0),
             gap_fraction=jnp.where(close_gaps, 0.0, 1 - lengths),
             may_saturate=lengths == 0,
         )
         trials = _roll_out(problem, policy, duals, steps)
         merits = trials.merit - bonus * lengths
-        better = close_gaps | (merits.min() < best.merit)
+        better = (close_gaps & (rounds == 0)) | (merits.min() < best.merit)
         return pick(better, member(trials, merits.argmin()), best), rounds + 1
 
     def unfinished(carry: tuple[Trial, Array]) -> Any:
         best, rounds = carry
-        max_rounds = jnp.where(backtrack & ~close_gaps, len(_STEP_LENGTHS), 1)
-        return (best.step_length == 0) & (rounds < max_rounds)
+        misjudged = (closing == GapClosing.ROUTINE) & (best.merit > routine_limit)
+        again = jnp.where(close_gaps, misjudged, backtrack & (best.step_length == 0))
+        return (rounds == 0) | (again & (rounds < len(_STEP_LENGTHS)))
 
     trial: Trial = while_loop(unfinished, try_round, (current, jnp.int32(0)))[0]
     return trial

@@ -49,7 +49,7 @@ class LineSearchStep(NamedTuple):
     """How one rollout of the forward pass follows a policy."""
 
     length: Any  # the factor of the feed-forward term
-    feedback: Any  # 1 to apply the gains, or 0
+    feedback: Any  # the factor of the feedback term
     gap_fraction: Any  # how much of each gap stays open
     may_saturate: Any  # whether to obey only the true limits, where `bounds_along` is tighter
 
