@@ -241,6 +241,18 @@ def test_each_kind_of_value_has_a_widget_and_the_python_reproduces_them():
     np.testing.assert_equal(names["controller"].tunables, expected)
 
 
+def test_the_camera_and_the_floor_travel_with_a_floating_robot():
+    sys = kg.load("hopper")
+    with kg.view.live(mpc.Controller(sys), simulate=False, port=0) as view, visit(view):
+        picture = view._page._picture
+        ((floor, _),) = picture._floors
+        for x in (50.0, 100.0):
+            view.feed(state := sys.state(qpos=[x, 0, 0, 0, 0, 0]))
+            until(lambda state=state: view._page._drawn[0] is state)
+            assert_allclose(picture._world.position, [-x, 0, 0], atol=1e-9)
+            assert abs(floor.position[0] - x) <= floor.section_size
+
+
 def test_only_its_own_page_on_loopback_is_heard(sys, monkeypatch):
     addresses, bind, tunnels = [], socket.socket.bind, []
     monkeypatch.setattr(socket.socket, "bind", lambda s, to: (addresses.append(to[0]), bind(s, to)))

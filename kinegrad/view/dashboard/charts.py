@@ -14,6 +14,7 @@ import numpy as np
 _SAMPLES = 250  # one for each frame
 _RESOLUTION = 1e-6  # of the plot of the terms, as a share of the largest
 _SMALLEST, _LARGEST = 1e-6, 1e12  # costs, for the range of that plot
+_CROWDED = 10  # terms. With more, the final ones wait for a click on the legend.
 _LONG_AGO = 1e3  # [s]: a clock that starts later than this is plotted from its start
 _COLOURS = "#1f77b4 #ff7f0e #2ca02c #d62728 #9467bd #8c564b #e377c2 #7f7f7f #bcbd22 #17becf"
 STYLE = (
@@ -89,7 +90,8 @@ class Charts:
         kinds = [name.removeprefix("final ") for name in self._names]
         series = _series(list(self._names), [*map([*dict.fromkeys(kinds)].index, kinds)])
         for line, name, kind in zip(series, self._names, kinds, strict=True):
-            line |= {"dash": (4.0, 3.0)} if name != kind else {"width": 1.5}
+            final = {"dash": (4.0, 3.0), "show": len(series) <= _CROWDED}
+            line |= final if name != kind else {"width": 1.5}
         title = "Cost of the plan, by term" + ("" if is_signed else " (log₁₀)")
         self._terms = self._add(title, series, 0, 160)
         self._terms_layout = self._names, is_signed

@@ -153,7 +153,7 @@ class RobotPicture:
             if shape.mesh is not None:
                 self.meshes.setdefault(shape.body, []).append(node)
             elif not shape.body and np.allclose(shape.body_from_shape[:3, :3], np.eye(3)):
-                self._floors.append((node, node.position))
+                self._floors.append((node, node.position.copy()))
         if all(shape.mesh is not None for shape in self._drawn):
             self._add_grid()
         line, style = np.zeros((1, 2, 3)), {"thickness": 3.0, "thickness_units": "screen"}

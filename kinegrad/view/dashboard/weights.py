@@ -12,10 +12,12 @@ MAX_ENTRIES = 64  # of an array that gets a widget for each
 _DECADES = 3.0  # to each side
 _OFF = -3.4  # the left end, where a weight is zero
 _MARKS = ((_OFF, "0"), (-2.0, "÷100"), (0.0, "×1"), (2.0, "×100"))  # noqa: RUF001
-# viser's box beside a slider would show the logarithm. Only these sliders have so many marks.
+# viser's box beside a slider would show the logarithm, and its labels break at a decimal point.
+# Only these sliders have so many marks.
+_MARKED = ".mantine-Slider-markWrapper + * + * + .mantine-Slider-markWrapper"
 STYLE = (
-    ".mantine-Slider-root:has(.mantine-Slider-markWrapper + * + * + .mantine-Slider-markWrapper)"
-    " + * {display: none}"
+    f".mantine-Slider-root:has({_MARKED}) + *, "
+    f".mantine-Flex-root:has(> * > * > * > .mantine-Slider-root {_MARKED}) wbr {{display: none}}"
 )
 
 
@@ -34,6 +36,9 @@ class _WeightSlider:
         self._assign = editor.bind(name, index, self._show)
         self._slider.on_update(editor.handler(self._moved))
 
+    def _text(self, weight: float) -> str:
+        return f"{self._label}: {float(f'{weight:.3g}'):g}"
+
     def _show(self, weights: np.ndarray) -> None:
         position = _OFF
         if largest := _largest(weights):
@@ -41,7 +46,7 @@ class _WeightSlider:
             if not 10**-_DECADES <= largest / self._middle <= 10**_DECADES:
                 self._middle = largest
             position = float(np.log10(largest / self._middle))
-        self._slider.value, self._slider.label = position, f"{self._label}: {largest:.3g}"
+        self._slider.value, self._slider.label = position, self._text(largest)
 
     def _moved(self, _: Any) -> None:
         position = self._slider.value
@@ -51,7 +56,7 @@ class _WeightSlider:
         elif abs(position) > 1e-9:
             largest = float(f"{largest:.3g}")
         self._assign(np.vectorize(lambda x: float(f"{x:.12g}"))(largest * self._ratios))
-        self._slider.label = f"{self._label}: {largest:.3g}"
+        self._slider.label = self._text(largest)
 
 
 def add_weights(gui: Any, editor: ValueEditor, names: list[str]) -> None:
