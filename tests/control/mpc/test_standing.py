@@ -2,9 +2,10 @@
 
 import jax
 import mujoco
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import named_model
+from oracle import SHARED, named_model
 
 import kinegrad as kg
 from kinegrad import mpc
@@ -59,3 +60,21 @@ def test_a_heavier_pushed_hopper_stands_on_the_default_cost():
         mujoco.mj_step(m, d)
     assert_allclose(d.qpos, home, atol=0.03)
     assert_allclose(d.qvel, 0, atol=0.02)
+
+
+@pytest.mark.slow
+def test_stiff_servos_take_a_push_from_any_side_without_ringing():
+    if not (path := SHARED / "boston_dynamics_spot/scene.xml").exists():
+        pytest.skip("the real robots' files are absent")
+    m = mujoco.MjModel.from_xml_path(str(path))
+    sys, home = kg.load(m), m.key(0).qpos
+    controller = mpc.Controller(sys)
+    for angle in np.linspace(0, 2 * np.pi, 12, endpoint=False):
+        controller.reset()
+        d = mujoco.MjData(m)
+        d.qpos = home
+        for k in range(20):
+            d.qvel[:2] += 0.3 * np.array([np.cos(angle), np.sin(angle)]) * (k == 10)
+            d.ctrl = controller(sys.state(qpos=d.qpos, qvel=d.qvel, time=d.time))
+            mujoco.mj_step(m, d, 10)
+            assert_allclose(d.qpos, home, atol=0.03)
