@@ -56,7 +56,7 @@ def solve_in_stages(
     """
     fallback = jnp.broadcast_to(goal_controls, guess.fallback.shape)
     if solver.real_time:
-        is_stuck = guess.memory.regularization > regularization.HEAVY
+        is_stuck = guess.memory.regularization > regularization.STUCK
         fallback_if_stuck = jnp.where(is_stuck, fallback, guess.fallback)
         guess = guess._replace(fallback=fallback_if_stuck, prefer_cheaper=is_stuck)
     s, budget = problem.sys.structure, solver.max_iterations

@@ -81,3 +81,16 @@ def test_a_hand_with_dry_friction_does_not_get_stuck_on_a_poor_plan():
         d.ctrl = controller(sys.state(qpos=d.qpos, qvel=d.qvel, time=d.time))
         mujoco.mj_step(m, d, 10)
     assert_allclose(d.qpos[:24], 0, atol=0.05)
+
+
+@pytest.mark.slow
+def test_steps_that_fail_at_rest_do_not_weaken_the_response_to_a_push():
+    sys = kg.load("quadrotor")
+    goal, controller, responses = mpc.default_goal(sys), mpc.Controller(sys), []
+    for calls in range(1, 8):
+        controller.reset()
+        for k in range(calls):
+            controller(goal, time=0.02 * k)
+        responses.append(controller(goal.replace(qvel=0.1 * np.eye(6)[0]), time=0.02 * calls))
+    best = mpc.plan(sys, goal.replace(qvel=0.1 * np.eye(6)[0])).controls[0]
+    assert_allclose(responses, [best] * 7, atol=0.2 * np.ptp(best))

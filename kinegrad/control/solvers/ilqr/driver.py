@@ -10,6 +10,7 @@ feasibility-driven DDP (FDDP; Mastalli et al. 2020).
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, cast
 
@@ -34,10 +35,10 @@ from kinegrad.numerics.trees import replace_if, when
 
 _MAX_INNER_ITERATIONS = 20  # between updates of the multipliers
 _MAX_MU_WITH_GAPS = 1.0  # above it, the model is too poor to close gaps gradually
-# A real-time iteration is repeated only if the merit has risen or fallen by these factors from that
-# of the last plan, and if at least this share of it remains to be gained. A lesser fall is the
-# usual progress after a disturbance, which the next call continues.
-_SURPRISING_RISE, _SURPRISING_FALL, _WORTHWHILE_SHARE = 1.5, 10.0, 0.1
+# A real-time iteration is repeated only if the merit is this many times above or below that of the
+# last plan, and if at least this share of it remains to be gained.
+_SURPRISE, _WORTHWHILE_SHARE = 1.5, 0.1
+_DISTURBANCE = 10.0  # the rise of the merit that makes a problem a new one, as a factor
 _INNER_TOLERANCE = 0.01  # of the change that an update of the multipliers would make to the merit
 
 
@@ -152,7 +153,7 @@ def _iterate(context: _ILQRContext, carry: _ILQRCarry) -> _ILQRCarry:
 def _suffices(context: _ILQRContext, trial: Trial, remaining: Array) -> Array:
     """Whether further iterations can wait for the next call."""
     before, after = jnp.abs(context.first_merit), jnp.abs(trial.merit)
-    as_planned = (after <= _SURPRISING_RISE * before) & (before <= _SURPRISING_FALL * after)
+    as_planned = jnp.maximum(before, after) <= _SURPRISE * jnp.minimum(before, after)
     values = jnp.where(context.problem.enforced, 0.0, trial.score.constraints)
     violation = augmented_lagrangian.violation(values, context.problem.equalities)
     return (
@@ -215,18 +216,26 @@ def _backward_pass(
 ) -> BackwardPass:
     """If it fails, the result has no step, the old gains, and NaN for the expected decrease."""
     problem, trajectory, mu = context.problem, solution.trajectory, solution.memory.regularization
-    # Every real-time iteration has a new start, so a cap on mu would have it fail for ever.
     start_has_moved = model.has_gaps & (context.guess.kind == GuessKind.PLAN)
-    start_has_moved &= not context.real_time
     running, final = with_head_start(lambda: problem.quadratize(trajectory, solution.memory.duals))
-    result = regularization.regularized_backward_pass(
-        model.dynamics,
-        running,
-        final,
-        with_head_start(lambda: problem.bounds_along(trajectory)),
-        jnp.where(start_has_moved, jnp.minimum(mu, regularization.MILD), mu),
+    bounds = with_head_start(lambda: problem.bounds_along(trajectory))
+    backward_pass = functools.partial(
+        regularization.regularized_backward_pass,
+        *(model.dynamics, running, final, bounds),
         clamp=bool(len(problem.equalities)),
     )
+    mild = jnp.minimum(mu, regularization.MILD)
+    if context.real_time:
+        # Every call has a new start, so a cap on mu for that would have its steps fail for ever.
+        # But after a disturbance, the mu of the old problem would only weaken the response.
+        result = backward_pass(mu)
+        merit = augmented_lagrangian.merit(
+            solution.score, solution.memory.duals, problem.equalities
+        )
+        is_surprise = jnp.abs(merit + result.gap_cost) > _DISTURBANCE * jnp.abs(context.first_merit)
+        result = when((mu > mild) & is_surprise, lambda _: backward_pass(mild), result)
+    else:
+        result = backward_pass(jnp.where(start_has_moved, mild, mu))
     without_step = result._replace(
         feedforward=jnp.zeros_like(result.feedforward),
         gains=solution.gains,
@@ -255,7 +264,7 @@ def _forward_pass(
     bonus += line_search.rounding_bonus(backward.expected_decrease, forecast.rounding_error)
 
     # Regularisation is zero only if recent steps have been long.
-    margin = (_SURPRISING_RISE - 1) * jnp.abs(forecast.merit)
+    margin = (_SURPRISE - 1) * jnp.abs(forecast.merit)
     routine = (backward.regularization == 0) & (jnp.abs(backward.gap_cost) <= margin)
     closing = jnp.where(routine, GapClosing.ROUTINE.value, GapClosing.DISTURBED.value)
     replans = context.real_time & (context.guess.kind == GuessKind.PLAN)

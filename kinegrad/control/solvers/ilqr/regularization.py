@@ -18,6 +18,7 @@ from kinegrad.numerics.jax_shims import while_loop
 
 _MIN = 2e-6  # no power of ten, because a mu of exactly 1 would cancel a negative diagonal
 MILD = 2e-2  # the most that is kept when the problem changes
+STUCK = 0.1  # a real-time iteration gets above this only when several steps in a row are poor
 HEAVY = 10.0  # more than an indefinite Hessian usually needs
 MAX = 1e8  # above it, the solver has stalled
 _LONG_STEP, _SHORT_STEP = 0.25, 0.03  # mu falls after a long step, and rises after a short one
