@@ -1,4 +1,4 @@
-"""Train the twins with default settings, in float32, and score them in Gymnasium itself.
+"""Train the twins with their own shaping and settings, in float32, and score them in Gymnasium.
 
 Each run is a process of its own. Seed 0 has both cores and an empty cache, and gives the minutes.
 The other seeds run two at a time.
