@@ -80,7 +80,7 @@ def _row(speeds, radius):
 def run(path, seeds=trials.SEEDS):
     import kinegrad as kg
     from kinegrad import costs, mpc
-    from kinegrad.control.costs.walking.assembly import standing_legs
+    from kinegrad.dynamics.legged.stances import standing_legs
 
     name, model = path.parent.name, mujoco.MjModel.from_xml_path(str(path))
     system, pose = kg.load(path), _POSES.get(name)

@@ -11,11 +11,12 @@ from rich.console import Console
 from kinegrad.cli import closed_loop, outputs
 from kinegrad.cli.scenarios import DEFAULT_HORIZON, Scenario
 from kinegrad.control.costs import defaults
-from kinegrad.control.costs.walking.assembly import standing_legs, walking
+from kinegrad.control.costs.walking.assembly import walking
+from kinegrad.dynamics.legged.legs import Legs
+from kinegrad.dynamics.legged.posed_system import rotation_matrix
+from kinegrad.dynamics.legged.stances import standing_legs
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.queries.frames import body_poses
-from kinegrad.dynamics.queries.legs import Legs
-from kinegrad.dynamics.queries.posed_system import rotation_matrix
 from kinegrad.dynamics.system import System
 
 DEFAULT_SECONDS = 6.0

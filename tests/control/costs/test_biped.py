@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import kinegrad as kg
 from kinegrad import costs, mpc
-from kinegrad.control.costs.walking.assembly import standing_legs
+from kinegrad.dynamics.legged.stances import standing_legs
 
 SIDES = ("left", "right")
 

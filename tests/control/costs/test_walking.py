@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 
 import kinegrad as kg
 from kinegrad import costs, mpc
-from kinegrad.control.costs.walking.assembly import standing_legs
 from kinegrad.control.costs.walking.terrain import Terrain
+from kinegrad.dynamics.legged.stances import standing_legs
 
 GEOM = mujoco.mjtGeom
 HEIGHT = 0.4 * np.cos(0.8) + 0.02  # of the built-in quadruped as it stands

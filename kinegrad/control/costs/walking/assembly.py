@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from jax.typing import ArrayLike
 
 from kinegrad import checks
@@ -17,16 +14,12 @@ from kinegrad.control.costs.arguments import finite, name_list, non_negative_sca
 from kinegrad.control.costs.references import ReferenceTrajectory, Target
 from kinegrad.control.costs.terms import Cost, Sum, Term
 from kinegrad.control.costs.walking import biped, quadruped
-from kinegrad.control.costs.walking.gaits import Command, Gait
-from kinegrad.dynamics.model.state import State
-from kinegrad.dynamics.queries.floating_base import floating_joints
-from kinegrad.dynamics.queries.legs import Legs, find_legs
-from kinegrad.dynamics.simulation import check_system
+from kinegrad.control.costs.walking.command import Command
+from kinegrad.dynamics.legged.gaits import Gait, natural_gait
+from kinegrad.dynamics.legged.stances import Pose, standing_legs
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 from kinegrad.numerics.jax_shims import is_tracer
-
-Pose = State | ArrayLike | Sequence[float] | str | None
 
 
 def walking(
@@ -58,62 +51,15 @@ def walking(
     frequency [Hz], duty, lift [m]: as in `costs.gait`.
     weights: a factor on the weight of any term, as in `height_weight=2`.
     """
-    legs = standing_legs(sys, pose, feet)
-    kind = _kind(legs)
+    legs = standing_legs(sys, pose, None if feet is None else name_list("feet", feet))
+    kind: Any = biped if len(legs.feet) == 2 else quadruped
     command = Command(_velocity(velocity), references.as_target("turn", turn, ()))
-    clock = kind.gait(legs, gait if isinstance(gait, str) else None)
+    clock = natural_gait(legs, gait if isinstance(gait, str) else None)
     if gait is not None and not isinstance(gait, str):
         clock = clock._replace(phases=finite("gait", gait))
         checks.check_shape("gait", clock.phases, (len(legs.feet),), "a phase for each foot")
     terms = kind.terms(legs, command, _with_timing(clock, frequency, duty, lift))
     return Sum(_reweighted(terms, weights))
-
-
-def standing_legs(sys: System, pose: Pose = None, feet: Sequence[str] | None = None) -> Legs:
-    """The legs in the pose that the robot walks in. The result is cached."""
-    check_system(sys)
-    names = None if feet is None else name_list("feet", feet)
-    return _standing_legs(sys, _pose_key(sys, pose), names)
-
-
-@functools.lru_cache(8)
-def _standing_legs(sys: System, qpos: bytes | None, feet: tuple[str, ...] | None) -> Legs:
-    if any(map(is_tracer, jax.tree.leaves(sys))):
-        raise ArgumentError(
-            "costs.walking measures the model, so sys cannot be traced. Give it the nominal "
-            "system: the cost then suits any system with the same structure."
-        )
-    if not sys.nu:
-        raise ArgumentError("This model has no actuators to walk with. Add some to its file.")
-    legs = find_legs(sys, None if qpos is None else np.frombuffer(qpos), feet)
-    stance: Legs = _kind(legs).stance(sys, legs)
-    return stance
-
-
-def _kind(legs: Legs) -> Any:
-    return biped if len(legs.feet) == 2 else quadruped
-
-
-def _pose_key(sys: System, pose: Pose) -> bytes | None:
-    if pose is None:
-        return None
-    if isinstance(pose, str):
-        return bytes(sys.key_qpos[sys.structure.index("keyframe", pose)].astype(float).tobytes())
-    qpos = checks.as_array("pose", pose.qpos if isinstance(pose, State) else pose)
-    if is_tracer(qpos):
-        raise ArgumentError("pose decides which limbs are legs, so it cannot be traced.")
-    checks.check_finite("pose", qpos)
-    if qpos.shape == (sys.nq,):
-        return np.asarray(qpos, float).tobytes()
-    s, whole = sys.structure, np.array(sys.qpos0, float)
-    of_joints = ~np.repeat(floating_joints(s), np.diff([*s.jnt_qposadr, s.nq]))
-    if qpos.shape != (count := int(of_joints.sum()),):
-        raise ArgumentError(
-            f"pose has shape {qpos.shape}, but needs ({s.nq},) for a whole qpos, or ({count},) "
-            "for the joints without the floating base."
-        )
-    whole[of_joints] = qpos
-    return whole.tobytes()
 
 
 def _velocity(value: Target) -> Any:

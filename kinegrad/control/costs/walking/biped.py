@@ -9,18 +9,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from kinegrad import checks
 from kinegrad.control.costs.terms import Term
 from kinegrad.control.costs.walking import biped_terms, shared_terms
-from kinegrad.control.costs.walking.biped_stance import BipedStance, stance
 from kinegrad.control.costs.walking.biped_terms import SoftGait
-from kinegrad.control.costs.walking.gaits import Command, Gait
+from kinegrad.control.costs.walking.command import Command
+from kinegrad.dynamics.legged.biped_stance import BipedStance
+from kinegrad.dynamics.legged.gaits import Gait
 
-__all__ = ["gait", "stance", "terms"]
-
-_STEP_TIME = 1.15  # an error of the capture point grows by the exponential of this in each step
-_DUTY = 0.6
-_LIFT = 0.06
 _LEAST_SOLE = 0.02
 _MIN_SEPARATION = 0.55  # of the usual distance between the feet
 
@@ -37,13 +32,6 @@ _LEG_POSTURE = 1.0
 _OTHER_POSTURE, _LEAST_INERTIA = 300.0, 1e-3  # the weight is times the root of a joint's inertia
 _JOINT_VELOCITY = 3.0  # of each joint's kinetic energy
 _EFFORT = 0.3  # of each squared torque over its joint's inertia
-
-
-def gait(legs: BipedStance, name: str | None) -> Gait:
-    if name not in (None, "walk"):
-        raise checks.unknown_name("gait on two legs", name, ["walk"])
-    frequency = 0.5 / (_STEP_TIME * legs.pendulum_time)
-    return Gait(0.5 * (legs.side > 0), frequency, _DUTY, _LIFT * legs.com[2])
 
 
 def terms(legs: BipedStance, command: Command, gait: Gait) -> list[Term]:

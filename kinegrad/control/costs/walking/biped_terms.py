@@ -15,8 +15,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.control.costs.terms import Term
-from kinegrad.control.costs.walking.biped_stance import BipedStance
-from kinegrad.control.costs.walking.gaits import Command, Gait
+from kinegrad.control.costs.walking.command import Command
 from kinegrad.control.costs.walking.shared_terms import (
     BodyMotion,
     Dofs,
@@ -26,6 +25,8 @@ from kinegrad.control.costs.walking.shared_terms import (
     measure,
     term,
 )
+from kinegrad.dynamics.legged.biped_stance import BipedStance
+from kinegrad.dynamics.legged.gaits import Gait
 from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.system import System

@@ -8,24 +8,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from kinegrad import checks
 from kinegrad.control.costs.terms import Term
 from kinegrad.control.costs.walking import shared_terms
-from kinegrad.control.costs.walking.crouching import crouched
-from kinegrad.control.costs.walking.gaits import Command, Gait
-from kinegrad.dynamics.queries.legs import Legs
-from kinegrad.dynamics.system import System
-
-# When the front left, front right, hind left and hind right foot lift off; the duty factor; and the
-# frequency. A bound is quick, since the body pitches while only one end stands.
-_GAITS = {
-    "trot": ((0.0, 0.5, 0.5, 0.0), 0.5, 0.38),
-    "walk": ((0.25, 0.75, 0.0, 0.5), 0.7, 0.38),
-    "pace": ((0.0, 0.5, 0.0, 0.5), 0.6, 0.38),
-    "bound": ((0.0, 0.0, 0.5, 0.5), 0.5, 0.57),
-}
-_LIFT = 0.2
-_MAX_EXTENSION = 0.9  # a straighter leg has no reach to spare for a stride
+from kinegrad.control.costs.walking.command import Command
+from kinegrad.dynamics.legged.gaits import Gait
+from kinegrad.dynamics.legged.legs import Legs
 
 _VELOCITY = (450.0, 450.0, 10.0)
 _TURN = (17.0, 17.0, 500.0)
@@ -37,21 +24,6 @@ _LEG_POSTURE, _OTHER_POSTURE = 0.5, 20.0
 _JOINT_VELOCITY = 0.2
 _EFFORT = 70.0
 _OTHER_ACCELERATION = 100.0  # that which costs another joint as much as a unit torque costs a leg's
-
-
-def stance(sys: System, legs: Legs) -> Legs:
-    """The pose to walk in."""
-    if legs.extension <= _MAX_EXTENSION:
-        return legs
-    return crouched(sys, legs, legs.length * (1 - 0.95 * _MAX_EXTENSION / legs.extension))
-
-
-def gait(legs: Legs, name: str | None) -> Gait:
-    if name is not None and name not in _GAITS:
-        raise checks.unknown_name("gait on four legs", name, _GAITS)
-    phases, duty, frequency = _GAITS[name or "trot"]
-    corners = 2 * (legs.end < 0) + (legs.side < 0)
-    return Gait(np.array(phases)[corners], frequency / legs.time_scale, duty, _LIFT * legs.length)
 
 
 def terms(legs: Legs, command: Command, gait: Gait) -> list[Term]:

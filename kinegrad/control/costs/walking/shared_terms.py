@@ -11,15 +11,16 @@ import numpy as np
 from jax import Array
 
 from kinegrad.control.costs.terms import LeastSquaresTerm, Term, as_pytree
-from kinegrad.control.costs.walking.gaits import Command, Gait
+from kinegrad.control.costs.walking.command import Command
 from kinegrad.control.costs.walking.terrain import Terrain
 from kinegrad.dynamics.forward import configuration_of
+from kinegrad.dynamics.legged.gaits import Gait
+from kinegrad.dynamics.legged.legs import Legs
 from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.enums import DynType
 from kinegrad.dynamics.model.parameters import pinned_model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.queries.frames import subtree_mean
-from kinegrad.dynamics.queries.legs import Legs
 from kinegrad.dynamics.smooth import actuators, kinematics
 from kinegrad.dynamics.smooth.kinematics import Configuration
 from kinegrad.dynamics.smooth.transmissions import transmissions

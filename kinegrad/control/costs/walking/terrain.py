@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.collision.colliders.height_field import HeightGrid
+from kinegrad.dynamics.legged.legs import Legs
 from kinegrad.dynamics.model.enums import GeomType
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.queries.legs import Legs
 from kinegrad.numerics.arrays import cat, clamp, rows
 from kinegrad.numerics.linalg import dot
 

@@ -16,7 +16,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kinegrad import checks
-from kinegrad.control.costs.walking.assembly import standing_legs
 from kinegrad.control.mpc.closed_loop import clocks, dispatch, receding_horizon, settings, tuning
 from kinegrad.control.mpc.closed_loop.background import BackgroundPlanner
 from kinegrad.control.mpc.closed_loop.changes import RunningTask, TaskChanges
@@ -45,6 +44,7 @@ from kinegrad.control.mpc.plan_result import Plan
 from kinegrad.control.solvers.problem import Status
 from kinegrad.control.solvers.solver import Solver
 from kinegrad.dynamics.collision.capacity import overflow_message
+from kinegrad.dynamics.legged.stances import standing_legs
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError, ContactOverflowError, KinegradWarning

@@ -15,8 +15,9 @@ import numpy as np
 from kinegrad import checks
 from kinegrad.control.costs.references import ReferenceTrajectory
 from kinegrad.control.costs.terms import LeastSquaresTerm
-from kinegrad.control.costs.walking.gaits import Command, Gait
+from kinegrad.control.costs.walking.command import Command
 from kinegrad.control.mpc.closed_loop.receding_horizon import PlanningTask
+from kinegrad.dynamics.legged.gaits import Gait
 from kinegrad.dynamics.model.state import State
 from kinegrad.errors import ArgumentError
 

@@ -6,10 +6,10 @@ import contextlib
 
 import numpy as np
 
+from kinegrad.dynamics.legged.legs import Legs, NotStandingError, legs_in_pose, raised
+from kinegrad.dynamics.legged.posed_system import PosedSystem
 from kinegrad.dynamics.model.enums import JointType
 from kinegrad.dynamics.model.parameters import Parameters
-from kinegrad.dynamics.queries.legs import Legs, NotStandingError, legs_in_pose, raised
-from kinegrad.dynamics.queries.posed_system import PosedSystem
 
 _STRAIGHT = 0.995  # an extension
 _ITERATIONS = 60

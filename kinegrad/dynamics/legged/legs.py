@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kinegrad import checks
+from kinegrad.dynamics.legged.posed_system import Outline, PosedSystem
 from kinegrad.dynamics.model.enums import Disable, GeomType, JointType
 from kinegrad.dynamics.model.parameters import Parameters
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries.floating_base import floating_joints
-from kinegrad.dynamics.queries.posed_system import Outline, PosedSystem
 from kinegrad.errors import ArgumentError
 
 # As shares of the height of the centre of mass over the lowest point:

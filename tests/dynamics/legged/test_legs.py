@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import kinegrad as kg
-from kinegrad.control.costs.walking.crouching import crouched
-from kinegrad.dynamics.queries.legs import find_legs
-from kinegrad.dynamics.queries.posed_system import PosedSystem
+from kinegrad.dynamics.legged.crouching import crouched
+from kinegrad.dynamics.legged.legs import find_legs
+from kinegrad.dynamics.legged.posed_system import PosedSystem
 
 GEOM, JOINT = mujoco.mjtGeom, mujoco.mjtJoint
 SHINS = [f"{end}_{side}_shin" for end in ("front", "back") for side in ("left", "right")]

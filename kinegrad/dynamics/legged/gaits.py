@@ -1,4 +1,4 @@
-"""The command that a robot follows, and the clock that its feet swing to."""
+"""The clock that a robot's feet swing to."""
 
 from __future__ import annotations
 
@@ -8,22 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kinegrad.control.costs.references import target_at
+from kinegrad import checks
+from kinegrad.dynamics.legged.biped_stance import BipedStance
+from kinegrad.dynamics.legged.legs import Legs
 
 _RAMP = 0.05  # of a swing
-
-
-class Command(NamedTuple):
-    """Each is an array or a reference trajectory."""
-
-    velocity: Any  # (2,) [m/s]: forward and to the left
-    turn: Any  # () [rad/s]: to the left
-
-    def at(self, time: Array) -> tuple[Array, Array]:
-        velocity = target_at(self.velocity, time)
-        if not jnp.ndim(velocity):  # a reference for the forward speed alone
-            velocity = velocity * np.array([1.0, 0.0])
-        return velocity, target_at(self.turn, time)
+# When the front left, front right, hind left and hind right foot lift off; the duty factor; and the
+# frequency. A bound is quick, since the body pitches while only one end stands.
+_GAITS = {
+    "trot": ((0.0, 0.5, 0.5, 0.0), 0.5, 0.38),
+    "walk": ((0.25, 0.75, 0.0, 0.5), 0.7, 0.38),
+    "pace": ((0.0, 0.5, 0.0, 0.5), 0.6, 0.38),
+    "bound": ((0.0, 0.0, 0.5, 0.5), 0.5, 0.57),
+}
+_QUADRUPED_LIFT = 0.2  # of a leg's length
+_BIPED_LIFT = 0.06  # of the height of the centre of mass
+_BIPED_DUTY = 0.6
+_STEP_TIME = 1.15  # an error of the capture point grows by the exponential of this in each step
 
 
 class Gait(NamedTuple):
@@ -59,3 +60,17 @@ class Gait(NamedTuple):
         travelled = swing * (1 - self.duty) + stance * self.duty
         lead: Array = (swing**2 * (3 - 2 * swing) - travelled - self.duty / 2) / self.frequency
         return lead
+
+
+def natural_gait(legs: Legs, name: str | None = None) -> Gait:
+    """The gait of this name, at the pace that suits the size of these `standing_legs`."""
+    if isinstance(legs, BipedStance):
+        if name not in (None, "walk"):
+            raise checks.unknown_name("gait on two legs", name, ["walk"])
+        frequency = 0.5 / (_STEP_TIME * legs.pendulum_time)
+        return Gait(0.5 * (legs.side > 0), frequency, _BIPED_DUTY, _BIPED_LIFT * legs.com[2])
+    if name is not None and name not in _GAITS:
+        raise checks.unknown_name("gait on four legs", name, _GAITS)
+    phases, duty, frequency = _GAITS[name or "trot"]
+    corners, lift = 2 * (legs.end < 0) + (legs.side < 0), _QUADRUPED_LIFT * legs.length
+    return Gait(np.array(phases)[corners], frequency / legs.time_scale, duty, lift)

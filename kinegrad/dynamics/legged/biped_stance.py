@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kinegrad.control.costs.walking.crouching import crouched
+from kinegrad.dynamics.legged.crouching import crouched
+from kinegrad.dynamics.legged.legs import Legs
+from kinegrad.dynamics.legged.posed_system import PosedSystem
 from kinegrad.dynamics.model.enums import BiasType, DynType, EqType, GainType, ObjType, TrnType
-from kinegrad.dynamics.queries.legs import Legs
-from kinegrad.dynamics.queries.posed_system import PosedSystem
 from kinegrad.dynamics.system import System
 from kinegrad.errors import KinegradWarning
 
