@@ -33,18 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     walk.add_argument("--walk", type=float, metavar="SPEED", help="forward [m/s]")
     walk.add_argument("--sidestep", type=float, metavar="SPEED", help="to the left [m/s]")
     walk.add_argument("--turn", type=float, metavar="RATE", help="to the left [rad/s]")
-    walk.add_argument(
-        "--pose",
-        nargs="+",
-        metavar="VALUE",
-        help="a standing pose: a keyframe's name, joint angles or a qpos; default: a keyframe",
-    )
-    walk.add_argument(
-        "--feet",
-        nargs="+",
-        metavar="NAME",
-        help="sites, bodies or geoms; default: the lowest limbs",
-    )
+    model_arguments.add_stance_arguments(walk)
     parser.add_argument(
         "--horizon",
         type=int,
@@ -60,18 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _walk(args: argparse.Namespace, sys: System) -> walks.WalkingDemo:
     if args.goal is not None or args.reach is not None:
         raise ArgumentError("A walk has no target. Drop --goal and --reach, or else the speeds.")
-    pose = args.pose
-    if pose is not None and len(pose) == 1:
-        pose = pose[0]
-    elif pose is not None:
-        try:
-            pose = np.array(pose, float)
-        except ValueError:
-            raise ArgumentError(f"--pose needs one name or some numbers, not {pose}.") from None
     command = args.walk or 0.0, args.sidestep or 0.0, args.turn or 0.0
     start = None if args.start is None else sys.state(args.start)
     title, sizes = Path(args.model).name, (args.horizon, args.substeps)
-    return walks.WalkingDemo(title, sys, command, start, *sizes, pose=pose, feet=args.feet)
+    return walks.WalkingDemo(title, sys, command, start, *sizes, **model_arguments.stance(args))
 
 
 def scenario(args: argparse.Namespace) -> Scenario | walks.WalkingDemo:

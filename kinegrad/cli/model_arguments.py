@@ -7,9 +7,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kinegrad.dynamics.collision.pairs import COLLISIONS
 from kinegrad.dynamics.io.includes import model_files
 from kinegrad.dynamics.io.loading import builtin_models
+from kinegrad.errors import ArgumentError
 
 # Error messages name the Python arguments of `load` and `read_log`. Each pattern finds one such
 # mention, and maps to the flag that sets that argument.
@@ -41,6 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser, more_help: str = "") -> None:
         metavar="MODEL",
         help=f"an MJCF or URDF file, or one of: {', '.join(builtin_models())}{more_help}",
     )
+    add_load_arguments(parser)
+
+
+def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--collisions",
         choices=COLLISIONS,
@@ -65,6 +72,34 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `load`."""
     names = ("collisions", "floating_base", "floor", "actuated")
     return {name: getattr(args, name) for name in names} | {"package_dirs": args.package_dir}
+
+
+def add_stance_arguments(group: Any) -> None:
+    group.add_argument(
+        "--pose",
+        nargs="+",
+        metavar="VALUE",
+        help="a standing pose: a keyframe's name, joint angles or a qpos; default: a keyframe",
+    )
+    group.add_argument(
+        "--feet",
+        nargs="+",
+        metavar="NAME",
+        help="sites, bodies or geoms; default: the lowest limbs",
+    )
+
+
+def stance(args: argparse.Namespace) -> dict[str, Any]:
+    """The `pose` and `feet` of a walk."""
+    pose = args.pose
+    if pose is not None and len(pose) == 1:
+        pose = pose[0]
+    elif pose is not None:
+        try:
+            pose = np.array(pose, float)
+        except ValueError:
+            raise ArgumentError(f"--pose needs one name or some numbers, not {pose}.") from None
+    return {"pose": pose, "feet": args.feet}
 
 
 def with_flags(message: str) -> str:

@@ -1,4 +1,4 @@
-"""The arguments that name and seed a learning task, which `train` and `eval` share."""
+"""The arguments that name, vary and seed a learning task, which `train` and `eval` share."""
 
 from __future__ import annotations
 
@@ -8,29 +8,70 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kinegrad import envs
+from kinegrad.cli import model_arguments
+from kinegrad.dynamics.io.loading import load
 from kinegrad.errors import ArgumentError
+
+_ENV_OPTIONS = ("action_delay", "observation_noise", "history", "pushes")
 
 
 def task_help() -> str:
-    return f"FILE.py:NAME, for an Env or a function that makes one; or {', '.join(envs.names())}"
+    return (
+        "FILE.py:NAME, for an Env or a function that makes one; a model, with --walk; or "
+        + ", ".join(envs.names())
+    )
 
 
-def add_seed_argument(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
+    real = parser.add_argument_group("for a real robot; default: the task's")
+    real.add_argument(
+        "--action-delay",
+        type=float,
+        nargs="+",
+        metavar="SECONDS",
+        help="one delay, or the shortest and the longest",
+    )
+    real.add_argument("--observation-noise", type=float, metavar="STD", help="on every entry")
+    real.add_argument("--history", type=int, metavar="N", help="observations that a policy reads")
+    real.add_argument("--pushes", type=float, metavar="SPEED", help="the largest change [m/s]")
+    walk = parser.add_argument_group("to walk on two or four legs")
+    walk.add_argument("--walk", action="store_true", help="the task is an MJCF or URDF to walk")
+    model_arguments.add_stance_arguments(walk)
+    model_arguments.add_load_arguments(parser)
 
 
-def load_env(task: str) -> envs.Env:
-    """The environment of a built-in task, or that of FILE.py:NAME, for which it runs the file."""
+def load_env(task: str, args: argparse.Namespace) -> envs.Env:
+    """A built-in task, that of a robot that walks, or FILE.py:NAME, for which it runs the file."""
+    given = {name: getattr(args, name) for name in _ENV_OPTIONS}
+    changes = {name: np.squeeze(x).tolist() for name, x in given.items() if x is not None}
+    if args.walk:
+        sys = load(task, **model_arguments.load_options(args))
+        return envs.walking(sys, **model_arguments.stance(args), **changes)
+    of_model = (
+        args.pose,
+        args.feet,
+        args.floating_base,
+        args.floor,
+        args.package_dir,
+        args.actuated,
+    )
+    if any(of_model) or args.collisions != "all" or task.lower().endswith((".xml", ".urdf")):
+        raise ArgumentError(
+            "A model and its flags need --walk. For another task, give FILE.py:NAME."
+        )
     file, _, variable = task.rpartition(":")
     if not file.endswith(".py"):
         if task.endswith(".py"):
             raise ArgumentError(f"Name the environment in that file too, as in {task}:env.")
-        return envs.create(task)
+        return envs.create(task, **changes)
     env = load_object(task)
     if not isinstance(env, envs.Env):
         raise ArgumentError(f"'{file}' has no Env called '{variable}', nor a function for one.")
-    return env
+    return env.replace(**changes) if changes else env
 
 
 def load_object(reference: str, *kinds: type) -> Any:
@@ -47,7 +88,9 @@ def load_object(reference: str, *kinds: type) -> Any:
         raise ArgumentError(f"{where}: {type(error).__name__}: {error}") from error
 
 
-def input_files(task: str | None) -> list[Path]:
-    """The file that TASK is read from, if there is one. No output may replace it."""
+def input_files(task: str | None, walks: bool = False) -> list[Path]:
+    """The files that TASK is read from. No output may replace them."""
+    if task and walks:
+        return model_arguments.input_files(task)
     file = (task or "").rpartition(":")[0]
     return [Path(file)] if file else []

@@ -57,20 +57,30 @@ class _StepCount(int):
 
 @replayed_kernel
 def _hold(
-    sys: Parameters, state: State, steps: _StepCount, known: Solution | None = None
+    sys: Parameters,
+    state: State,
+    steps: _StepCount,
+    ctrls: Array | None,
+    known: Solution | None = None,
 ) -> tuple[tuple[Motion, Motion], Solution]:
     model = resolve(sys)
 
-    def one_step(motions: Any, known_here: Any) -> Any:
-        return solve_or_replay(model, dataclasses.replace(state, **motions[0]), known_here)
+    def one_step(motions: Any, inputs: Any) -> Any:
+        ctrl = state.ctrl if ctrls is None else inputs[0]
+        start = dataclasses.replace(state, ctrl=ctrl, **motions[0])
+        return solve_or_replay(model, start, inputs[1])
 
     start = motion_of(state), motion_of(state, INTEGRATED_FIELDS)
-    return jax.lax.scan(one_step, start, known, int(steps))
+    return jax.lax.scan(one_step, start, (ctrls, known), int(steps))
 
 
-def hold(sys: Parameters, state: State, steps: int) -> HoldResult:
-    """Take `steps` steps under `state.ctrl`. This is differentiable like `step`."""
-    (motion, evaluated), (_, _, keys) = _hold(packed(sys), state, _StepCount(steps))
+def hold(sys: Parameters, state: State, steps: int, ctrls: Array | None = None) -> HoldResult:
+    """Take `steps` steps under `state.ctrl`. This is differentiable like `step`.
+
+    ctrls (steps, nu): replaces it, for a hold that switches from one control to the next midway.
+    """
+    (motion, evaluated), (_, _, keys) = _hold(packed(sys), state, _StepCount(steps), ctrls)
+    state = state if ctrls is None else dataclasses.replace(state, ctrl=ctrls[-1])
     state = equally_varying(dataclasses.replace(state, **motion))
     last_keys = keys[-1, -1] if sys.structure.integrator == "rk4" else keys[-1]
     return HoldResult(state, dataclasses.replace(state, **evaluated), last_keys)

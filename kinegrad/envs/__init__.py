@@ -9,11 +9,12 @@ from typing import Any
 from kinegrad.dynamics.holding import Forces
 from kinegrad.envs.catalogue import create, names
 from kinegrad.envs.environment import Env
+from kinegrad.envs.pushes import Pushes
 from kinegrad.envs.records import EnvState, Transition
 from kinegrad.envs.tasks.walking import walking
 from kinegrad.errors import KinegradError
 
-__all__ = ["Env", "EnvState", "Forces", "Transition", "create", "names", "walking"]
+__all__ = ["Env", "EnvState", "Forces", "Pushes", "Transition", "create", "names", "walking"]
 
 _ADAPTERS = {
     "GymnasiumEnv": "for_gymnasium",

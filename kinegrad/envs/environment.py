@@ -21,10 +21,12 @@ from kinegrad.dynamics.collision import capacity
 from kinegrad.dynamics.model.state import Flag, State, checked
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.system import System
-from kinegrad.envs import randomization, validation
+from kinegrad.envs import delays, randomization, validation
+from kinegrad.envs.pushes import Pushes, push_schedule
 from kinegrad.envs.randomization import Randomize
 from kinegrad.envs.records import EnvState, Transition, with_outcome
-from kinegrad.numerics.arrays import clamp
+from kinegrad.errors import ArgumentError
+from kinegrad.numerics.arrays import clamp, pick
 from kinegrad.numerics.jax_shims import fresh_traces
 from kinegrad.numerics.precision import full_precision
 from kinegrad.numerics.trees import bytes_of
@@ -32,6 +34,7 @@ from kinegrad.pickling import Picklable
 
 Options = dict[str, Any]  # the arguments of an `Env`, by name
 TransitionFunction = Callable[[System, Transition], Any]
+_NO_SEED = np.zeros(2, np.uint32)
 
 
 class _Stream(enum.IntEnum):
@@ -41,6 +44,9 @@ class _Stream(enum.IntEnum):
     PARAMETERS = 1
     NOISE = 2
     NEXT_EPISODE = 3
+    DELAY = 4
+    OBSERVATION_NOISE = 5
+    PUSHES = 6
 
     def key(self, seed: Array) -> Array:
         return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), self.value)
@@ -72,6 +78,11 @@ class EnvConfig:
     action_size: int | None = None
     action_bounds: tuple[ArrayLike, ArrayLike] = (-1.0, 1.0)
     randomize: Randomize = None
+    action_delay: float | tuple[float, float] | None = None
+    observation_noise: Any = None
+    history: int = 1
+    pushes: float | Pushes | None = None
+    critic_observe: TransitionFunction | None = None
     auto_reset: bool = True
     training: Mapping[str, Any] = field(default_factory=dict)
     name: str | None = None
@@ -97,6 +108,12 @@ class Env(Picklable):
     randomize: draws parameters for each episode. A dictionary from fields of the system to a range
         of factors, drawn for each row of the field, or to functions of (key, value). Or a function
         of (sys, key) that returns `sys.replace(...)`.
+    action_delay [s]: until an action acts, or the range from which each episode draws that.
+    observation_noise: the standard deviation of Gaussian noise on what `observe` gives. One
+        number, one for each entry, or one for each of the arrays that it joins.
+    history: how many of the latest results of `observe` an observation holds, newest first.
+    pushes [m/s]: the largest change of speed from random pushes on the robot, or `Pushes(...)`.
+    critic_observe(sys, transition): what training's critic sees besides, and the policy does not.
     auto_reset: whether the step that ends an episode also starts the next.
     training: this task's defaults for `steps` and for the options of `apg.SHAC`.
     name: kept in policy files.
@@ -117,8 +134,19 @@ class Env(Picklable):
         self.action_size = validation.action_size(sys, config.action_size, config.action_to_ctrl)
         self.action_bounds = validation.action_bounds(config.action_bounds, self.action_size)
         self._unpinned_sys = randomization.unpinned(sys, config.randomize)
-        first: EnvState = jax.eval_shape(self._try_functions, np.zeros(2, np.uint32))
+        self.history = checks.positive_integer("history", config.history)
+        self.delay = delays.action_delay(config.action_delay, self.dt, self.episode_length)
+        self.pushes = push_schedule(config.pushes, sys.structure, self.dt, self.episode_length)
+        self.observation_noise = None
+        if config.observation_noise is not None:
+            sizes = map(len, jax.eval_shape(self._first_parts, _NO_SEED))
+            self.observation_noise = validation.observation_noise(
+                config.observation_noise, [*sizes]
+            )
+        checks.check_fits("history", self.history, 16)  # two observations, of one entry at least
+        first: EnvState = jax.eval_shape(self._try_functions, _NO_SEED)
         self.observation_size = len(first.obs)
+        self.critic_observation_size = len(first.critic_obs) if config.critic_observe else 0
         self.state_bytes = bytes_of(first)
 
     @functools.cached_property
@@ -158,6 +186,8 @@ class Env(Picklable):
         reward and an observation of NaN, and starts no new episode.
         """
         checks.check_type("The first argument of step", s, EnvState, "env.reset(key)")
+        if (s.pending is None) != (self.delay is None):
+            raise ArgumentError("s is from an environment with another action_delay. Call reset.")
         after: EnvState = self._step(s, self._checked_action(action))
         capacity.check_overflow(self.sys.structure, after.state)
         return after
@@ -166,10 +196,15 @@ class Env(Picklable):
         """The system of this episode, with its random parameters."""
         return self._with_parameters(s.parameters)
 
-    def observation(self, state: State, task: Any = None) -> Array:
-        """(observation_size,): what `observe` gives at a reset, for a state of another plant."""
-        state = checked(self.sys.structure, state)
-        return self._observe(self.sys, self._reset_transition(state, task, np.zeros(2, np.uint32)))
+    def observation(self, state: State, task: Any = None, action: ArrayLike | None = None) -> Array:
+        """What `observe` gives at a reset, for a state of another plant, with no noise or history.
+
+        action (action_size,): the last one, if `observe` reads `transition.action`.
+        """
+        transition = self._reset_transition(checked(self.sys.structure, state), task, _NO_SEED)
+        if action is not None:
+            transition = dataclasses.replace(transition, action=self._checked_action(action))
+        return jnp.concatenate(self._parts(self.sys, transition))
 
     def ctrl(self, state: State, action: ArrayLike) -> Array:
         """The control (nu,) that `action` (action_size,) stands for in this state."""
@@ -179,15 +214,20 @@ class Env(Picklable):
     def advance(self, s: EnvState, action: Array) -> tuple[EnvState, Array]:
         """A `step` with no reset, and its shaped reward (). Internal, for training."""
         sys = self.system(s)
-        transition = self._simulate(sys, s, action)
+        transition, pending = self._simulate(sys, s, action)
         reward, shaped, ends, task = self._outcome(sys, transition)
-        obs = self._observe(sys, dataclasses.replace(transition, task=task))
+        transition = dataclasses.replace(transition, task=task)
+        newest, critic_obs = self._observe(sys, transition, s.key, s.steps + 1)
+        obs = jnp.concatenate([newest, s.obs[: -len(newest)]]) if self.history > 1 else newest
+        seen = obs, critic_obs
 
         # A step that is not finite terminates the episode, with no reward and the old observation.
         state = transition.state
-        finite = jnp.isfinite(obs.sum() + reward + shaped)
+        finite = jnp.isfinite(
+            sum(x.sum() for x in jax.tree.leaves((seen, pending, reward, shaped)))
+        )
         finite &= state.flags & Flag.DIVERGED.value == 0
-        terminated, obs = ends | ~finite, jnp.where(finite, obs, s.obs)
+        terminated, (obs, critic_obs) = ends | ~finite, pick(finite, seen, (s.obs, s.critic_obs))
         reward, shaped = jnp.where(finite, reward, 0.0), jnp.where(finite, shaped, 0.0)
         # A step with too many contacts gives NaN, so that it cannot pass for a valid one.
         if capacity.overflow_is_fatal(sys.structure):
@@ -206,6 +246,9 @@ class Env(Picklable):
             state=state,
             task=task,
             steps=s.steps + 1,
+            critic_obs=critic_obs,
+            final_critic_obs=critic_obs,
+            pending=pending,
         )
         return after, shaped
 
@@ -233,16 +276,39 @@ class Env(Picklable):
             checks.as_floats("action_to_ctrl's result", action_to_ctrl(*arguments), (sys.nu,))
         )
 
-    def _simulate(self, sys: System, s: EnvState, action: Array) -> Transition:
-        """Hold the control that `action` stands for over `substeps` steps of physics."""
-        before = checked(self.sys.structure, s.state)
-        driven = dataclasses.replace(before, ctrl=self._ctrl(sys, before, action))
-        state, evaluated, contacts = holding.hold(sys, driven, self.substeps)
+    def _simulate(
+        self, sys: System, s: EnvState, action: Array
+    ) -> tuple[Transition, delays.PendingActions | None]:
+        """Take `substeps` steps of physics under the actions that have arrived, and any push."""
+        before = driven = checked(self.sys.structure, s.state)
+        to_ctrl, ctrls, pending = functools.partial(self._ctrl, sys, before), None, s.pending
+        if pending is None:
+            driven = dataclasses.replace(driven, ctrl=to_ctrl(action))
+        else:
+            ctrls, pending = delays.send(pending, action, to_ctrl, before.ctrl, self.substeps)
+        if self.pushes:
+            push = self.pushes.force(sys, _Stream.PUSHES.key(s.key), s.steps)
+            driven = dataclasses.replace(driven, xfrc_applied=before.xfrc_applied + push)
+        state, evaluated, contacts = holding.hold(sys, driven, self.substeps, ctrls)
+        state = dataclasses.replace(state, xfrc_applied=before.xfrc_applied)
         key = jax.random.fold_in(_Stream.NOISE.key(s.key), s.steps + 1)
-        return Transition(before, state, action, s.task, key, evaluated, self.dt, (sys, contacts))
+        fields = before, state, action, s.task, key, evaluated, self.dt, (sys, contacts)
+        return Transition(*fields), pending
 
-    def _observe(self, sys: System, transition: Transition) -> Array:
-        return jnp.concatenate(validation.observation_parts(self.config.observe(sys, transition)))
+    def _parts(self, sys: System, transition: Transition, name: str = "observe") -> list[Array]:
+        return validation.observation_parts(getattr(self.config, name)(sys, transition), name)
+
+    def _observe(
+        self, sys: System, transition: Transition, seed: Array, steps: Any
+    ) -> tuple[Array, Array | None]:
+        """What `observe` gives, with its noise, and what `critic_observe` gives."""
+        obs = jnp.concatenate(self._parts(sys, transition))
+        if self.observation_noise is not None:
+            key = jax.random.fold_in(_Stream.OBSERVATION_NOISE.key(seed), steps)
+            obs += self.observation_noise * jax.random.normal(key, obs.shape)
+        if self.config.critic_observe is None:
+            return obs, None
+        return obs, jnp.concatenate(self._parts(sys, transition, "critic_observe"))
 
     def _outcome(self, sys: System, transition: Transition) -> tuple[Array, Array, Array, Any]:
         """The reward, the shaped reward, whether the task terminates, and the next `task`."""
@@ -259,13 +325,25 @@ class Env(Picklable):
         key = jax.random.fold_in(_Stream.NOISE.key(seed), 0)
         return Transition(state, state, jnp.zeros(self.action_size), task, key, state, self.dt)
 
+    def _first_transition(self, sys: System, seed: Array) -> Transition:
+        state, task = validation.reset_result(sys, self.config.reset(sys, _Stream.RESET.key(seed)))
+        return self._reset_transition(state, task, seed)
+
+    @fresh_traces()
+    def _first_parts(self, seed: Array) -> list[Array]:
+        return self._parts(self.sys, self._first_transition(self.sys, seed))
+
     @fresh_traces()
     def _start_episode(self, seed: Array) -> EnvState:
         key = _Stream.PARAMETERS.key(seed)
         parameters = randomization.sample_parameters(self.sys, self.config.randomize, key)
         sys = self._with_parameters(parameters)
-        state, task = validation.reset_result(sys, self.config.reset(sys, _Stream.RESET.key(seed)))
-        obs, false = self._observe(sys, self._reset_transition(state, task, seed)), jnp.array(False)
+        first = self._first_transition(sys, seed)
+        newest, critic_obs = self._observe(sys, first, seed, 0)
+        obs, false = jnp.tile(newest, self.history), jnp.array(False)
+        pending = (
+            self.delay.start(_Stream.DELAY.key(seed), self.action_size) if self.delay else None
+        )
         return EnvState(
             obs=obs,
             reward=jnp.zeros(()),
@@ -273,11 +351,14 @@ class Env(Picklable):
             truncated=false,
             diverged=false,
             final_obs=obs,
-            state=state,
-            task=task,
+            state=first.state,
+            task=first.task,
             steps=jnp.int32(0),
             parameters=parameters,
             key=seed,
+            critic_obs=critic_obs,
+            final_critic_obs=critic_obs,
+            pending=pending,
         )
 
     def _step_and_auto_reset(self, s: EnvState, action: Array) -> EnvState:

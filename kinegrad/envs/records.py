@@ -15,6 +15,7 @@ from kinegrad.dynamics import holding
 from kinegrad.dynamics.holding import Forces
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.system import System
+from kinegrad.envs.delays import PendingActions
 
 T = TypeVar("T")
 
@@ -24,11 +25,12 @@ T = TypeVar("T")
 class Transition:
     """One step of an environment. At a reset both states are the first, and the action is zero.
 
-    previous, state: before and after. `state.ctrl` is this step's control.
+    previous, state: before and after. `state.ctrl` is the control of the last physics step.
     action (action_size,): as it was given. task: from `reset`, or the last `update`.
     key: a random key for this step, as for noise on an observation.
     evaluated: the state at which `forces` acted. That is the start of the last physics step or,
         under RK4, its last stage. After `mj_step`, MuJoCo's `xpos` and the like belong to it.
+        Its `xfrc_applied` includes any random push.
     dt: the step's length [s], as `env.dt`.
     """
 
@@ -61,6 +63,9 @@ class EnvState:
     final_obs (observation_size,): the observation that the step led to, before any reset.
     parameters: the fields of the system that were drawn for this episode.
     key (2,): the seed of this episode.
+    critic_obs, final_critic_obs (critic_observation_size,): what `critic_observe` gives beside
+        `obs` and `final_obs`, or None without it.
+    pending: the actions that an `action_delay` holds back, or None without one.
     """
 
     obs: Array
@@ -74,6 +79,9 @@ class EnvState:
     steps: Array
     parameters: dict[str, Array]
     key: Array
+    critic_obs: Any = None
+    final_critic_obs: Any = None
+    pending: PendingActions | None = None
 
     @property
     def done(self) -> Array:
@@ -89,7 +97,7 @@ class EnvState:
 
 def with_outcome(start: EnvState, ended: EnvState) -> EnvState:
     """The `start` of a new episode, with the reward and flags of the step that `ended` the last."""
-    outcome = ("reward", "terminated", "truncated", "diverged", "final_obs")
+    outcome = ("reward", "terminated", "truncated", "diverged", "final_obs", "final_critic_obs")
     return start.replace(**{name: getattr(ended, name) for name in outcome})
 
 

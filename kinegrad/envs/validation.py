@@ -16,7 +16,14 @@ from kinegrad.dynamics.system import System
 from kinegrad.envs.records import Transition
 from kinegrad.errors import ArgumentError
 
-_TRANSITION_FUNCTIONS = ("observe", "reward", "terminate", "update", "shaped_reward")
+_TRANSITION_FUNCTIONS = (
+    "observe",
+    "critic_observe",
+    "reward",
+    "terminate",
+    "update",
+    "shaped_reward",
+)
 _REQUIRED = ("reset", "observe", "reward")
 _MAX_EPISODE_LENGTH = 2**31 - 1  # steps are counted in an int32
 
@@ -118,12 +125,29 @@ def update_result(new: Any, old: Any) -> Any:
     return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), new, old)
 
 
-def observation_parts(result: Any) -> list[Array]:
+def observation_parts(result: Any, name: str = "observe") -> list[Array]:
     """The vectors that make up an observation, from what `observe` returned."""
     parts = result if isinstance(result, tuple | list) else [result]
     if isinstance(result, Mapping) or not len(parts):
-        raise ArgumentError("observe must return an array, or a tuple of arrays to join.")
-    return [jnp.ravel(checks.as_floats("observe's result", part)) for part in parts]
+        raise ArgumentError(f"{name} must return an array, or a tuple of arrays to join.")
+    return [jnp.ravel(checks.as_floats(f"{name}'s result", part)) for part in parts]
+
+
+def observation_noise(value: Any, sizes: Sequence[int]) -> np.ndarray:
+    """A standard deviation for each entry of an observation, whose parts have these `sizes`."""
+    sizes = [size for size in sizes if size]
+    by_part = isinstance(value, tuple | list) and len(value) == len(sizes)
+    parts = zip(value, sizes, strict=True) if by_part else [(value, sum(sizes))]
+    arrays = [(np.ravel(checks.as_array("observation_noise", x)), size) for x, size in parts]
+    if any(len(x) not in (1, size) for x, size in arrays):
+        raise ArgumentError(
+            f"observation_noise must be one number, one for each of the {sum(sizes)} entries that "
+            f"observe gives, or one for each of its parts, whose sizes are {sizes}."
+        )
+    std = np.concatenate([np.broadcast_to(x, size) for x, size in arrays], dtype=float)
+    if not np.all((std >= 0) & (std < np.inf)):
+        raise ArgumentError(f"observation_noise must be at least 0 and finite, not {value!r:.60}.")
+    return std
 
 
 def scalar_result(sys: System, transition: Transition, name: str, fn: Callable[..., Any]) -> Array:

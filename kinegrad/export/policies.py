@@ -12,17 +12,17 @@ from kinegrad.compiler.libraries.interface import CFunction, Channel, LibraryInt
 from kinegrad.control.mpc.closed_loop.health import Health
 from kinegrad.export.precision import as_doubles, in_present_precision
 from kinegrad.learning.policy.policies import Policy
+from kinegrad.numerics.arrays import pick
 
 
 def interface(policy: Policy) -> LibraryInterface:
-    """It remembers its last good action, which is at first the middle of the bounds."""
-    read = len(policy.normalizer.mean)
+    """It remembers its history, and its last good action, at first the middle of the bounds."""
 
-    def act(last: Array, obs: Array) -> tuple[Any, ...]:
-        action = as_doubles(in_present_precision(policy)(obs))
-        is_valid = jnp.isfinite(obs[:read]).all() & jnp.isfinite(action).all()
-        action = jnp.where(is_valid, action, last)
-        return action, action, jnp.where(is_valid, 0, Health.BAD_MEASUREMENT.value).astype("i4")
+    def act(last: tuple[Array, Array], obs: Array) -> tuple[Any, ...]:
+        action, memory = map(as_doubles, in_present_precision(policy.step)(last[1], obs))
+        is_valid = jnp.isfinite(obs[: policy.inputs]).all() & jnp.isfinite(action).all()
+        last = pick(is_valid, (action, memory), last)
+        return last, last[0], jnp.where(is_valid, 0, Health.BAD_MEASUREMENT.value).astype("i4")
 
-    last = Channel(np.asarray(policy.bounds, float).mean(0))
-    return LibraryInterface({"act": CFunction(act, [policy.observation_size], [last])})
+    last = Channel((np.asarray(policy.bounds, float).mean(0), policy.init().astype(float)))
+    return LibraryInterface({"act": CFunction(act, [policy.frame_size], [last])})

@@ -78,8 +78,9 @@ class SourceWriter:
     def policy(self, policy: Policy) -> dict[str, str]:
         low, high = np.asarray(policy.bounds, float)
         constants = self._macros(
-            "The lengths of an observation and of an action, and the bounds of the action.",
-            OBSERVATION_SIZE=policy.observation_size,
+            "The lengths of an observation, the history and an action, and the action's bounds.",
+            OBSERVATION_SIZE=policy.frame_size,
+            HISTORY=policy.history,
             ACTION_SIZE=policy.action_size,
             ACTION_LOW=low,
             ACTION_HIGH=high,

@@ -53,6 +53,10 @@ def evaluate(
                 f"The policy has {has[0]} observations and {has[1]} actions, but this environment "
                 f"has {needs[0]} and {needs[1]}."
             )
+        if policy.history != env.history:
+            raise ArgumentError(
+                f"The policy has history={policy.history}, but this environment has {env.history}."
+            )
     sizes.check_evaluation(env, episodes := checks.positive_integer("episodes", episodes))
     keys = jax.random.split(jax.random.key(check_seed("seed", seed)), episodes)
     env = copy.copy(env)  # a copy reads again the values that its functions capture

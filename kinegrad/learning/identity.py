@@ -27,7 +27,7 @@ _NOT_PHYSICS = ("names", "pins", "looks", "speed_limits")  # all other fields of
 
 def identity(trainer: Trainer, seed: int) -> Identity:
     """A JSON object with an entry for each item, so that adding an item leaves old files valid."""
-    env = trainer.env
+    env, noise = trainer.env, trainer.env.observation_noise
     entries = {
         "task": env.name,
         "method": "SHAC" if trainer.has_critic else "BPTT",
@@ -37,6 +37,11 @@ def identity(trainer: Trainer, seed: int) -> Identity:
         "episode_length": env.episode_length,
         "action_bounds": _digest(env.action_bounds),
         "randomize": _randomization_ranges(env.config.randomize),
+        "action_delay": env.delay and [env.delay.shortest * env.dt, env.delay.longest * env.dt],
+        "observation_noise": None if noise is None else _digest(noise),
+        "history": env.history,
+        "pushes": env.pushes and vars(env.pushes),
+        "critic_observe": env.config.critic_observe and "a function",
     }
     model = {_MODEL + name: value for name, value in _model_entries(env.sys).items()}
     settings = {name: repr(value) for name, value in trainer.settings.items()}

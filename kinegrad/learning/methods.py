@@ -71,7 +71,7 @@ class Method:
     discount: the discount factor of each step.
     learning_rate: the actor's, for Adam. It falls linearly to zero over the run.
     hidden: the widths of the default network's layers.
-    inputs: how many leading entries of an observation the networks read. By default, all.
+    inputs: how many leading entries of each result of `observe` the networks read. By default, all.
     normalize: whether observations are scaled by their running mean and standard deviation.
     noise: the standard deviation of the exploration noise, which is added before tanh. It falls to
         a quarter over the run.

@@ -109,17 +109,18 @@ def _make_trainer(env: Env, settings: Settings, network: Any, steps: Any) -> Tra
     steps = env.training.get("steps", _DEFAULT_STEPS) if steps is None else steps
     steps = int(steps) if isinstance(steps, float) and steps.is_integer() else steps
     updates = max(checks.positive_integer("steps", steps) // _steps_per_update(settings), 1)
-    inputs = settings["inputs"] or env.observation_size
-    if inputs > env.observation_size:
-        raise ArgumentError(f"inputs is {inputs}, but an observation has {env.observation_size}.")
-    custom = None if network is None else as_network(network, inputs, env.action_size)
-    sizes.check_training(env, settings, inputs, custom)
+    available = env.observation_size // env.history
+    if (inputs := settings["inputs"] or available) > available:
+        raise ArgumentError(f"inputs is {inputs}, but an observation has {available}.")
+    width = env.history * inputs
+    custom = None if network is None else as_network(network, width, env.action_size)
+    sizes.check_training(env, settings, width, custom)
     network = MLP(settings["hidden"], env.action_size) if custom is None else custom
     return Trainer(_training_env(env, settings, inputs), settings, network, updates)
 
 
 def _training_env(env: Env, settings: Settings, inputs: int) -> Env:
-    """`env` with the method's softening, and with only the first `inputs` of an observation."""
+    """`env` with the method's softening, and with only the first `inputs` of what it observes."""
 
     def observe(*args: Any) -> list[Any]:
         """Cut before the parts are joined, so that those left out are never computed."""
@@ -130,7 +131,8 @@ def _training_env(env: Env, settings: Settings, inputs: int) -> Env:
     sys = env.sys
     if settings["softening"] and sys.softening is None and len(sys.structure.contact_pairs):
         sys = sys.replace(softening=settings["softening"])
-    return env.replace(sys=sys, observe=observe)
+    noise = None if env.observation_noise is None else env.observation_noise[:inputs]
+    return env.replace(sys=sys, observe=observe, observation_noise=noise)
 
 
 def _resume_or_init(
@@ -156,10 +158,12 @@ def _run_updates(
 
 
 def _extract_policy(env: Env, trainer: Trainer, agent: ActorCritic) -> Policy:
-    arrays = agent.actor.params["network"], agent.normalizer, np.array(env.action_bounds, "f4")
+    moments = trainer.for_actor(agent.normalizer)
+    arrays = agent.actor.params["network"], moments, np.array(env.action_bounds, "f4")
     params, normalizer, bounds = jax.tree.map(jnp.asarray, arrays)
     clear_compiled(trainer.network)
-    return Policy(params, normalizer, bounds, trainer.network, env.observation_size, env.name)
+    static = trainer.network, env.observation_size, env.name, env.history
+    return Policy(params, normalizer, bounds, *static)
 
 
 def _warn_if_many_dropped(dropped: int, gradients: int) -> None:

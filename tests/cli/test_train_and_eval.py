@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+import kinegrad as kg
 from kinegrad import envs
 from kinegrad.cli import main
 
@@ -27,6 +28,18 @@ def test_the_pendulum_learns_to_swing_up_with_its_defaults(tmp_path, monkeypatch
     assert main(["eval", "pendulum.policy", "--seed", "1", "--replay", "run.html"]) == 0
     assert returns(capsys) > 130
     assert {p.name for p in tmp_path.iterdir()} == {"pendulum.png", "pendulum.policy", "run.html"}
+
+
+@pytest.mark.slow
+def test_a_robot_is_trained_to_walk_from_its_file_and_scored_with_its_history(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    task = [str(kg.builtin_models()["quadruped"]), "--walk", "--action-delay", "0", "0.02"]
+    assert main(["train", *task, "--history", "2", "--pushes", "0.3"]) == 0
+    assert returns(capsys) > 300  # of 400. Standing still earns about 150.
+    assert main(["eval", "walk.policy", "--task", *task, "--seed", "1"]) == 0
+    assert returns(capsys) > 300
 
 
 def test_a_task_from_the_users_file(capsys):
@@ -50,6 +63,10 @@ def test_a_built_in_task_starts_at_random_and_in_good_health(name):
     ("words", "message"),
     [
         ("train pendulun", "No task called 'pendulun'. Choose from: pendulum"),
+        ("train robot.xml", "need --walk"),
+        ("train pendulum --floor", "need --walk"),
+        ("train pendulum --walk", "needs a floating base"),
+        ("train pendulum --action-delay 20", "Give it in seconds"),
         ("train task.py", "as in task.py:env"),
         ("train task.py:env", "There is no file 'task.py'"),
         ("train pendulum --output nowhere/a", "there is no folder 'nowhere'"),

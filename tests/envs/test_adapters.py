@@ -13,6 +13,13 @@ import kinegrad as kg
 from kinegrad import envs
 
 ENV = point_mass(terminate=lambda sys, t: t.state.qpos[0] > 3, episode_length=12)
+REAL = ENV.replace(
+    action_delay=(0.0, 0.15),
+    observation_noise=0.1,
+    history=2,
+    pushes=0.2,
+    critic_observe=lambda sys, t: t.state.qvel,
+)
 
 
 def test_gymnasiums_checker_passes():
@@ -40,12 +47,15 @@ def assert_same(found, wanted):
         np.testing.assert_allclose(found, wanted, atol=1e-12, strict=True)
 
 
-@pytest.mark.parametrize("mode", ["SameStep", "NextStep", "Disabled"])
+@pytest.mark.parametrize(
+    ("mode", "env"),
+    [(mode, env) for env in (ENV, REAL) for mode in ("SameStep", "NextStep", "Disabled")],
+)
 @pytest.mark.slow_after(1)
-def test_the_vector_environment_equals_gymnasiums_own(mode):
+def test_the_vector_environment_equals_gymnasiums_own(mode, env):
     vector = pytest.importorskip("gymnasium.vector")
-    ours = envs.GymnasiumVectorEnv(ENV, 3, mode)
-    theirs = vector.SyncVectorEnv([lambda: envs.GymnasiumEnv(ENV)] * 3, autoreset_mode=mode)
+    ours = envs.GymnasiumVectorEnv(env, 3, mode)
+    theirs = vector.SyncVectorEnv([lambda: envs.GymnasiumEnv(env)] * 3, autoreset_mode=mode)
     rng, endings = np.random.default_rng(0), np.zeros(3, int)
 
     def reset(seed=None, mask=None):
@@ -132,6 +142,17 @@ def test_torchrl_checks_the_specs_resets_some_and_backpropagates(batch):
     assert steps["next", "truncated"].any() and steps["next", "terminated"].any() == bool(batch)
     after[..., 4, 1].sum().backward()
     torch.testing.assert_close(push.grad, torch.full_like(push, 5 * 8 * B[1, 0]))
+
+
+def test_torchrl_carries_the_options_for_real_robots():
+    torch, utils = pytest.importorskip("torch"), pytest.importorskip("torchrl.envs.utils")
+    env = envs.TorchRLEnv(REAL.replace(action_delay=0.15), 2)
+    utils.check_env_specs(env)
+    push = torch.zeros(2, 1, requires_grad=True)
+    steps = env.rollout(4, lambda obs, critic_obs: push * 1)
+    assert steps["observation"].shape == (2, 4, 4)
+    steps["next", "critic_observation"][:, -1].sum().backward()
+    torch.testing.assert_close(push.grad, torch.full_like(push, (4 - 1.5) * 8 * B[1, 0]))
 
 
 def test_torchrl_steps_only_those_that_it_is_asked_to():

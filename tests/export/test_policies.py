@@ -92,6 +92,24 @@ def test_onnx_runtime_gives_the_actions_of_python(network, tmp_path):
         np.testing.assert_allclose(actions, policy(batch), rtol=0, atol=1e-5)
 
 
+def test_c_and_onnx_keep_the_history(tmp_path):
+    policy = dataclasses.replace(policy_of(MLP((8,), 3)), observation_size=14, history=7)
+    frames = np.random.default_rng(2).normal(size=(10, 2))
+    stacked = frames[np.maximum(np.arange(10)[:, None] - np.arange(7), 0)].reshape(10, 14)
+    instance = Instance(kg.export.library(policy, tmp_path / "out"))
+    session = onnxruntime.InferenceSession(kg.export.onnx(policy, tmp_path / "walk.onnx"))
+    for _ in range(2):
+        memory = np.zeros((1, 7), np.float32)
+        for frame, expected in zip(frames, policy(stacked), strict=True):
+            given = {"obs": np.float32([frame]), "memory": memory}
+            action, memory = session.run(["action", "next_memory"], given)
+            np.testing.assert_allclose(action[0], expected, rtol=0, atol=1e-5)
+            assert instance.call("act", np.full(2, np.nan), outputs=[3])[0], "and is not kept"
+            health, action = instance.call("act", frame, outputs=[3])
+            np.testing.assert_allclose(np.r_[health, action], np.r_[0, expected], rtol=0, atol=1e-5)
+        instance.call("reset")
+
+
 def test_onnx_says_what_is_wrong_and_writes_nothing(tmp_path, monkeypatch):
     policy, path = policy_of(MLP((4,), 3)), tmp_path / "walk.onnx"
     with pytest.raises(kg.UnsupportedError, match="'sort'"):

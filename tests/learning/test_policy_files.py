@@ -1,4 +1,4 @@
-"""Policy files: the stored version 1, and every way in which a file or a save can be bad."""
+"""Policy files: each stored version, and every way in which a file or a save can be bad."""
 
 import errno
 import json
@@ -32,6 +32,26 @@ def test_version_1_acts_as_its_format_says_in_both_precisions():
         policy(np.zeros(3))
 
 
+def test_version_2_reads_the_leading_entries_of_each_frame_and_keeps_its_history():
+    path = STORED.with_name("point_mass_v2.policy")
+    file, policy = np.load(path), apg.load_policy(path)
+    assert (policy.history, policy.frame_size, policy.inputs) == (3, 2, 1)
+    frames, memory = OBS.swapaxes(0, 1), policy.init()
+    for k, frame in enumerate(frames):
+        latest = frames[[k, max(k - 1, 0), max(k - 2, 0)]]
+        x = (latest[..., 0].T - file["mean"]) / np.sqrt(file["variance"] + 1e-6)
+        x = x @ file["weights/params/Dense_0/kernel"] + file["weights/params/Dense_0/bias"]
+        x = np.where(x > 0, x, np.expm1(x))
+        x = x @ file["weights/params/Dense_1/kernel"] + file["weights/params/Dense_1/bias"]
+        action, memory = policy.step(memory, frame)
+        np.testing.assert_allclose(action, np.tanh(x), atol=1e-5)
+        np.testing.assert_allclose(policy(np.hstack(latest)), action, atol=1e-6)
+    with pytest.raises(kg.ArgumentError, match=r"last 3 observations.*policy\.step"):
+        policy(frames[0])
+    with pytest.raises(kg.ArgumentError, match=r"obs has shape \(6,\)"):
+        policy.step(policy.init(), np.zeros(6))
+
+
 def rewritten(path, header=None, **changes):
     arrays = dict(np.load(STORED)) | changes
     text = json.dumps(json.loads(arrays["header.json"].tobytes()) | (header or {}))
@@ -44,7 +64,9 @@ BAD_FILES = {
     "Cannot read": lambda path: None,
     "not a kinegrad policy": lambda path: path.write_bytes(pickle.dumps({"weights": 1})),
     "truncated or damaged": lambda path: rewritten(path, mean=np.array([{}, {}])),
-    "version 2 of the policy format": lambda path: rewritten(path, {"version": 2}),
+    "version 3 of the policy format": lambda path: rewritten(path, {"version": 3}),
+    "damaged policy file": lambda path: rewritten(path, {"version": 2, "history": 3}),
+    "its parts do not fit": lambda path: rewritten(path, {"version": 2, "history": 0}),
     "do not fit together": lambda path: rewritten(path, variance=np.ones(3)),
     "damaged policy": lambda path: rewritten(path, mean=np.array([np.nan, 0])),
     "is a damaged": lambda path: rewritten(path, {"network": None}),

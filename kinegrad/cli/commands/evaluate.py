@@ -26,7 +26,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--task", help=f"{task_arguments.task_help()}; default: the policy's own")
     parser.add_argument("--episodes", type=int, default=10, metavar="N", help="default: 10")
     parser.add_argument("--replay", type=Path, metavar="HTML", help="save the first episode in 3D")
-    task_arguments.add_seed_argument(parser)
+    task_arguments.add_arguments(parser)
 
 
 def run(args: argparse.Namespace, console: Console) -> dict[str, Any]:
@@ -34,16 +34,18 @@ def run(args: argparse.Namespace, console: Console) -> dict[str, Any]:
 
     checks.positive_integer("--episodes", args.episodes)
     requests = [outputs.Output("--replay", outputs.PAGE, args.replay)]
-    inputs = [args.policy, *task_arguments.input_files(args.task)]
+    inputs = [args.policy, *task_arguments.input_files(args.task, args.walk)]
     replay = outputs.choose(requests, inputs, console).get("--replay")
     policy = apg.load_policy(args.policy)
     # A stored file must never choose code to run, so its task is used only if it is built in.
     if args.task is None and policy.task not in envs.names():
         raise ArgumentError(
-            f"'{args.policy}' is not for a built-in task. Give --task FILE.py:NAME."
+            f"'{args.policy}' is not for a built-in task. Give --task FILE.py:NAME, or "
+            "--task MODEL --walk."
         )
     task = str(args.task or policy.task)
-    env = task_arguments.load_env(task)
+    args.history = policy.history if args.history is None else args.history
+    env = task_arguments.load_env(task, args)
     console.print(f"{task}: compiling, then running {args.episodes} episodes")
     returns, lengths, states = apg.evaluate(env, policy, args.episodes, seed=args.seed)
     console.print(

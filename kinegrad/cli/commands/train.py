@@ -38,7 +38,9 @@ def add_parser(commands: Any) -> None:
         default="shac",
         help="bptt has no critic, and suits short, smooth tasks; default: shac",
     )
-    parser.add_argument("--output", type=Path, metavar="POLICY", help="default: TASK.policy")
+    parser.add_argument(
+        "--output", type=Path, metavar="POLICY", help="default: TASK.policy, or walk.policy"
+    )
     parser.add_argument(
         "--plot", type=Path, metavar="IMAGE", help="the learning curve; default: TASK.png"
     )
@@ -48,7 +50,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--float64", action="store_true", help="default: float32, which is about twice as fast"
     )
-    task_arguments.add_seed_argument(parser)
+    task_arguments.add_arguments(parser)
 
 
 def _step_count(text: str) -> int:
@@ -62,7 +64,8 @@ def _step_count(text: str) -> int:
 def _choose_outputs(args: argparse.Namespace, console: Console) -> tuple[Path, Path]:
     from kinegrad.learning import checkpoints
 
-    stem, inputs = args.task.rpartition(":")[2], task_arguments.input_files(args.task)
+    stem = "walk" if args.walk else args.task.rpartition(":")[2]
+    inputs = task_arguments.input_files(args.task, args.walk)
     requests = [
         outputs.Output("--output", outputs.POLICY, args.output, f"{stem}.policy"),
         outputs.Output("--plot", outputs.PLOT, args.plot, f"{stem}.png"),
@@ -90,7 +93,7 @@ def run(args: argparse.Namespace, console: Console) -> dict[str, Any]:
 
     with jax.enable_x64(args.float64):
         env, method = (
-            task_arguments.load_env(args.task),
+            task_arguments.load_env(args.task, args),
             apg.BPTT() if args.method == "bptt" else apg.SHAC(),
         )
         sizes.check_evaluation(env, _SCORED_EPISODES)

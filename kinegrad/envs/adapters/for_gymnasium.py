@@ -42,11 +42,16 @@ def _require_reset(s: EnvState | None) -> EnvState:
     return s
 
 
+def _for_critic(s: EnvState) -> dict[str, Any]:
+    return {} if s.critic_obs is None else {"critic_obs": np.array(s.critic_obs)}
+
+
 class GymnasiumEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     """An `Env`, or a named task, as one of Gymnasium's. It never resets by itself.
 
     Observations are (observation_size,) in JAX's precision, and actions are (action_size,).
-    `info["diverged"]` tells if a step was not finite. `env_state` holds the current `EnvState`.
+    `info["diverged"]` tells if a step was not finite, and `info["critic_obs"]` is what any
+    `critic_observe` gives. `env_state` holds the current `EnvState`.
     """
 
     def __init__(self, env: Env | str) -> None:
@@ -57,15 +62,15 @@ class GymnasiumEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """The first observation (observation_size,), and an empty `info`."""
+        """The first observation (observation_size,), and `info`."""
         super().reset(seed=seed)
         s = self.env_state = self.env.reset(_episode_seed(self.np_random))
-        return np.array(s.obs), {}
+        return np.array(s.obs), _for_critic(s)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """From `action` (action_size,): observation, reward, terminated, truncated and `info`."""
         s = self.env_state = self.env.step(_require_reset(self.env_state), action)
-        info = {"diverged": bool(s.diverged)}
+        info = {"diverged": bool(s.diverged)} | _for_critic(s)
         return np.array(s.obs), float(s.reward), bool(s.terminated), bool(s.truncated), info
 
 
@@ -124,7 +129,7 @@ class GymnasiumVectorEnv(Picklable, VectorEnv[np.ndarray, np.ndarray, np.ndarray
         seeds = enumerate(self._seed_per_env(seed))
         self._generators |= {k: seeding.np_random(n) for k, n in seeds if mask[k] and n is not None}
         self.env_state = s = self._reset(s, mask, self._episode_seeds(mask))
-        return np.array(s.obs), {}
+        return np.array(s.obs), _info(_for_critic(s), mask)
 
     def step(
         self, actions: np.ndarray
@@ -143,9 +148,10 @@ class GymnasiumVectorEnv(Picklable, VectorEnv[np.ndarray, np.ndarray, np.ndarray
 
         final: dict[str, Any] = {}
         if self._mode == AutoresetMode.SAME_STEP and (restarted := terminated | truncated).any():
-            final = _final_info(np.array(s.obs), diverged, restarted)
+            final = _final_info(np.array(s.obs), {"diverged": diverged} | _for_critic(s), restarted)
             s = with_outcome(self._reset(s, restarted, self._episode_seeds(restarted)), s)
-        self.env_state, info = s, _info(diverged, ~restarted) | final
+        info = _info({"diverged": diverged}, ~restarted) | final
+        self.env_state, info = s, info | _info(_for_critic(s), np.ones(self.num_envs, bool))
         return np.array(s.obs), np.array(s.reward, float), terminated, truncated, info
 
     @functools.cached_property
@@ -190,18 +196,22 @@ class GymnasiumVectorEnv(Picklable, VectorEnv[np.ndarray, np.ndarray, np.ndarray
         return mask
 
 
-def _info(diverged: np.ndarray, mask: np.ndarray) -> dict[str, Any]:
-    """Gymnasium's vector form of the `info` of the steps in `mask`."""
-    return {"diverged": diverged & mask, "_diverged": mask.copy()} if mask.any() else {}
+def _info(entries: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
+    """Gymnasium's vector form of an `info` with these entries, for the environments in `mask`."""
+    info = {}
+    for name, value in entries.items() if mask.any() else ():
+        info[name], info[f"_{name}"] = np.zeros_like(value), mask.copy()
+        info[name][mask] = value[mask]
+    return info
 
 
-def _final_info(obs: np.ndarray, diverged: np.ndarray, done: np.ndarray) -> dict[str, Any]:
+def _final_info(obs: np.ndarray, entries: dict[str, Any], done: np.ndarray) -> dict[str, Any]:
     final_obs = np.full(len(obs), None)
     for k in np.flatnonzero(done):
         final_obs[k] = obs[k]
     return {
         "final_obs": final_obs,
         "_final_obs": done.copy(),
-        "final_info": _info(diverged, done),
+        "final_info": _info(entries, done),
         "_final_info": done.copy(),
     }

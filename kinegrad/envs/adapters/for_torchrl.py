@@ -25,6 +25,7 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
     """An `Env`, or a named task, in a batch of any shape. Observations and rewards are float32.
 
     "observation" is (*batch_size, observation_size) and "action" is (*batch_size, action_size).
+    With `critic_observe`, "critic_observation" is (*batch_size, critic_observation_size).
     "reward", "done", "terminated" and "truncated" are (*batch_size, 1).
     An environment whose "_step" is False stays as it is, with a reward of 0.
     The graph lasts until a reset of the whole batch, or until `detach`.
@@ -37,8 +38,10 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         self.torch_env = torch_env = for_torch.TorchEnv(env.replace(auto_reset=False))
         low, high = (torch.tensor(x, dtype=torch.float32) for x in torch_env.env.action_bounds)
         flag = Categorical(2, (*batch, 1), dtype=torch.bool)
-        observation = Unbounded((*batch, torch_env.observation_size))
-        self.observation_spec = Composite(observation=observation, shape=batch)
+        observations = {"observation": Unbounded((*batch, env.observation_size))}
+        if env.config.critic_observe:
+            observations["critic_observation"] = Unbounded((*batch, env.critic_observation_size))
+        self.observation_spec = Composite(observations, shape=batch)
         self.action_spec = Bounded(low, high, low.shape).expand(*batch, torch_env.action_size)
         self.reward_spec = Unbounded((*batch, 1))
         self.done_spec = Composite({name: flag.clone() for name in _DONE_KEYS}, shape=batch)
@@ -69,6 +72,8 @@ class TorchRLEnv(EnvBase):  # type: ignore[misc]
         self._env_state = s
         flags = {name: getattr(s, name).unsqueeze(-1).clone() for name in _DONE_KEYS}
         entries = {"observation": s.obs.to(torch.float32, copy=True), **flags, **extra}
+        if s.critic_obs is not None:
+            entries["critic_observation"] = s.critic_obs.to(torch.float32, copy=True)
         return TensorDict(entries, self.batch_size, self.device)
 
     def _reset(self, tensordict: Any = None, **_: Any) -> Any:

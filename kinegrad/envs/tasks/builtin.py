@@ -17,7 +17,8 @@ from kinegrad.dynamics.system import System
 from kinegrad.envs.environment import Options
 from kinegrad.envs.records import Transition
 from kinegrad.envs.tasks.common import perturbed_state, squared_norm, world_from_base
-from kinegrad.envs.tasks.walking import GaitSettings, walking_options
+from kinegrad.envs.tasks.walkers import described_walker
+from kinegrad.envs.tasks.walking import walking_options
 
 
 def _swing_up(sys: System, spread: list[float]) -> Options:
@@ -128,8 +129,8 @@ def _planar_runner(name: str, speed: float, steps: int) -> Options:
 
 def quadruped() -> Options:
     feet = [f"{end}_{side}_foot" for end in ("front", "back") for side in ("left", "right")]
-    trot = GaitSettings(feet, phases=[0, 0.5, 0.5, 0])
-    return walking_options(load("quadruped").replace(timestep=0.01), trot)
+    sys = load("quadruped").replace(timestep=0.01)
+    return walking_options(sys, described_walker(sys, "home", feet, phases=[0, 0.5, 0.5, 0]))
 
 
 TASKS: dict[str, Callable[[], Options]] = {

@@ -1,9 +1,9 @@
-"""A task for any legged robot with a free base and torque motors: follow a commanded velocity."""
+"""A task for any legged robot with a free base: follow a commanded velocity."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,122 +12,119 @@ import numpy as np
 from jax import Array
 
 from kinegrad import checks
-from kinegrad.dynamics.model.enums import JointType
+from kinegrad.dynamics.legged.stances import Pose
+from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.state import State
-from kinegrad.dynamics.queries import frames
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.system import System
 from kinegrad.envs.environment import Env, Options, merge_options
 from kinegrad.envs.records import Transition
-from kinegrad.envs.tasks.common import perturbed_state, squared_norm, world_from_base
+from kinegrad.envs.tasks import walkers
+from kinegrad.envs.tasks.common import squared_norm
+from kinegrad.envs.tasks.walkers import Walker
 from kinegrad.errors import ArgumentError
+from kinegrad.numerics import rotations
 
-_CONTROL_PERIOD = 0.02  # [s], between actions
-# The lowest and the highest command: forward [m/s], left [m/s] and turning [rad/s].
-_COMMAND_RANGE = np.array([[-0.5, -0.3, -0.8], [1.0, 0.3, 0.8]])
-# A torque is the action plus a PD controller about the pose. All are in units of the motor's limit.
-_ACTION_SCALE = 0.5
-_KP = 0.6  # per radian from the pose
-_KD = 0.012  # per rad/s
-
-
-@dataclass(frozen=True)
-class GaitSettings:
-    """The steps that the shaped reward asks for. `walking` describes the fields."""
-
-    feet: Sequence[str]
-    phases: Sequence[float]
-    keyframe: str | int = "home"
-    frequency: float = 2.0
-    lift: float = 0.06
+_SPREAD = 0.05  # of each position and velocity at the start
+_DROP = 0.02  # [m] from which the robot starts, so that no foot is in the ground
 
 
 def walking(
     sys: System,
-    feet: Sequence[str],
-    phases: Sequence[float],
+    feet: Sequence[str] | None = None,
+    phases: Sequence[float] | None = None,
     *,
-    keyframe: str | int = GaitSettings.keyframe,
-    frequency: float = GaitSettings.frequency,
-    lift: float = GaitSettings.lift,
+    pose: Pose = None,
+    gait: str | None = None,
+    frequency: float | None = None,
+    lift: float | None = None,
     **changes: Any,
 ) -> Env:
     """Follow a random command: forward and left [m/s] and turning [rad/s]. That is the `task`.
 
-    The first two are in the base's axes, and turning is about its z axis.
-    sys: one free joint, then hinges that each have a torque motor with a control range.
-    feet: sites, bodies or geoms. phases: for each, the share of a cycle at which it lifts off.
-    keyframe: a standing pose. frequency [Hz], lift [m]: the rate and the height of the steps.
+    The feet, the stance and the gait follow from the model, as in `costs.walking`.
+    sys: a free base on two or four legs, with torque motors or position servos.
+    feet, pose, gait: as in `costs.walking`, with the gait by its name.
+    phases: for each of `feet`, the share of a cycle at which it lifts off. Then nothing is
+        measured, so any number of legs will do. The pose, by default the keyframe "home", must
+        stand on the floor and face along x, and the steps are by default at 2 Hz and 6 cm high.
+    frequency [Hz], lift [m]: the rate and the height of the steps.
     changes: arguments of `Env`.
 
-    An action, at 50 Hz, is a torque on top of a PD controller about the pose. The reward is 1 at
-    the command. Training maximises a `shaped_reward`, which a new `reward` also replaces.
+    Actions come at 50 Hz. Each moves a servo's setpoint from the pose, or is a motor's torque on
+    top of a PD controller about the pose. The reward is 1 at the command. Training maximises a
+    `shaped_reward`, which a new `reward` also replaces.
     """
-    gait = GaitSettings(feet, phases, keyframe, frequency, lift)
-    return Env(**merge_options(walking_options(sys, gait), changes))
-
-
-def _driven_dofs(sys: System) -> np.ndarray:
-    joints, s = sys.actuator_trnid[:, 0], sys.structure
-    legged = (
-        sys.nq > 7 and s.jnt_type[0] == JointType.FREE and np.all(s.jnt_type[1:] == JointType.HINGE)
-    )
-    motors = not (s.actuator_trntype.any() or s.actuator_biastype.any() or sys.na)
-    if not (legged and motors and s.actuator_ctrllimited.all()):
-        raise ArgumentError(
-            "walking needs one free joint, then hinges, and torque motors with a ctrlrange. For "
-            "another robot, write an envs.Env."
-        )
-    return np.asarray(s.jnt_dofadr[joints])
-
-
-def walking_options(sys: System, gait: GaitSettings) -> Options:
     check_system(sys)
-    dofs, phases = _driven_dofs(sys), checks.as_array("phases", gait.phases)
-    checks.check_shape("phases", phases, (len(gait.feet),), "this many feet")
-    pose = np.asarray(sys.state(gait.keyframe).qpos)
+    feet = [feet] if isinstance(feet, str) else feet
+    if phases is None:
+        walker = walkers.found_walker(sys, pose, feet, gait)
+    elif feet is None or gait is not None:
+        raise ArgumentError("phases needs feet=, and takes the place of gait=.")
+    else:
+        walker = walkers.described_walker(sys, pose, feet, phases)
+    given = {"frequency": frequency, "lift": lift}
+    timing = {name: checks.positive_float(name, x) for name, x in given.items() if x is not None}
+    walker = dataclasses.replace(walker, gait=walker.gait._replace(**timing))
+    return Env(**merge_options(walking_options(sys, walker), changes))
 
-    def foot_heights(sys: System, state: State) -> Array:
-        return jnp.stack([frames.of_frame(sys, state, foot, "position")[2] for foot in gait.feet])
 
-    standing_heights = np.asarray(foot_heights(sys, sys.state(gait.keyframe)))
+def walking_options(sys: System, walker: Walker) -> Options:
+    s, gait, pose = sys.structure, walker.gait, walker.qpos
+    base, base_dof = s.jnt_qposadr[walker.base], s.jnt_dofadr[walker.base]
+    coordinates, dofs = s.jnt_qposadr[walker.joints], s.jnt_dofadr[walker.joints]
+    action_to_ctrl = walkers.action_to_ctrl(sys, walker)
+    standing = sys.state(qpos=pose)
+    standing = standing.replace(ctrl=action_to_ctrl(sys, standing, jnp.zeros(sys.nu)))
+    standing_heights = np.asarray(walker.foot_heights(sys, standing))
+
+    def world_from_heading(x: State) -> Array:
+        return rotations.to_matrix(rotations.normalised(x.qpos[base + 3 : base + 7])) @ walker.axes
+
+    def twist(x: State) -> Array:
+        """The base's linear and then its angular velocity, along forward, left and up."""
+        linear, angular = x.qvel[base_dof : base_dof + 6].reshape(2, 3)
+        return jnp.concatenate([linear @ world_from_heading(x), angular @ walker.axes])
+
+    def posture(x: State) -> Array:
+        return jnp.asarray((x.qpos - pose)[coordinates])
+
+    def rise(x: State) -> Array:
+        """Of the base, as a share of its standing height."""
+        return jnp.asarray((x.qpos[base + 2] - pose[base + 2]) / walker.height)
 
     def reset(sys: System, key: Array) -> tuple[State, Array]:
         state_key, command_key = jax.random.split(key)
-        state = perturbed_state(sys, state_key, gait.keyframe, 0.05)
-        state = state.replace(qpos=state.qpos.at[2].set(pose[2] + 0.02))
-        return state, jax.random.uniform(command_key, (3,), float, *_COMMAND_RANGE)
-
-    def torque(sys: System, state: State, action: Array) -> Array:
-        pd = _KP * (pose - state.qpos)[dofs + 1] - _KD * state.qvel[dofs]
-        gear_sign = jnp.sign(sys.actuator_gear[:, 0])
-        return jnp.multiply(sys.actuator_ctrlrange[:, 1], _ACTION_SCALE * action + gear_sign * pd)
+        noise = _SPREAD * jax.random.uniform(state_key, (2 * sys.nv,), minval=-1)
+        state = manifold.move(sys.structure, standing, jnp.pad(noise, (0, sys.na)))
+        state = state.replace(qpos=state.qpos.at[base + 2].set(pose[base + 2] + _DROP))
+        return state, jax.random.uniform(command_key, (3,), float, *walker.commands)
 
     def observe(sys: System, t: Transition) -> Any:
-        x, rotation = t.state, world_from_base(t.state)
+        x = t.state
         clock = jnp.sin(2 * np.pi * gait.frequency * x.time + np.r_[0, np.pi / 2])
-        return rotation[2], x.qvel[:3] @ rotation, x.qvel[3:], x.qpos[7:] - pose[7:], t.task, clock
+        linear, angular = twist(x).reshape(2, 3)
+        return world_from_heading(x)[2], linear, angular, x.qvel[dofs], posture(x), t.task, clock
 
     def velocity_error(t: Transition) -> Array:
-        planar = (t.state.qvel[:3] @ world_from_base(t.state))[:2]
-        return jnp.asarray((jnp.append(planar, t.state.qvel[5]) - t.task) * np.r_[1, 1, 0.5])
+        return jnp.asarray((twist(t.state)[np.r_[0, 1, 5]] - t.task) * np.r_[1, 1, 0.5])
 
     def shaped_reward(sys: System, t: Transition) -> Array:
         x = t.state
-        clearance = gait.lift * jax.nn.relu(jnp.sin(2 * np.pi * (gait.frequency * x.time - phases)))
+        clearance = walker.foot_heights(sys, x) - standing_heights
         cost = (
             4 * squared_norm(velocity_error(t))
-            + 2 * (x.qpos[2] / pose[2] - 1) ** 2
-            + 6 * squared_norm(world_from_base(x)[2, :2])
-            + 0.4 * squared_norm((foot_heights(sys, x) - standing_heights - clearance) / gait.lift)
-            + 0.1 * squared_norm(x.qpos[7:] - pose[7:])
-            + 0.02 * squared_norm(x.qvel[2:5])
+            + 2 * rise(x) ** 2
+            + 6 * squared_norm(world_from_heading(x)[2, :2])
+            + 0.4 * squared_norm((clearance - gait.rise(x.time)) / gait.lift)
+            + 0.1 * squared_norm(posture(x))
+            + 0.02 * (x.qvel[base_dof + 2] ** 2 + squared_norm(twist(x)[3:5]))
             + 0.02 * squared_norm(t.action)
         )
         return 4 - jnp.log1p(cost)
 
     def has_fallen(sys: System, t: Transition) -> Array:
-        return jnp.logical_or(t.state.qpos[2] < pose[2] / 2, world_from_base(t.state)[2, 2] < 0.5)
+        return jnp.logical_or(rise(t.state) < -0.5, world_from_heading(t.state)[2, 2] < 0.5)
 
     return {
         "sys": sys,
@@ -136,8 +133,8 @@ def walking_options(sys: System, gait: GaitSettings) -> Options:
         "reward": lambda sys, t: jnp.exp(-4 * squared_norm(velocity_error(t))),
         "shaped_reward": shaped_reward,
         "terminate": has_fallen,
-        "action_to_ctrl": torque,
-        "substeps": max(round(_CONTROL_PERIOD / sys.timestep), 1),
+        "action_to_ctrl": action_to_ctrl,
+        "substeps": max(round(walkers.CONTROL_PERIOD / sys.timestep), 1),
         "episode_length": 400,
         "training": {"steps": 1_000_000, "discount": 0.97, "noise": 0.2, "hidden": (128, 64)},
     }

@@ -15,21 +15,23 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.learning.shac.clipping import clip_factors, per_env_norms, scale_per_env
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def mix_adjoints(discount: float, clip: float, obs: Array, state: Any, trace: Array) -> Any:
+def mix_adjoints(discount: float, clip: float, obs: Any, state: Any, trace: Array) -> Any:
     """The identity, which returns `(obs, state)` for the next step and `obs` again for the critic.
 
+    obs: a pytree of all that the critic sees and an action affects.
     discount: gamma. clip: the limit for `clip_factors`. trace (environments,): lambda.
     """
     return (obs, state), obs
 
 
-def _forward(discount: float, clip: float, obs: Array, state: Any, trace: Array) -> Any:
+def _forward(discount: float, clip: float, obs: Any, state: Any, trace: Array) -> Any:
     return ((obs, state), obs), trace
 
 
@@ -37,8 +39,8 @@ def _backward(discount: float, clip: float, trace: Array, cotangents: Any) -> An
     physics_adjoint, value_gradient = cotangents
     weight = trace * clip_factors(per_env_norms(physics_adjoint), clip)
     obs_adjoint, state_adjoint = scale_per_env(discount * weight, physics_adjoint)
-    obs_adjoint += scale_per_env(discount * (1 - weight), value_gradient)
-    return obs_adjoint, state_adjoint, None
+    from_critic = scale_per_env(discount * (1 - weight), value_gradient)
+    return jax.tree.map(jnp.add, obs_adjoint, from_critic), state_adjoint, None
 
 
 mix_adjoints.defvjp(_forward, _backward)

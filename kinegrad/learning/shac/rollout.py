@@ -25,7 +25,7 @@ _DYNAMIC_FIELDS = ("qpos", "qvel", "act", "ctrl", "qacc_warmstart")
 class ShortRollout(NamedTuple):
     """The steps of one window. Each field has the leading axes (steps, environments)."""
 
-    obs: Array  # from which the actor chose the action
+    obs: Array  # the `critic_input` before the step. It starts with what the actor saw.
     raw_action: Array  # with its noise, before tanh
     reward: Array
     shaped_reward: Array
@@ -34,6 +34,16 @@ class ShortRollout(NamedTuple):
     next_obs: Array  # before any reset
     overflowed: Array  # whether the step had more contacts than the model has slots
     next_value: Array  # the critic's value of `next_obs`, or zero after a termination
+
+
+def critic_input(s: EnvState) -> Array:
+    """(environments, inputs): the observation, and then what only the critic sees.
+
+    That includes the pending actions, or it could not value one that has yet to arrive.
+    """
+    pending = s.pending and (s.pending.actions, s.pending.delay)
+    parts = jax.tree.leaves((s.obs, s.critic_obs, pending))
+    return jnp.concatenate([x.reshape(len(x), -1) for x in parts], 1)
 
 
 def short_horizon_rollout(
@@ -48,7 +58,7 @@ def short_horizon_rollout(
     """The environments at the end of the window, and its steps.
 
     Its reverse-mode derivative is not the plain one: see `adjoints.py`.
-    actor, critic: give raw actions and values for a batch of observations.
+    actor, critic: give raw actions for a batch of observations, and values for a `critic_input`.
     restart: the state to which each environment goes when its episode ends.
     noise (steps, environments, actions): is added to the raw actions.
     """
@@ -64,7 +74,7 @@ def short_horizon_rollout(
         trace = jnp.where(after.done, 0.0, trace)
         after, next_obs = _with_mixed_adjoints(settings, after, trace, task_changes)
         row = {
-            "obs": s.obs,
+            "obs": critic_input(s),
             "raw_action": raw_action,
             "reward": after.reward,
             "shaped_reward": shaped_reward,
@@ -74,8 +84,9 @@ def short_horizon_rollout(
             "overflowed": overflow.has_overflowed(env.sys.structure, after.state),
         }
         carry = batched_where(after.done, restart, after)
-        # No later step reads these two fields, so they carry constants, which need no adjoints.
-        return carry.replace(final_obs=restart.final_obs, reward=restart.reward), row
+        # No later step reads these fields, so they carry constants, which need no adjoints.
+        unread = ("final_obs", "final_critic_obs", "reward")
+        return carry.replace(**{name: getattr(restart, name) for name in unread}), row
 
     end, rows = jax.lax.scan(step, start, (noise, traces))
     next_value = jnp.where(rows["terminated"], 0.0, critic(rows["next_obs"]))
@@ -85,15 +96,22 @@ def short_horizon_rollout(
 def _with_mixed_adjoints(
     settings: Settings, s: EnvState, trace: Array, task_changes: bool
 ) -> tuple[EnvState, Array]:
-    """`s` for the next step and its observation for the critic, both through `mix_adjoints`."""
+    """`s` for the next step and its `critic_input`, both through `mix_adjoints`."""
 
     def if_differentiable(x: Array) -> Array | None:
         return x if task_changes and jnp.issubdtype(x.dtype, jnp.floating) else None
 
     fields = {name: getattr(s.state, name) for name in _DYNAMIC_FIELDS}
     state = fields, jax.tree.map(if_differentiable, s.task)
-    (obs, (fields, task_floats)), critic_obs = mix_adjoints(
-        settings["discount"], settings["adjoint_clip"], s.obs, state, trace
+    seen = s.obs, s.critic_obs, s.pending and s.pending.actions
+    (seen, (fields, task_floats)), for_critic = mix_adjoints(
+        settings["discount"], settings["adjoint_clip"], seen, state, trace
     )
+
+    def seeing(obs: Array, critic_obs: Any, actions: Any) -> EnvState:
+        pending = s.pending and dataclasses.replace(s.pending, actions=actions)
+        return s.replace(obs=obs, critic_obs=critic_obs, pending=pending)
+
     task = jax.tree.map(lambda old, new: old if new is None else new, s.task, task_floats)
-    return s.replace(obs=obs, state=dataclasses.replace(s.state, **fields), task=task), critic_obs
+    after = seeing(*seen).replace(state=dataclasses.replace(s.state, **fields), task=task)
+    return after, critic_input(seeing(*for_critic))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,9 @@ from kinegrad.learning.shac.adam import AdamState
 from kinegrad.learning.shac.critic import Critic
 from kinegrad.learning.shac.episodes import EnvBatch
 from kinegrad.learning.shac.policy_gradient import policy_gradient
-from kinegrad.learning.shac.rollout import ShortRollout, short_horizon_rollout
+from kinegrad.learning.shac.rollout import ShortRollout, critic_input, short_horizon_rollout
 
+T = TypeVar("T")
 _FINAL_DECAY = 0.25  # of the noise, the entropy bonus and the critic's learning rate
 _MIN_NORMALIZER_RATE = 0.002  # the least weight of one window in the observations' moments
 
@@ -35,7 +36,7 @@ class ActorCritic(NamedTuple):
 
     actor: AdamState
     critic: Critic | None  # None for BPTT
-    normalizer: RunningNormalizer  # of the observations
+    normalizer: RunningNormalizer  # of the critic's inputs, which start with the actor's
     updates: Array  # so far
 
 
@@ -65,16 +66,22 @@ class Trainer:
     def has_critic(self) -> bool:
         return "critic_hidden" in self.settings
 
+    def for_actor(self, tree: T) -> T:
+        """The actor's part of arrays whose last axis is that of a `critic_input`."""
+        cut: T = jax.tree.map(lambda x: x[..., : self.env.observation_size], tree)
+        return cut
+
     def init(self, key: Array) -> tuple[ActorCritic, EnvBatch]:
         actor_key, critic_key, reset_key, noise_key = jax.random.split(key, 4)
-        example = jnp.zeros(self.env.observation_size, "f4")
+        batch = episodes.init(self.env, self.settings, reset_key, noise_key)
+        example = jnp.zeros(critic_input(batch.envs).shape[1], "f4")
         agent = ActorCritic(
-            actor.init(self.network, actor_key, example, self.env.action_size),
+            actor.init(self.network, actor_key, self.for_actor(example), self.env.action_size),
             critic.init(self.settings, critic_key, example) if self.has_critic else None,
             RunningNormalizer.identity(len(example)),
             jnp.int32(0),
         )
-        return agent, episodes.init(self.env, self.settings, reset_key, noise_key)
+        return agent, batch
 
     def update(self, agent: ActorCritic, batch: EnvBatch) -> tuple[ActorCritic, EnvBatch, Array]:
         """The state after one window, and its `UpdateStats` as one array."""
@@ -85,7 +92,14 @@ class Trainer:
         loss_gradients, (end, rollout) = self._differentiate_rollout(agent, batch, noise)
         inputs = agent.normalizer.normalize(rollout.obs)
         gradient, gradient_norm, dropped = policy_gradient(
-            settings, self.network, params, inputs, rollout, noise, loss_gradients, decay
+            settings,
+            self.network,
+            params,
+            self.for_actor(inputs),
+            rollout,
+            noise,
+            loss_gradients,
+            decay,
         )
         next_actor = adam.step(agent.actor, gradient, remaining * settings["learning_rate"])
         next_critic, critic_error = self._fit_critic(agent, inputs, rollout, decay)
@@ -106,15 +120,15 @@ class Trainer:
         self, agent: ActorCritic, batch: EnvBatch, noise: Array
     ) -> tuple[Array, Outcome]:
         """Roll out one window, and backpropagate the actor's loss to its actions."""
-        normalize = agent.normalizer.normalize
 
         def act(obs: Array) -> Array:
-            return actor.mean_actions(self.network, agent.actor.params["network"], normalize(obs))
+            inputs = self.for_actor(agent.normalizer).normalize(obs)
+            return actor.mean_actions(self.network, agent.actor.params["network"], inputs)
 
         def value(obs: Array) -> Array:
             if agent.critic is None:
                 return jnp.zeros(obs.shape[:-1], jnp.float32)
-            return critic.value(self.settings, agent.critic, normalize(obs))
+            return critic.value(self.settings, agent.critic, agent.normalizer.normalize(obs))
 
         restart = episodes.restart_states(self.env, batch)
         roll_out = functools.partial(
