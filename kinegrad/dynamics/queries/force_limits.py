@@ -21,6 +21,7 @@ from kinegrad.numerics.arrays import clamp, jit, rows
 UNLIMITED_SATURATION = 1e3  # [s]: so long that no servo's force limit bounds its control
 _FORCE_MARGIN = 1e-4  # of a force range, so that rounding cannot tip an actuator into saturation
 _RINGING = 4  # force limits by which one saturated step changes the force; 2 span its whole range
+_HARMLESS_SPEED = 0.5  # [rad/s, m/s] that one saturated step may add without counting as ringing
 _ACCELERATING_SHARE = 0.5  # the part of a servo's force assumed to accelerate it, not bear a load
 # These transmissions read no `Kinematics`, which would take longer to differentiate than the rest.
 _WITHOUT_POSES = (TrnType.JOINT, TrnType.JOINTINPARENT, TrnType.TENDON)
@@ -52,7 +53,8 @@ def effective_bounds(model: Model, state: State, duration: Array) -> tuple[Array
     more seconds may start beyond the limit, by about as much as the force will fall.
 
     That is not so for a servo on a light link, which one saturated step throws into the opposite
-    saturation. It would ring at hundreds of rad/s between two knots, where no cost sees it.
+    saturation. It would ring at hundreds of rad/s between two knots, where no cost sees it. A
+    weak servo only trembles, and needs that room to use its strength.
     """
     s, bounds = model.structure, actuators.control_bounds(model)
     if not can_saturate(s):
@@ -65,13 +67,8 @@ def effective_bounds(model: Model, state: State, duration: Array) -> tuple[Array
     gain, bias, per_length, per_velocity = actuators.linearize_force(model, length, velocity)
     turn = period(model)
     inverse_inertia = moment**2 @ model.dof_invweight0
-    rings = -per_velocity * inverse_inertia * s.timestep > _RINGING
-    duration = jnp.where(rings & (duration < UNLIMITED_SATURATION), 0.0, duration)
-    # Over the hold, the force changes by `force_change` at the present velocity. It also falls by
-    # the fraction `decay` of itself, as it accelerates the actuator.
-    force_change = per_length * velocity * duration
-    resistance = jnp.maximum(-per_velocity - per_length * duration / 2, 0.0)
-    decay = _ACCELERATING_SHARE * inverse_inertia * duration * resistance
+    speed_per_force = inverse_inertia * s.timestep
+    may_ring = (-per_velocity * speed_per_force > _RINGING) & (duration < UNLIMITED_SATURATION)
 
     by_actuator, by_joint = _force_limited(s)
     joint_range = rows(model.jnt_actfrcrange, np.where(by_joint, s.actuator_trnid[:, 0], 0))
@@ -83,6 +80,13 @@ def effective_bounds(model: Model, state: State, duration: Array) -> tuple[Array
         if not limited.any():
             continue
         lower, upper = ranges.T  # forces
+        is_strong = (upper - lower) / 2 * speed_per_force > _HARMLESS_SPEED * jnp.abs(gear)
+        held = jnp.where(may_ring & is_strong, 0.0, duration)
+        # Over the hold, the force changes by `force_change` at the present velocity. It also falls
+        # by the fraction `decay` of itself, as it accelerates the actuator.
+        force_change = per_length * velocity * held
+        resistance = jnp.maximum(-per_velocity - per_length * held / 2, 0.0)
+        decay = _ACCELERATING_SHARE * inverse_inertia * held * resistance
         force_per_ctrl, change = gear * gain, gear * force_change
         applies = limited & (force_per_ctrl != 0) & (True if turn is None else turn == 0)
         ctrl_per_force = 1 / jnp.where(applies, force_per_ctrl, 1.0)
