@@ -96,6 +96,12 @@ class OnnxGraph:
                 sizes, axis = eqn.params["sizes"], eqn.params["axis"]
                 parts = zip(np.cumsum(sizes) - sizes, np.cumsum(sizes), strict=True)
                 results = [self._slice(operands[0], [a], [b], [axis], [1]) for a, b in parts]
+            elif eqn.name == "unstack":
+                x, axis, shape = operands[0], eqn.params["axis"], eqn.out_types[0].shape
+                slices = (
+                    self._slice(x, [k], [k + 1], [axis], [1]) for k in range(len(eqn.outputs))
+                )
+                results = [self._reshaped(part, shape) for part in slices]
             else:
                 results = [self._of_arrays(eqn, *operands) or self._of_elements(eqn, operands)]
             values.update(zip(eqn.outputs, results, strict=True))
@@ -125,6 +131,12 @@ class OnnxGraph:
             case "concatenate":
                 parts = [self._full(part, len(shape)) for part in operands]
                 return self._node("Concat", *parts, axis=p["dimension"] + 1)
+            case "stack":
+                axis, each = p["axis"], eqn.in_types[0].shape
+                rows = (self._reshaped(x, [*each[:axis], 1, *each[axis:]]) for x in operands)
+                return self._node(
+                    "Concat", *(self._full(x, len(shape)) for x in rows), axis=axis + 1
+                )
             case "reduce_sum":
                 return self._node("ReduceSum", x, self._constant(np.add(p["axes"], 1)), keepdims=0)
             case "reduce_max" | "reduce_min":

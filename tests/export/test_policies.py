@@ -27,7 +27,8 @@ class Gated(nn.Module):
     def __call__(self, x):
         value, gate = jnp.split(nn.LayerNorm()(nn.Dense(24)(x)), 2)
         y = nn.gelu(value) * nn.sigmoid(gate) + nn.relu(value) + nn.softplus(gate)
-        rows = nn.Dense(4)(y.reshape(3, 4))
+        first, second, third = y.reshape(3, 4)
+        rows = nn.Dense(4)(jnp.stack([third, first, second], 1).T)
         attended = nn.softmax(rows @ rows.T) @ rows
         return nn.Dense(3)(
             jnp.concatenate([nn.silu(attended).ravel(), x[1:3], jnp.ones(1, x.dtype)])
