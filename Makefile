@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-long lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/kinegrad demo
@@ -13,7 +13,10 @@ test: $(VENV)/.installed-dev
 	$(PYTEST) -m 'not slow'
 
 test-slow: $(VENV)/.installed-dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not long'
+
+test-long: $(VENV)/.installed-dev
+	$(PYTEST) -m long
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

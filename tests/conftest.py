@@ -16,6 +16,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLDER
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
 
+_SLOW_SEEDS = 4  # of a test over random seeds, after its quick ones. The others are long.
+
 
 def pytest_configure(config):
     """Start from an empty kernel cache, shared by the workers, unless one is named."""
@@ -32,6 +34,10 @@ def pytest_collection_modifyitems(items):
             cases[item.function] += 1
             if cases[item.function] > limit.args[0]:
                 item.add_marker("slow")
+            if "seed" in item.fixturenames and cases[item.function] > limit.args[0] + _SLOW_SEEDS:
+                item.add_marker("long")
+        if item.get_closest_marker("long"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True, scope="module")

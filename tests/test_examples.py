@@ -50,7 +50,9 @@ def test_a_controller_does_its_task(name, example):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [GO2, "unitree_h1/scene.xml"])
+@pytest.mark.parametrize(
+    "name", [GO2, pytest.param("unitree_h1/scene.xml", marks=pytest.mark.long)]
+)
 def test_a_robot_walks_from_the_driver_in_c(name, example, tmp_path):
     c_programs.tool("c++")
     driver, sys = example("c_driver"), kg.load(path := robot(name))
@@ -102,7 +104,7 @@ def test_weights_are_recovered_from_a_demonstration(example):
     assert passed, figures
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_go2_learns_to_walk_in_mujoco(example):
     module, path = example("go2_policy"), robot(GO2)
     with jax.enable_x64(False):
@@ -124,7 +126,9 @@ def test_a_notebook_ends_with_a_controller_that_does_better(name, tmp_path, monk
     assert {path.suffix for path in tmp_path.iterdir()} >= {".csv", ".html", ".xml"}
 
 
-@pytest.mark.parametrize(("name", "steps"), [("PPO", 6000), ("SAC", 2500)])
+@pytest.mark.parametrize(
+    ("name", "steps"), [("PPO", 6000), pytest.param("SAC", 2500, marks=pytest.mark.long)]
+)
 @pytest.mark.slow
 def test_stable_baselines_learns_through_the_adapter(name, steps, example):
     algorithm = getattr(pytest.importorskip("stable_baselines3"), name)

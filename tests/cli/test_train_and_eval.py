@@ -30,7 +30,7 @@ def test_the_pendulum_learns_to_swing_up_with_its_defaults(tmp_path, monkeypatch
     assert {p.name for p in tmp_path.iterdir()} == {"pendulum.png", "pendulum.policy", "run.html"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_robot_is_trained_to_walk_from_its_file_and_scored_with_its_history(
     tmp_path, monkeypatch, capsys
 ):

@@ -42,7 +42,7 @@ def test_a_pending_action_gets_its_gradient_through_the_physics_and_the_critic()
         assert -gradients[k, n, 0] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_policy_that_sees_only_late_positions_nears_the_best_with_a_history():
     env = point_mass(
         observe=lambda sys, t: (t.state.qpos, t.action),
