@@ -26,6 +26,7 @@ CONTROLLED = {
     "go2_estimation": GO2,
     "h1_push": "unitree_h1/scene.xml",
 }
+LONG = ("go2_stand", "go2_estimation", "h1_push")
 
 
 @pytest.fixture
@@ -40,7 +41,9 @@ def robot(name):
     return MENAGERIE / name
 
 
-@pytest.mark.parametrize("name", CONTROLLED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.long] * (x in LONG)) for x in CONTROLLED]
+)
 @pytest.mark.slow_after(1)
 def test_a_controller_does_its_task(name, example):
     module = example(name)

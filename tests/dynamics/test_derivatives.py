@@ -141,7 +141,7 @@ def rollout_loss(seed, bodies):
     return loss
 
 
-@pytest.mark.parametrize("seed", [12, 4, 5])
+@pytest.mark.parametrize("seed", [12, 5, pytest.param(4, marks=pytest.mark.long)])
 @pytest.mark.slow_after(1)
 def test_modes_and_paths_agree_up_to_second_derivatives(seed, use_xla):
     loss, x = rollout_loss(seed, bodies=(2,)), np.zeros(3)

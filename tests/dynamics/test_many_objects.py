@@ -159,7 +159,7 @@ def test_one_dense_island_of_spheres_also_in_float32():
             assert_state_equals(jax.device_get(states)[-1], stepped(m, d, 3), tolerance)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_jacobians_in_both_modes():
     m = scene()
     sys, d = kg.load(m), busiest(m)
@@ -171,7 +171,7 @@ def test_jacobians_in_both_modes():
     assert_allclose(pull(weights)[0], weights @ a[velocities, velocities], rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_new_masses_and_the_first_two_derivatives_in_them():
     m = scene(jointed=False)
     sys, d = kg.load(m), busiest(m)
@@ -244,7 +244,7 @@ def test_many_pendulums_without_contact():
     assert_allclose(kg.linearize(sys, state)[0], centred_jacobians(m, d)[0], atol=1e-7)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_xla_gives_the_same_step_and_gradient(monkeypatch):
     m = scene(count=4)
     sys, d = kg.load(m), busiest(m)

@@ -32,6 +32,7 @@ def assert_gradient(plan, x, outputs):
     np.testing.assert_allclose(jax.grad(mixed)(x), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_swing_up_with_saturated_controls_and_active_constraints():
     """Its residuals and costates are large, so Gauss-Newton's Hessian would be far off."""
     base = kg.load("pendulum")
