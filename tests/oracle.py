@@ -47,6 +47,13 @@ def named_model(name, contact=False):
     return m if contact else converged(m)
 
 
+def placed(m, qpos):
+    d = mujoco.MjData(m)
+    d.qpos = qpos
+    mujoco.mj_forward(m, d)
+    return d
+
+
 def stepped(m, d, steps=1):
     d = copy.copy(d)
     mujoco.mj_step(m, d, steps)

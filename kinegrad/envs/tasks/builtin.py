@@ -54,7 +54,7 @@ def arm() -> Options:
         state_key, target_key = jax.random.split(key)
         low, high = np.array([[0.3, -0.3, 0.3], [0.6, 0.3, 0.7]])
         target = jax.random.uniform(target_key, (3,), float, low, high)
-        return perturbed_state(sys, state_key, "home", 0.2), target
+        return perturbed_state(sys, state_key, sys.state("home"), 0.2), target
 
     def position_error(sys: System, t: Transition) -> Array:
         return jnp.asarray(frames.site_position(sys, t.state, "tool") - t.task)
@@ -95,7 +95,7 @@ def quadrotor() -> Options:
 
     return {
         "sys": load("quadrotor"),
-        "reset": lambda sys, key: perturbed_state(sys, key, None, 0.6),
+        "reset": lambda sys, key: perturbed_state(sys, key, sys.state(), 0.6),
         "observe": observe,
         "reward": reward,
         "terminate": lambda sys, t: squared_norm(position_error(sys, t)) > 3**2,
@@ -116,7 +116,7 @@ def _planar_runner(name: str, speed: float, steps: int) -> Options:
 
     return {
         "sys": load(name),
-        "reset": lambda sys, key: perturbed_state(sys, key, "home", 0.02),
+        "reset": lambda sys, key: perturbed_state(sys, key, sys.state("home"), 0.02),
         "observe": lambda sys, t: (t.state.qpos[1:], t.state.qvel),
         "reward": reward,
         "shaped_reward": shaped_reward,

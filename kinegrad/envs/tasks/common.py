@@ -21,12 +21,12 @@ def distance_outside(x: Array, low: float, high: float) -> Array:
     return jax.nn.relu(low - x) + jax.nn.relu(x - high)
 
 
-def world_from_base(state: State) -> Array:
-    """The rotation matrix (3, 3) of a floating base, whose free joint must come first."""
-    return rotations.to_matrix(rotations.normalised(state.qpos[3:7]))
+def world_from_base(state: State, address: int = 0) -> Array:
+    """The rotation matrix (3, 3) of a floating base, whose free joint is at this `qpos` address."""
+    return rotations.to_matrix(rotations.normalised(state.qpos[address + 3 : address + 7]))
 
 
-def perturbed_state(sys: System, key: Array, keyframe: str | int | None, spread: float) -> State:
-    """A keyframe, or `qpos0`, with uniform noise on each position and velocity."""
+def perturbed_state(sys: System, key: Array, state: State, spread: float) -> State:
+    """`state`, with uniform noise on each position and velocity."""
     noise = spread * jax.random.uniform(key, (2 * sys.nv,), minval=-1)
-    return manifold.move(sys.structure, sys.state(keyframe), jnp.pad(noise, (0, sys.na)))
+    return manifold.move(sys.structure, state, jnp.pad(noise, (0, sys.na)))

@@ -13,17 +13,15 @@ from jax import Array
 
 from kinegrad import checks
 from kinegrad.dynamics.legged.stances import Pose
-from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.system import System
 from kinegrad.envs.environment import Env, Options, merge_options
 from kinegrad.envs.records import Transition
 from kinegrad.envs.tasks import walkers
-from kinegrad.envs.tasks.common import squared_norm
+from kinegrad.envs.tasks.common import perturbed_state, squared_norm, world_from_base
 from kinegrad.envs.tasks.walkers import Walker
 from kinegrad.errors import ArgumentError
-from kinegrad.numerics import rotations
 
 _SPREAD = 0.05  # of each position and velocity at the start
 _DROP = 0.02  # [m] from which the robot starts, so that no foot is in the ground
@@ -79,7 +77,7 @@ def walking_options(sys: System, walker: Walker) -> Options:
     standing_heights = np.asarray(walker.foot_heights(sys, standing))
 
     def world_from_heading(x: State) -> Array:
-        return rotations.to_matrix(rotations.normalised(x.qpos[base + 3 : base + 7])) @ walker.axes
+        return world_from_base(x, base) @ walker.axes
 
     def twist(x: State) -> Array:
         """The base's linear and then its angular velocity, along forward, left and up."""
@@ -95,8 +93,7 @@ def walking_options(sys: System, walker: Walker) -> Options:
 
     def reset(sys: System, key: Array) -> tuple[State, Array]:
         state_key, command_key = jax.random.split(key)
-        noise = _SPREAD * jax.random.uniform(state_key, (2 * sys.nv,), minval=-1)
-        state = manifold.move(sys.structure, standing, jnp.pad(noise, (0, sys.na)))
+        state = perturbed_state(sys, state_key, standing, _SPREAD)
         state = state.replace(qpos=state.qpos.at[base + 2].set(pose[base + 2] + _DROP))
         return state, jax.random.uniform(command_key, (3,), float, *walker.commands)
 

@@ -5,6 +5,7 @@ import mujoco
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from oracle import placed
 
 import kinegrad as kg
 from kinegrad import costs, mpc
@@ -17,16 +18,9 @@ def humanoid():
     return mujoco.MjSpec.from_file(str(kg.builtin_models()["humanoid"]))
 
 
-def at(m, qpos):
-    d = mujoco.MjData(m)
-    d.qpos = qpos
-    mujoco.mj_forward(m, d)
-    return d
-
-
 def load_on_the_left_foot(m, legs):
     """The joint forces, when the ground pushes between ankle and mid-sole, as on the pendulum."""
-    d, load = at(m, legs.qpos), np.zeros(m.nv)
+    d, load = placed(m, legs.qpos), np.zeros(m.nv)
     point, com = d.body("left_foot").xpos * [1, 1, 0] + [0.02, 0, 0], d.subtree_com[1]
     lean = [com[0] - point[0], -legs.footprints[0, 1], com[2]] / com[2]
     force = 9.81 * m.body_subtreemass[1] * lean
@@ -63,7 +57,7 @@ def test_the_effort_of_servos_is_measured_from_the_load_of_single_support():
     )
 
     # The legs have moved for half a knot, and the first seven joints count as being in the pose.
-    d = at(m, legs.qpos)
+    d = placed(m, legs.qpos)
     d.qpos[14:], d.qvel[13:], d.ctrl = qpos[14:] + 0.005 * qvel[13:], qvel[13:], ctrl
     mujoco.mj_forward(m, d)
     assert_allclose(residual, (d.qfrc_actuator - load_on_the_left_foot(m, legs))[6:], atol=1e-3)
@@ -106,7 +100,7 @@ def test_a_knee_that_cannot_bear_the_robot_is_named():
 @pytest.mark.slow
 def test_a_humanoid_walks_turns_and_takes_a_push_in_mujoco():
     m, sys = humanoid().compile(), kg.load("humanoid")
-    controller, d = mpc.Controller(sys, cost=costs.walking(sys)), at(m, m.key("home").qpos)
+    controller, d = mpc.Controller(sys, cost=costs.walking(sys)), placed(m, m.key("home").qpos)
     steps = 0
     for *velocity, turn in [(0.4, 0, 0), (0.4, 0, 0.5), (-0.3, 0.1, 0)]:
         cost, speeds, swinging = costs.walking(sys, velocity, turn), [], []

@@ -4,6 +4,7 @@ import mujoco
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from oracle import placed
 
 import kinegrad as kg
 from kinegrad.dynamics.legged.crouching import crouched
@@ -27,13 +28,6 @@ def builtin(name, keyframes=True):
     for key in [] if keyframes else spec.keys:
         spec.delete(key)
     return spec
-
-
-def placed(model, qpos):
-    data = mujoco.MjData(model)
-    data.qpos = qpos
-    mujoco.mj_forward(model, data)
-    return data
 
 
 def feet_of(sys, legs):
