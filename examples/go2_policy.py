@@ -15,6 +15,7 @@ from kinegrad import apg, envs
 
 COMMANDS = [[0.8, 0, 0], [0.4, 0, 0.6], [-0.3, 0.2, 0], [0, 0, 0]]  # forward, left, turn
 SECONDS = 4.0  # for each
+STEPS = 1_000_000  # of training. More would follow the commands a little more closely.
 
 
 def build(path):
@@ -59,7 +60,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
 
     env = build(args.model)  # in float32, which trains twice as fast
-    run = apg.train(env, seed=args.seed)
+    run = apg.train(env, STEPS, seed=args.seed)
     print(f"Trained for {run.history[-1]['seconds']:.0f} s. Saved {run.policy.save('go2.policy')}")
     passed, figures, states = trial(args.model, env, run.policy, args.seed)
     print(plant.summary(passed, figures))

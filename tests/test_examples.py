@@ -112,7 +112,7 @@ def test_go2_learns_to_walk_in_mujoco(example):
     module, path = example("go2_policy"), robot(GO2)
     with jax.enable_x64(False):
         env = module.build(path)
-        policy = apg.train(env, devices=jax.devices()[:1]).policy
+        policy = apg.train(env, module.STEPS, devices=jax.devices()[:1]).policy
         passed, figures, _ = module.trial(path, env, policy, seed=0)
     assert passed, figures
 

@@ -7,6 +7,7 @@ from scipy.linalg import solve_discrete_are
 
 import kinegrad as kg
 from kinegrad import envs
+from kinegrad.learning import collectives
 
 DT, EFFORT = 0.1, 0.1
 POINT = f"""<mujoco><option timestep="{DT}"/><worldbody><body name="point">
@@ -33,6 +34,12 @@ def point_mass(**changes):
 def best_policy(obs):
     p = solve_discrete_are(A, B, np.eye(2), EFFORT)
     return -np.linalg.solve(EFFORT + B.T @ p @ B, B.T @ p @ A) @ obs / 8
+
+
+def on_one_device(fn, *args):
+    """Call a part of an update that sums over the devices."""
+    found = jax.vmap(lambda _: fn(*args), axis_name=collectives.AXIS)(np.zeros(1))
+    return jax.tree.map(lambda x: x[0], found)
 
 
 TETHERED = """<mujoco><option timestep=".01"/><worldbody><geom type="plane" size="1 1 1"/>

@@ -1,24 +1,15 @@
-"""Train `envs.walking` with noise, pushes and delay, and score the policy in C MuJoCo.
+"""`envs.walking` with noise, pushes and delay, and the score of its policy in C MuJoCo.
 
 The plant is the unmodified model, and has noise, pushes and a delay of its own making.
 """
-
-import argparse
-import statistics
-import sys
-import time
-from pathlib import Path
 
 import jax
 import mujoco
 import numpy as np
 
 import kinegrad as kg
-from benchmarks import host
-from kinegrad import apg, envs
+from kinegrad import envs
 
-TARGETS = {"unitree_go1": (0.1, 5), "boston_dynamics_spot": (0.1, 5), "unitree_g1": (0.15, 3)}
-FIRST_SEED, EPISODES = 1000, 20  # settings are tuned on seeds below 1,000
 DELAY, PUSHES = (0.0, 0.02), envs.Pushes(0.3)
 # On the up axis, the linear and the angular velocity, the joints' speeds and their angles.
 NOISE = (0.02, 0.05, 0.1, 0.5, 0.01, 0.0, 0.0)
@@ -53,48 +44,16 @@ def episode(model, env, control, rng):
     return float(np.linalg.norm(mean - start.task[:2]))
 
 
-def trial(path, seed):
-    """The error in each episode, and the seconds from loading the model to the trained policy."""
-    began = time.perf_counter()
-    env = envs.walking(kg.load(path), action_delay=DELAY, observation_noise=NOISE, pushes=PUSHES)
-    policy = apg.train(env, seed=seed).policy
-    seconds = time.perf_counter() - began
+def task(path):
+    return envs.walking(kg.load(path), action_delay=DELAY, observation_noise=NOISE, pushes=PUSHES)
+
+
+def errors(path, env, policy, seeds):
+    """That of one episode for each seed."""
 
     @jax.jit
     def control(state, command, noise):
         return env.ctrl(state, policy(env.observation(state, command) + noise))
 
-    model, rng = mujoco.MjModel.from_xml_path(str(path)), np.random.default_rng(seed)
-    return np.array([episode(model, env, control, rng) for _ in range(EPISODES)]), seconds
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("menagerie", type=Path)
-    parser.add_argument("--only", choices=TARGETS, nargs="+", default=TARGETS)
-    args = parser.parse_args()
-
-    header = ("Robot", "Median error", "Target", "Seeds", "Falls", "Minutes")
-    print(f"{host.describe_machine()}\n\n| {' | '.join(header)} |\n" + "|---" * len(header) + "|")
-    missed = False
-    for name in args.only:
-        target, seeds = TARGETS[name]
-        runs = [trial(args.menagerie / name / "scene.xml", FIRST_SEED + k) for k in range(seeds)]
-        worst = [errors.max() for errors, _ in runs]
-        falls = sum(np.isinf(errors).sum() for errors, _ in runs)
-        met = statistics.median(worst) <= target and not falls
-        cells = (
-            name,
-            f"{statistics.median(worst):.3f}",
-            f"{target}" + ", **missed**" * (not met),
-            ", ".join(f"{x:.3f}" for x in worst),
-            f"{falls} of {seeds * EPISODES}",
-            f"{runs[0][1] / 60:.1f}",
-        )
-        print(f"| {' | '.join(cells)} |", flush=True)
-        missed |= not met
-    return int(missed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    model = mujoco.MjModel.from_xml_path(str(path))
+    return [episode(model, env, control, np.random.default_rng(seed)) for seed in seeds]

@@ -153,6 +153,14 @@ def with_exact_derivatives(sys: System) -> System:
     return sys
 
 
+def without_self_collisions(sys: System) -> System:
+    """The system with the contacts that `load(collisions="world")` leaves."""
+    s = sys.structure
+    first, second = s.body_rootid[s.geom_bodyid[s.contact_pairs[:, :2]]].T
+    structure = dataclasses.replace(s, contact_pairs=s.contact_pairs[first != second])
+    return dataclasses.replace(sys, structure=structure)
+
+
 def _check_values(name: str, value: np.ndarray) -> None:
     if name.endswith("range"):
         if not np.all(value[:, 0] <= value[:, 1]):

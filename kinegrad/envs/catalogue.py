@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from kinegrad import checks
-from kinegrad.envs.environment import Env, merge_options
+from kinegrad.envs.environment import Env
 from kinegrad.envs.tasks import twins
 from kinegrad.envs.tasks.builtin import TASKS
-from kinegrad.envs.tasks.twin_training import TRAINING
 
 
 def names() -> tuple[str, ...]:
@@ -17,14 +16,11 @@ def names() -> tuple[str, ...]:
 
 
 def create(name: str, **changes: Any) -> Env:
-    """The task of this name, with any arguments of `Env` changed.
-
-    A new `reward` also replaces the task's `shaped_reward`.
-    """
+    """The task of this name, with any arguments of `Env` changed."""
     if name not in names():
         raise checks.unknown_name("task", name, names())
-    options = TASKS[name]() if name in TASKS else twins.twin(name) | TRAINING.get(name, {})
-    return Env(**merge_options(options | {"name": name}, changes))
+    options = TASKS[name]() if name in TASKS else twins.twin(name)
+    return Env(**{**options, "name": name, **changes})
 
 
 def as_env(env: Env | str) -> Env:

@@ -88,11 +88,6 @@ class EnvConfig:
     name: str | None = None
 
 
-def merge_options(options: Mapping[str, Any], changes: Mapping[str, Any]) -> Options:
-    """`options` with `changes`. A new reward drops the shaped reward that stood in for the old."""
-    return {**options, **({"shaped_reward": None} if "reward" in changes else {}), **changes}
-
-
 class Env(Picklable):
     """A differentiable task. `reset` and `step` are pure, and work under every transformation.
 
@@ -172,7 +167,8 @@ class Env(Picklable):
 
         A new `reward` also replaces the old `shaped_reward`.
         """
-        return Env(**merge_options(vars(self.config), changes))
+        stale: Options = {"shaped_reward": None} if "reward" in changes else {}
+        return Env(**{**vars(self.config), **stale, **changes})
 
     def reset(self, key: Any) -> EnvState:
         """The start of an episode, from a JAX key of either kind, or an integer seed."""

@@ -6,6 +6,8 @@ part of the format.
 
 from __future__ import annotations
 
+import ast
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,47 +19,75 @@ from kinegrad.dynamics.model.state import Flag
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.errors import ArgumentError, FileError
 from kinegrad.learning.identity import Identity, first_difference
+from kinegrad.learning.methods import SHAC, Settings
 
-_VERSION = 2
+_VERSION = 3
 FILE = "checkpoint.npz"
 History = list[dict[str, float]]
+# How the runs of versions 1 and 2 behaved in what version 3 has options for.
+_EARLIER = {"cooldown": 1.0, "optimizer": "adam", "self_collisions": True}
+_EARLIER_SHAC = {"likelihood_ratio": 0.0}
 
 
 @dataclass(frozen=True)
-class CheckpointStore:
-    """The checkpoint file of one run."""
+class Checkpoint:
+    """A file's contents, in the form of the present version."""
 
-    folder: Path
+    path: Path
     run: Identity
-    structure: Structure
+    history: History
+    arrays: dict[str, np.ndarray]
+    defaults: Settings  # those of its run, where they may differ from today's
 
-    def load(self, like: Any) -> tuple[Any, History] | None:
-        """The state, in the shapes of `like`, and the history. None if there is no checkpoint."""
-        if self.folder.exists() and not self.folder.is_dir():
-            raise ArgumentError(f"checkpoint_dir '{self.folder}' is a file. Name a folder.")
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if not (path := self.folder / FILE).exists():
-            return None
-        header, arrays = archives.read(path, "checkpoint", _VERSION)
-        run, history = header.get("run"), header.get("history")
-        if not isinstance(run, dict) or not isinstance(history, list):
-            raise FileError(f"'{path}' is a damaged checkpoint: its header is incomplete.")
-        if (name := first_difference(run, self.run)) is not None:
+    def check_same_run(self, run: Identity) -> None:
+        if (name := first_difference(self.run, run)) is not None:
             raise FileError(
-                f"'{path}' is from a run with {name} = {run[name]}, not {self.run.get(name)}. "
+                f"'{self.path}' is from a run with {name} = {self.run[name]}, not {run.get(name)}. "
                 "Use the same settings, or another checkpoint_dir."
             )
-        if header["version"] == 1:
-            arrays = _from_version_1(arrays, self.structure)
-        failure = f"'{path}' is from another task or network"
-        return archives.unflatten("state", like, arrays, failure), history
 
-    def save(self, state: Any, history: History) -> None:
-        header = {"run": self.run, "history": history}
-        for stale_partial_file in self.folder.glob(f".{FILE}.*.partial"):
-            stale_partial_file.unlink(missing_ok=True)
-        arrays = archives.flatten("state", state)
-        archives.write(self.folder / FILE, "checkpoint", _VERSION, header, arrays)
+    def tree(self, prefix: str, like: Any) -> Any:
+        """The "state" or the "best" weights, in the shapes of `like`."""
+        failure = f"'{self.path}' is from another task or network"
+        return archives.unflatten(prefix, like, self.arrays, failure)
+
+
+def load(folder: Path, structure: Structure) -> Checkpoint | None:
+    """The checkpoint in `folder`, which is made if need be. None if there is none."""
+    if folder.exists() and not folder.is_dir():
+        raise ArgumentError(f"checkpoint_dir '{folder}' is a file. Name a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (path := folder / FILE).exists():
+        return None
+    header, arrays = archives.read(path, "checkpoint", _VERSION)
+    run, history = header.get("run"), header.get("history")
+    if not isinstance(run, dict) or not isinstance(history, list):
+        raise FileError(f"'{path}' is a damaged checkpoint: its header is incomplete.")
+    if header["version"] == 1:
+        arrays = _from_version_1(arrays, structure)
+    if header["version"] <= 2:
+        added = _EARLIER | (_EARLIER_SHAC if run.get("method") == "SHAC" else {})
+        run |= {name: repr(value) for name, value in added.items()}
+    defaults = _plain_settings(run) if header["version"] <= 2 else header.get("defaults", {})
+    defaults = {name: tuple(x) if isinstance(x, list) else x for name, x in defaults.items()}
+    return Checkpoint(path, run, history, arrays, defaults)
+
+
+def save(folder: Path, header: dict[str, Any], state: Any, best: Any) -> None:
+    """header: the `run`, `history` and `defaults` of a `Checkpoint`."""
+    for stale_partial_file in folder.glob(f".{FILE}.*.partial"):
+        stale_partial_file.unlink(missing_ok=True)
+    arrays = archives.flatten("state", state) | archives.flatten("best", best)
+    archives.write(folder / FILE, "checkpoint", _VERSION, header, arrays)
+
+
+def _plain_settings(run: Identity) -> Settings:
+    """The settings that are literals. No default was ever anything else."""
+    settings = {}
+    for name in run.keys() & vars(SHAC()).keys():
+        with contextlib.suppress(ValueError, SyntaxError):
+            settings[name] = ast.literal_eval(run[name])
+    return settings
 
 
 def _from_version_1(arrays: dict[str, np.ndarray], structure: Structure) -> dict[str, np.ndarray]:

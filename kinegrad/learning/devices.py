@@ -37,11 +37,11 @@ class DeviceMesh:
         self._gather = jax.jit(lambda x: x, out_shardings=NamedSharding(self._mesh, _REPLICATED))
 
     def compile(self, update: Callable[..., Any]) -> Callable[..., Any]:
-        """`update(replicated, sharded)` must return the next pair, and a replicated result."""
+        """`update(replicated, sharded, argument)` gives the next pair, and a replicated result."""
         mapped = jax.shard_map(
             update,
             mesh=self._mesh,
-            in_specs=(_REPLICATED, _SHARDED),
+            in_specs=(_REPLICATED, _SHARDED, _REPLICATED),
             out_specs=(_REPLICATED, _SHARDED, _REPLICATED),
             check_vma=False,
         )
@@ -70,6 +70,12 @@ class DeviceMesh:
             counts = process_allgather(np.int32(updates))
             if np.any(counts != updates):
                 raise ArgumentError("The processes see different checkpoints. Share one folder.")
+
+    def of_primary(self, value: float) -> float:
+        """The first process's `value`, so that all decide alike whatever their rounding."""
+        if self._mesh.is_multi_process:
+            return float(process_allgather(np.float32(value))[0])
+        return value
 
     @property
     def is_primary(self) -> bool:

@@ -23,6 +23,8 @@ from kinegrad.learning import sizes
 from kinegrad.learning.policy.policies import Policy
 from kinegrad.numerics.precision import full_precision
 
+_SCORING_STREAM = 2**20  # keeps training's own episodes apart from those of `evaluate`
+
 
 class Evaluation(NamedTuple):
     """The result of `evaluate`.
@@ -65,6 +67,22 @@ def evaluate(
     capacity.check_overflow(env.sys.structure, final_states)
     lengths = active.sum(0)
     return Evaluation(rewards.sum(0, float), lengths, states[: lengths[0] + 1])
+
+
+def scorer(env: Env, episodes: int, seed: int) -> Callable[[Policy], float]:
+    """A function that gives a policy's mean return, always on the same episodes.
+
+    It compiles once for all the policies of one network.
+    """
+    keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), _SCORING_STREAM), episodes)
+    run = jax.jit(lambda policy: _run_episodes(env, policy, keys)[::3])
+
+    def score(policy: Policy) -> float:
+        rewards, final_states = jax.device_get(run(policy))
+        capacity.check_overflow(env.sys.structure, final_states)
+        return float(rewards.sum(0, float).mean())
+
+    return score
 
 
 @full_precision

@@ -17,14 +17,21 @@ from kinegrad.learning.policy.policies import Policy
 from kinegrad.learning.shac.update import UpdateStats
 
 Metrics = dict[str, float]
+_MEANS = ("gradient_norm", "critic_error", "discount", "trace", "noise", "likelihood_ratio")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """The result of `train`: the last policy, and the metrics that `callback` got."""
+    """The result of `train`.
+
+    policy: the last one or, from a run with no `steps`, the best that was evaluated.
+    history: the metrics that `callback` got.
+    levelled_off: whether the return had stopped rising. None with `steps`, which evaluates nothing.
+    """
 
     policy: Policy
     history: list[Metrics]
+    levelled_off: bool | None = None
 
     @property
     def steps(self) -> int:
@@ -47,18 +54,15 @@ class Run:
         return plot_learning(self.history, self.policy.task, destination)
 
 
-def summarize(
-    stats: UpdateStats, updates: int, steps: int, seconds: float, last: Metrics
-) -> Metrics:
+def summarize(stats: UpdateStats, updates: int, steps: int, last: Metrics) -> Metrics:
     """The metrics of a report, from `stats` summed over the `updates` since the `last` one."""
     episodes = float(stats.episodes) or math.nan
     measures = {
         "return": stats.episode_return / episodes,
         "episode_length": stats.episode_length / episodes,
         "reward": stats.reward / steps,
-        "gradient_norm": stats.gradient_norm / updates,
-        "critic_error": stats.critic_error / updates,
-        "seconds": last.get("seconds", 0) + seconds,
+        **{name: getattr(stats, name) / updates for name in _MEANS},
+        "evaluation": math.nan,
     }
     counts = {"steps": steps, "episodes": stats.episodes, "dropped": stats.dropped}
     totals = {name: int(last.get(name, 0) + count) for name, count in counts.items()}
@@ -66,8 +70,11 @@ def summarize(
 
 
 @contextlib.contextmanager
-def progress_bar(enabled: bool, steps: int) -> Iterator[Callable[[Metrics], None]]:
-    """Yields a function that shows metrics. The bar appears only on a terminal or in a notebook."""
+def progress_bar(enabled: bool) -> Iterator[Callable[[Metrics, int], None]]:
+    """Yields a function that shows metrics, and takes the steps at which the run plans to end.
+
+    The bar appears only on a terminal or in a notebook.
+    """
     console = Console(stderr=True)
     columns = (
         progress.TextColumn("{task.description}"),
@@ -77,13 +84,13 @@ def progress_bar(enabled: bool, steps: int) -> Iterator[Callable[[Metrics], None
     )
     hidden = not (enabled and (console.is_terminal or console.is_jupyter))
     with progress.Progress(*columns, console=console, disable=hidden, refresh_per_second=2) as bar:
-        task = bar.add_task("compiling", total=steps)
+        task = bar.add_task("compiling", total=None)
 
-        def show(metrics: Metrics) -> None:
+        def show(metrics: Metrics, steps: int) -> None:
             if not math.isnan(metrics["return"]):
                 bar.update(task, description=f"return {metrics['return']:7.1f}")
             elif not metrics["episodes"]:
                 bar.update(task, description="training")
-            bar.update(task, completed=metrics["steps"])
+            bar.update(task, completed=metrics["steps"], total=steps)
 
         yield show

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,20 +16,22 @@ from kinegrad import archives, checks
 from kinegrad.archives import Location
 from kinegrad.checks import check_seed
 from kinegrad.dynamics.collision.capacity import overflow_message
-from kinegrad.envs import Env, validation
+from kinegrad.envs import Env
 from kinegrad.errors import ArgumentError, ContactOverflowError, KinegradWarning
-from kinegrad.learning import reports, sizes
-from kinegrad.learning.checkpoints import CheckpointStore
+from kinegrad.learning import checkpoints, evaluation, plateau, reports, sizes
+from kinegrad.learning.checkpoints import Checkpoint
 from kinegrad.learning.devices import DeviceMesh
 from kinegrad.learning.identity import identity
 from kinegrad.learning.methods import SHAC, Method, Settings
 from kinegrad.learning.policy.networks import MLP, as_network
 from kinegrad.learning.policy.policies import Policy, clear_compiled
 from kinegrad.learning.reports import Metrics, Run
+from kinegrad.learning.shac.schedules import Phases
 from kinegrad.learning.shac.update import ActorCritic, Trainer, UpdateStats
+from kinegrad.learning.training_task import training_env
 from kinegrad.numerics.precision import full_precision
 
-_DEFAULT_STEPS = 1_000_000
+_WARM_UP_STEPS = 1_000_000  # or half of a shorter run
 _MIN_REPORTS = 50  # in a run
 _MAX_REPORT_INTERVAL = 200  # updates
 _DROPPED_SHARE_TO_WARN = 0.25  # of all gradients
@@ -49,7 +52,8 @@ def train(
     """Train a policy on the gradients of the physics. The same arguments give the same weights.
 
     steps: the steps of all environments together, rounded down to whole updates. By default, the
-        task's, or else a million.
+        task's. With neither, it trains until the return levels off, for at most 4 million steps,
+        and gives the best policy that it evaluated. It warns if the return was still rising.
     method: `SHAC()`, the default, or `BPTT()`.
     network: a flax module, or anything with `init(key, obs)` and `apply(params, obs)`, from one
         normalised observation to one action before it is squashed.
@@ -66,49 +70,82 @@ def train(
     if callback is not None and not (callable(callback) and checks.accepts(callback, 1)):
         raise ArgumentError("callback must be a function of one argument, the metrics.")
     seed = check_seed("seed", seed)
-    trainer = _make_trainer(env, method.settings(env.training), network, steps)
+    steps = _checked_steps(env.training.get("steps") if steps is None else steps)
+    folder = None if checkpoint_dir is None else archives.as_path("checkpoint_dir", checkpoint_dir)
+    saved = checkpoints.load(folder, env.sys.structure) if folder else None
+    defaults = saved.defaults if saved else {}
+    trainer = _make_trainer(env, method.settings(env, defaults), network)
     mesh = DeviceMesh(devices, trainer.settings["num_envs"])
-    store = None
-    if checkpoint_dir is not None:
-        folder = archives.as_path("checkpoint_dir", checkpoint_dir)
-        store = CheckpointStore(folder, identity(trainer, seed), env.sys.structure)
+    if steps is None:
+        sizes.check_evaluation(env, plateau.EPISODES)
+    header = {"run": identity(trainer, seed), "defaults": defaults} if folder else {}
+    if saved:
+        saved.check_same_run(header["run"])
 
-    state, history = _resume_or_init(trainer, store, seed)
-    updates, total_updates = int(state[0].updates), trainer.total_updates
+    state, history, best = _resume_or_init(trainer, saved, seed)
+    updates = int(state[0].updates)
     mesh.check_agreement(updates)
     state, update = mesh.put(state), mesh.compile(trainer.update)
+    clear_compiled(trainer.network)
+    score = evaluation.scorer(trainer.env, plateau.EPISODES, seed)
 
     update_steps = _steps_per_update(trainer.settings)
-    interval = min(max(total_updates // _MIN_REPORTS, 1), _MAX_REPORT_INTERVAL)
-    with reports.progress_bar(progress and mesh.is_primary, total_updates * update_steps) as show:
-        while updates < total_updates:
-            began, count = time.perf_counter(), min(interval, total_updates - updates)
-            state, stats = _run_updates(update, state, count, env)
-            seconds, last = time.perf_counter() - began, history[-1] if history else {}
+    shortest = (steps or plateau.MIN_STEPS) // update_steps
+    interval = min(max(shortest // _MIN_REPORTS, 1), _MAX_REPORT_INTERVAL)
+    phases, stopped = _phases(trainer.settings, steps, history), False
+    with reports.progress_bar(progress and mesh.is_primary) as show:
+        while updates < phases.end and not stopped:
+            began, count = time.perf_counter(), min(interval, phases.end - updates)
+            state, stats = _run_updates(update, state, phases, count, env)
             updates += count
-            history.append(reports.summarize(stats, count, count * update_steps, seconds, last))
-            if store:
+            last = history[-1] if history else {}
+            history.append(metrics := reports.summarize(stats, count, count * update_steps, last))
+            if steps is None and (
+                updates == phases.end or plateau.is_due(history, env.episode_length)
+            ):
+                weights = _weights(trainer, mesh.get(state[0]))
+                metrics["evaluation"] = mesh.of_primary(score(_policy(trainer, weights)))
+                best = weights if plateau.is_best(history) else best
+            metrics["seconds"] = last.get("seconds", 0) + time.perf_counter() - began
+            if folder:
                 gathered = mesh.get(state)  # every process takes part, and one writes
                 if mesh.is_primary:
-                    store.save(gathered, history)
-            show(history[-1])
-            answer = callback(dict(history[-1])) if callback else None
-            if answer is True or answer is np.True_:  # not any truthy value, as from `file.write`
-                break
+                    checkpoints.save(folder, header | {"history": history}, gathered, best)
+            phases = _phases(trainer.settings, steps, history)
+            show(metrics, phases.end * update_steps)
+            answer = callback(dict(metrics)) if callback else None
+            stopped = answer is True or answer is np.True_  # not any truthy value, as of `write`
 
-    run = Run(_extract_policy(env, trainer, mesh.get(state[0])), history)
+    if steps or best is None:
+        best = _weights(trainer, mesh.get(state[0]))
+    policy = dataclasses.replace(_policy(trainer, best), observation_size=env.observation_size)
+    run = Run(policy, history, None if steps else plateau.levelled_off_at(history) is not None)
     _warn_if_many_dropped(run.dropped, updates * trainer.settings["num_envs"])
+    if run.levelled_off is False and not stopped:
+        _warn_of_the_cap(run)
     return run
+
+
+def _checked_steps(steps: Any) -> int | None:
+    steps = int(steps) if isinstance(steps, float) and steps.is_integer() else steps
+    return None if steps is None else checks.positive_integer("steps", steps)
 
 
 def _steps_per_update(settings: Settings) -> int:
     return int(settings["num_envs"] * settings["horizon"])
 
 
-def _make_trainer(env: Env, settings: Settings, network: Any, steps: Any) -> Trainer:
-    steps = env.training.get("steps", _DEFAULT_STEPS) if steps is None else steps
-    steps = int(steps) if isinstance(steps, float) and steps.is_integer() else steps
-    updates = max(checks.positive_integer("steps", steps) // _steps_per_update(settings), 1)
+def _phases(settings: Settings, steps: int | None, history: list[Metrics]) -> Phases:
+    update_steps = _steps_per_update(settings)
+    if steps is None:
+        cooling, end = (int(x // update_steps) for x in plateau.cooling_and_end(history))
+    else:
+        end = steps // update_steps
+        cooling = int((1 - settings["cooldown"]) * end)
+    return Phases(min(_WARM_UP_STEPS // update_steps, end // 2), cooling, max(end, 1))
+
+
+def _make_trainer(env: Env, settings: Settings, network: Any) -> Trainer:
     available = env.observation_size // env.history
     if (inputs := settings["inputs"] or available) > available:
         raise ArgumentError(f"inputs is {inputs}, but an observation has {available}.")
@@ -116,54 +153,58 @@ def _make_trainer(env: Env, settings: Settings, network: Any, steps: Any) -> Tra
     custom = None if network is None else as_network(network, width, env.action_size)
     sizes.check_training(env, settings, width, custom)
     network = MLP(settings["hidden"], env.action_size) if custom is None else custom
-    return Trainer(_training_env(env, settings, inputs), settings, network, updates)
-
-
-def _training_env(env: Env, settings: Settings, inputs: int) -> Env:
-    """`env` with the method's softening, and with only the first `inputs` of what it observes."""
-
-    def observe(*args: Any) -> list[Any]:
-        """Cut before the parts are joined, so that those left out are never computed."""
-        parts = validation.observation_parts(env.config.observe(*args))
-        starts = np.cumsum([0, *map(len, parts)])
-        return [x[: inputs - at] for x, at in zip(parts, starts, strict=False) if at < inputs]
-
-    sys = env.sys
-    if settings["softening"] and sys.softening is None and len(sys.structure.contact_pairs):
-        sys = sys.replace(softening=settings["softening"])
-    noise = None if env.observation_noise is None else env.observation_noise[:inputs]
-    return env.replace(sys=sys, observe=observe, observation_noise=noise)
+    return Trainer(training_env(env, settings, inputs), settings, network)
 
 
 def _resume_or_init(
-    trainer: Trainer, store: CheckpointStore | None, seed: int
-) -> tuple[Any, list[Metrics]]:
-    """The training state and the history: the checkpoint's if there is one, or else new."""
+    trainer: Trainer, saved: Checkpoint | None, seed: int
+) -> tuple[Any, list[Metrics], Any]:
+    """The training state, the history, and the best `_weights` if any were evaluated."""
     key = jax.random.key(seed)
-    saved = store.load(jax.eval_shape(trainer.init, key)) if store else None
-    return saved or (jax.jit(full_precision(trainer.init))(key), [])
+    if saved is None:
+        return jax.jit(full_precision(trainer.init))(key), [], None
+    state, best = saved.tree("state", jax.eval_shape(trainer.init, key)), None
+    if plateau.evaluations(saved.history):
+        best = saved.tree("best", _weights(trainer, state[0]))
+    return state, saved.history, best
 
 
 def _run_updates(
-    update: Callable[..., Any], state: Any, count: int, env: Env
+    update: Callable[..., Any], state: Any, phases: Phases, count: int, env: Env
 ) -> tuple[Any, UpdateStats]:
     """The state after `count` updates, and the sums of their statistics."""
     sums = np.zeros(len(UpdateStats._fields))
     for _ in range(count):
-        *state, stats = update(*state)
+        *state, stats = update(*state, phases)
         sums += np.asarray(stats.addressable_data(0))
         if UpdateStats(*sums).overflowed:
             raise ContactOverflowError(overflow_message(env.sys.structure))
     return tuple(state), UpdateStats(*sums)
 
 
-def _extract_policy(env: Env, trainer: Trainer, agent: ActorCritic) -> Policy:
-    moments = trainer.for_actor(agent.normalizer)
-    arrays = agent.actor.params["network"], moments, np.array(env.action_bounds, "f4")
+def _weights(trainer: Trainer, agent: ActorCritic) -> dict[str, Any]:
+    """What a policy takes from the training state. Checkpoints store it under these keys."""
+    normalizer = trainer.for_actor(agent.normalizer)
+    return {"network": agent.actor.params["network"], "normalizer": normalizer}
+
+
+def _policy(trainer: Trainer, weights: dict[str, Any]) -> Policy:
+    """The policy for the training environment, which observes only the networks' `inputs`."""
+    env = trainer.env
+    arrays = weights["network"], weights["normalizer"], np.array(env.action_bounds, "f4")
     params, normalizer, bounds = jax.tree.map(jnp.asarray, arrays)
-    clear_compiled(trainer.network)
     static = trainer.network, env.observation_size, env.name, env.history
     return Policy(params, normalizer, bounds, *static)
+
+
+def _warn_of_the_cap(run: Run) -> None:
+    scores = {score for _, score in plateau.evaluations(run.history)}
+    trend = "had not yet changed" if len(scores) <= 1 else "was still improving"
+    message = (
+        f"Training stopped at its cap of {plateau.MAX_STEPS:,} steps, and the return {trend}. "
+        "Give more steps to train for longer. With a checkpoint_dir, that extends this run."
+    )
+    warnings.warn(message, KinegradWarning, stacklevel=3)  # at the caller of `train`
 
 
 def _warn_if_many_dropped(dropped: int, gradients: int) -> None:

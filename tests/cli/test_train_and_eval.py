@@ -20,10 +20,11 @@ def returns(capsys):
     return float(re.search(r"return +(\S+) ±", capsys.readouterr().out)[1])
 
 
+@pytest.mark.parametrize("flags", [["--steps", "2e5"], pytest.param([], marks=pytest.mark.long)])
 @pytest.mark.slow
-def test_the_pendulum_learns_to_swing_up_with_its_defaults(tmp_path, monkeypatch, capsys):
+def test_the_pendulum_learns_to_swing_up_with_its_defaults(flags, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert main(["train", "pendulum"]) == 0
+    assert main(["train", "pendulum", *flags]) == 0
     assert returns(capsys) > 130  # of 150, for standing upright from the start
     assert main(["eval", "pendulum.policy", "--seed", "1", "--replay", "run.html"]) == 0
     assert returns(capsys) > 130
@@ -36,8 +37,8 @@ def test_a_robot_is_trained_to_walk_from_its_file_and_scored_with_its_history(
 ):
     monkeypatch.chdir(tmp_path)
     task = [str(kg.builtin_models()["quadruped"]), "--walk", "--action-delay", "0", "0.02"]
-    assert main(["train", *task, "--history", "2", "--pushes", "0.3"]) == 0
-    assert returns(capsys) > 300  # of 400. Standing still earns about 150.
+    assert main(["train", *task, "--history", "2", "--pushes", "0.3", "--steps", "1e6"]) == 0
+    assert returns(capsys) > 300  # of 400. Standing still earns about 200.
     assert main(["eval", "walk.policy", "--task", *task, "--seed", "1"]) == 0
     assert returns(capsys) > 300
 

@@ -17,7 +17,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 METHOD = apg.BPTT(
     **{"num_envs": 2, "horizon": 4, "discount": 0.99, "learning_rate": 0.01, "hidden": (4,)},
     **{"normalize": True, "noise": 0.4, "short_episodes": 0, "entropy": 0, "softening": False},
-    **{"adjoint_clip": 3, "gradient_clip": 1},
+    **{"adjoint_clip": 3, "gradient_clip": 1, "cooldown": 1, "optimizer": "adam"},
 )
 # Of the run that wrote the file of version 1 after its second update, and then went on.
 REWARDS = [-0.0101413004270, -0.0101017950071, -0.0100855740060, -0.0101697465803]
@@ -39,7 +39,16 @@ def test_each_version_goes_on_as_its_own_run_did(version, tmp_path):
     np.testing.assert_allclose([row["reward"] for row in run.history], REWARDS, rtol=1e-6)
 
 
-def test_both_versions_open_and_another_model_is_refused_and_leaves_the_file(tmp_path):
+@pytest.mark.slow
+def test_an_earlier_version_keeps_the_settings_that_were_defaults_then(tmp_path):
+    stored(1, tmp_path)
+    options = {"method": apg.BPTT(horizon=4), "checkpoint_dir": tmp_path}
+    apg.train(tethered(), 32, callback=lambda metrics: True, **options)  # writes today's version
+    run = apg.train(tethered(), 32, **options)
+    np.testing.assert_allclose([row["reward"] for row in run.history], REWARDS, rtol=1e-6)
+
+
+def test_earlier_versions_open_and_another_model_is_refused_and_leaves_the_file(tmp_path):
     env, options = tethered(), {"method": METHOD, "checkpoint_dir": tmp_path}
     for version in (1, 2):
         before = stored(version, tmp_path)
@@ -63,7 +72,7 @@ def described(old="", new="", collisions="all", task=None, **options):
     assert old in SCENE
     sys = kg.load(mujoco.MjSpec.from_string(SCENE.replace(old, new)), collisions=collisions)
     env = envs.Env(sys.replace(**options) if options else sys, reward=lambda *_: 0, **task or {})
-    return identity(Trainer(env, METHOD.settings({}), None, 1), 0)
+    return identity(Trainer(env, METHOD.settings(env), None), 0)
 
 
 @pytest.fixture(scope="module")

@@ -4,21 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toy_tasks import EFFORT, A, B, point_mass
+from toy_tasks import EFFORT, A, B, on_one_device, point_mass
 
 from kinegrad import apg
-from kinegrad.learning import collectives
 from kinegrad.learning.policy.normalizer import RunningNormalizer
 from kinegrad.learning.shac import actor_loss, adjoints, critic_loss
 from kinegrad.learning.shac.rollout import ShortRollout, short_horizon_rollout
 
 GAIN, VALUE = np.array([[-0.3, -0.2]]), np.array([[-9.0, 1], [1, -3]])
 STEPS, COUNT = 6, 5
-
-
-def on_one_device(fn, *args):
-    found = jax.vmap(lambda _: fn(*args), axis_name=collectives.AXIS)(np.zeros(1))
-    return jax.tree.map(lambda x: x[0], found)
 
 
 def value(x):
@@ -47,7 +41,7 @@ def test_each_action_gets_the_gradient_of_its_lambda_return(discount, trace):
     obs = jnp.hstack([leaving.qpos, leaving.qvel])
     start = start.replace(state=leaving, obs=obs, steps=jnp.int32([0, 0, 7, 0, 9]))
     noise = 0.1 * np.random.default_rng(0).normal(size=(STEPS, COUNT, 1))
-    settings = apg.SHAC(discount=discount, trace=trace, adjoint_clip=False).settings({})
+    settings = apg.SHAC(discount=discount, trace=trace, adjoint_clip=False).settings(env)
     fresh = jax.vmap(env.restart)(start)
 
     def roll_out(noise):
@@ -93,4 +87,4 @@ def test_the_critics_targets_stop_at_the_end_of_an_episode():
     done, guesses = np.array([False, True, False]), np.array([10.0, 20, 30])
     window = ShortRollout(*[None] * 3, np.ones(3), None, done, None, None, guesses)
     expected = [1 + 0.5 * (0.95 * 11 + 0.05 * 10), 11, 16]
-    np.testing.assert_allclose(critic_loss.td_lambda_targets(window, 0.5), expected)
+    np.testing.assert_allclose(critic_loss.td_lambda_targets(window, 0.5, 0.01), expected)

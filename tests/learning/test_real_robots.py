@@ -21,7 +21,7 @@ def test_a_pending_action_gets_its_gradient_through_the_physics_and_the_critic()
     start = jax.vmap(env.reset)(np.arange(2))
     noise = 0.3 * np.random.default_rng(0).normal(size=(4, 2, 1))
     weights, gain = np.array([1.0, -2, 3, -4, 5]), np.array([[-0.3, -0.2]])
-    settings = apg.SHAC(discount=0.9, trace=0.7, adjoint_clip=False).settings({})
+    settings = apg.SHAC(discount=0.9, trace=0.7, adjoint_clip=False).settings(env)
 
     def lambda_return(nudge, x, pending, noise):
         action = np.tanh(gain @ x + noise[0] + nudge)

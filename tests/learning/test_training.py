@@ -22,8 +22,9 @@ SMALL = {"num_envs": 16, "hidden": (16,), "learning_rate": 0.01, "noise": 0.05}
 # Every option is given, so that the stored checkpoint does not depend on the defaults.
 CRITIC = {"critic_hidden": (32, 32), "critic_learning_rate": 3e-3, "critic_steps": 8, "trace": 0.9}
 CLIPS = {"adjoint_clip": 3.0, "gradient_clip": 1.0, "softening": False, "normalize": True}
+PLAIN = {"cooldown": 1, "optimizer": "adam", "likelihood_ratio": 0}
 METHOD = apg.SHAC(
-    **SMALL, **CRITIC, **CLIPS, horizon=8, discount=0.99, entropy=0, short_episodes=0.25
+    **SMALL, **CRITIC, **CLIPS, **PLAIN, horizon=8, discount=0.99, entropy=0, short_episodes=0.25
 )
 STEPS = 150 * 16 * 8
 
@@ -186,6 +187,7 @@ MISTAKES = {
     "method must be a Method": lambda: train(method=apg.SHAC),
     "steps must be a whole number": lambda: train(steps=0),
     "discount must lie between 0 and 1": lambda: apg.SHAC(discount=1.5),
+    "No optimizer called 'sgd'": lambda: apg.SHAC(optimizer="sgd"),
     "hidden must list": lambda: apg.BPTT(hidden=64),
     "softening must be a Softening": lambda: apg.SHAC(softening=True),
     "No training option called 'gamma'": lambda: train(env=point_mass(training={"gamma": 1})),

@@ -30,7 +30,7 @@ def add_parser(commands: Any) -> None:
         "--steps",
         type=_step_count,
         metavar="N",
-        help="of all environments together, such as 2e6; default: the task's",
+        help="of all environments together, such as 2e6; default: until the return levels off",
     )
     parser.add_argument(
         "--method",
@@ -114,5 +114,10 @@ def run(args: argparse.Namespace, console: Console) -> dict[str, Any]:
         f"  return     {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes\n"
         f"Saved {output} and {plot}"
     )
-    totals = {"steps": training.steps, "seconds": seconds, "dropped": training.dropped}
+    totals: dict[str, Any] = {
+        "steps": training.steps,
+        "seconds": seconds,
+        "dropped": training.dropped,
+    }
+    totals["levelled_off"] = training.levelled_off
     return totals | {"returns": returns, "output": output, "plot": plot}

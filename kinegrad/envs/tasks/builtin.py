@@ -40,11 +40,11 @@ def _swing_up(sys: System, spread: list[float]) -> Options:
 
 
 def pendulum() -> Options:
-    return _swing_up(load("pendulum"), [np.pi]) | {"training": {"steps": 200_000}}
+    return _swing_up(load("pendulum"), [np.pi])
 
 
 def cartpole() -> Options:
-    return _swing_up(load("cartpole"), [0.5, np.pi]) | {"training": {"steps": 500_000}}
+    return _swing_up(load("cartpole"), [0.5, np.pi])
 
 
 def arm() -> Options:
@@ -75,7 +75,6 @@ def arm() -> Options:
         "action_to_ctrl": torque,
         "substeps": 3,
         "episode_length": 100,
-        "training": {"steps": 500_000, "discount": 0.97, "noise": 0.2},
     }
 
 
@@ -100,30 +99,23 @@ def quadrotor() -> Options:
         "reward": reward,
         "terminate": lambda sys, t: squared_norm(position_error(sys, t)) > 3**2,
         "episode_length": 200,
-        "training": {"steps": 500_000, "noise": 0.1},
     }
 
 
-def _planar_runner(name: str, speed: float, steps: int) -> Options:
+def _planar_runner(name: str, speed: float) -> Options:
     """The reward is 1 for keeping this speed [m/s] along x, and 0 for standing."""
 
     def reward(sys: System, t: Transition) -> Array:
         return 1 - (t.state.qvel[0] / speed - 1) ** 2
-
-    def shaped_reward(sys: System, t: Transition) -> Array:
-        posture_penalty = 3 * t.state.qpos[2] ** 2 + 5 * t.state.qpos[1] ** 2
-        return 2 + reward(sys, t) - posture_penalty - 0.1 * squared_norm(t.action)
 
     return {
         "sys": load(name),
         "reset": lambda sys, key: perturbed_state(sys, key, sys.state("home"), 0.02),
         "observe": lambda sys, t: (t.state.qpos[1:], t.state.qvel),
         "reward": reward,
-        "shaped_reward": shaped_reward,
         "terminate": lambda sys, t: (t.state.qpos[1] < -0.35) | (jnp.abs(t.state.qpos[2]) > 0.8),
         "substeps": 3,
         "episode_length": 600,
-        "training": {"steps": steps},
     }
 
 
@@ -138,7 +130,7 @@ TASKS: dict[str, Callable[[], Options]] = {
     "cartpole": cartpole,
     "arm": arm,
     "quadrotor": quadrotor,
-    "hopper": lambda: _planar_runner("hopper", 1.5, 1_000_000),
-    "walker": lambda: _planar_runner("walker", 1.5, 1_000_000),
+    "hopper": lambda: _planar_runner("hopper", 1.5),
+    "walker": lambda: _planar_runner("walker", 1.5),
     "quadruped": quadruped,
 }

@@ -16,11 +16,6 @@ def squared_norm(x: Array) -> Array:
     return jnp.sum(x**2)
 
 
-def distance_outside(x: Array, low: float, high: float) -> Array:
-    """How far `x` lies outside this range, or zero within it."""
-    return jax.nn.relu(low - x) + jax.nn.relu(x - high)
-
-
 def world_from_base(state: State, address: int = 0) -> Array:
     """The rotation matrix (3, 3) of a floating base, whose free joint is at this `qpos` address."""
     return rotations.to_matrix(rotations.normalised(state.qpos[address + 3 : address + 7]))

@@ -57,11 +57,11 @@ def _between(x: Array, low: float, high: float) -> Array:
     return jnp.all((low < x) & (x < high))
 
 
-def control_cost(t: Transition) -> Array:
+def _control_cost(t: Transition) -> Array:
     return t.action @ t.action
 
 
-def forward_velocity(t: Transition) -> Array:
+def _forward_velocity(t: Transition) -> Array:
     """The mean rate of the first coordinate over the step."""
     return (t.state.qpos[0] - t.previous.qpos[0]) / t.dt
 
@@ -127,7 +127,7 @@ def reacher() -> Options:
         "episode_length": 50,
         "reset": reset,
         "observe": observe,
-        "reward": lambda sys, t: -length(position_error(sys, t)) - control_cost(t),
+        "reward": lambda sys, t: -length(position_error(sys, t)) - _control_cost(t),
     }
 
 
@@ -137,7 +137,9 @@ def swimmer() -> Options:
         "substeps": 4,
         "reset": _noisy_reset(0.1),
         "observe": lambda sys, t: (t.state.qpos[2:], t.state.qvel),
-        "reward": lambda sys, t: forward_velocity(t) - 1e-4 * control_cost(t),
+        "reward": lambda sys, t: _forward_velocity(t) - 1e-4 * _control_cost(t),
+        # A stroke that pays off later is worse at first, so the default lookahead finds a poor one.
+        "training": {"horizon": 64, "discount": 0.999, "trace": 1.0},
     }
 
 
@@ -147,7 +149,7 @@ def half_cheetah() -> Options:
         "substeps": 5,
         "reset": _noisy_reset(0.1, normal=True),
         "observe": lambda sys, t: (t.state.qpos[1:], t.state.qvel),
-        "reward": lambda sys, t: forward_velocity(t) - 0.1 * control_cost(t),
+        "reward": lambda sys, t: _forward_velocity(t) - 0.1 * _control_cost(t),
     }
 
 
@@ -157,7 +159,7 @@ def _planar_biped(file: str, healthy: Callable[[State], Array]) -> Options:
         "substeps": 4,
         "reset": _noisy_reset(0.005),
         "observe": lambda sys, t: (t.state.qpos[1:], clamp(t.state.qvel, -10, 10)),
-        "reward": lambda sys, t: forward_velocity(t) + healthy(t.state) - 1e-3 * control_cost(t),
+        "reward": lambda sys, t: _forward_velocity(t) + healthy(t.state) - 1e-3 * _control_cost(t),
         "terminate": _terminate_unless(healthy),
     }
 
@@ -193,7 +195,9 @@ def ant() -> Options:
     def reward(sys: System, t: Transition) -> Array:
         forward = (t.evaluated.qpos[0] - t.task) / t.dt
         contact_cost = jnp.sum(clamp(_cfrc_ext(sys, t), -1, 1) ** 2)
-        return jnp.asarray(forward + healthy(t.state) - 0.5 * control_cost(t) - 5e-4 * contact_cost)
+        return jnp.asarray(
+            forward + healthy(t.state) - 0.5 * _control_cost(t) - 5e-4 * contact_cost
+        )
 
     return {
         "sys": _gymnasium_model("ant.xml"),
@@ -229,7 +233,7 @@ def humanoid() -> Options:
         forward = (com_x(sys, t.evaluated) - t.task) / t.dt
         contact_cost = jnp.minimum(5e-7 * jnp.sum(_cfrc_ext(sys, t) ** 2), 10)
         return jnp.asarray(
-            1.25 * forward + 5 * healthy(t.state) - 0.1 * control_cost(t) - contact_cost
+            1.25 * forward + 5 * healthy(t.state) - 0.1 * _control_cost(t) - contact_cost
         )
 
     return {

@@ -30,6 +30,7 @@ _KD = 0.012  # per rad/s
 # units of a joint's inertia over the squared period, and leaves room for coupled joints.
 _MAX_STIFFNESS = 0.4
 _SERVO_SCALE = 0.5  # [rad] from the pose to a servo's setpoint, at an action of 1
+_UPPER_BODY_SHARE = 0.2  # of an action's effect, on a joint that is in no leg
 # The lowest and the highest command: forward [m/s], left [m/s] and turning [rad/s].
 _COMMANDS = np.array([[-0.5, -0.3, -0.8], [1.0, 0.3, 0.8]])
 _FULL_SIZE = 0.2  # [m]: a shorter leg gets the speeds of the same Froude number
@@ -47,6 +48,7 @@ class Walker:
     gait: Gait
     commands: np.ndarray  # (2, 3): the lowest and the highest
     strength: np.ndarray  # (nu,): in units of a motor's control. Its range limits that further.
+    in_leg: np.ndarray  # (nu,): whether an actuator drives a leg
 
 
 def found_walker(sys: System, pose: Pose, feet: Sequence[str] | None, gait: str | None) -> Walker:
@@ -79,6 +81,7 @@ def found_walker(sys: System, pose: Pose, feet: Sequence[str] | None, gait: str 
         gait=natural_gait(legs, gait),
         commands=share * _COMMANDS * [speed, speed, 1],
         strength=stable,
+        in_leg=np.isin(dofs, np.concatenate(legs.dofs)),
     )
 
 
@@ -102,6 +105,7 @@ def described_walker(sys: System, pose: Pose, feet: Sequence[str], phases: Any) 
         gait=Gait(phases, frequency=2.0, duty=0.5, lift=0.06),
         commands=_COMMANDS,
         strength=np.full(sys.nu, np.inf),
+        in_leg=np.ones(sys.nu, bool),
     )
 
 
@@ -119,6 +123,7 @@ def action_to_ctrl(sys: System, walker: Walker) -> Callable[[System, State, Arra
     ctrl_per_radian = -slope * gear / gain
     center = is_servo * (ctrl_per_radian * pose - offset / gain)
     scale = np.where(is_servo, _SERVO_SCALE * np.abs(ctrl_per_radian), _MOTOR_SCALE * strength)
+    scale *= np.where(walker.in_leg, 1.0, _UPPER_BODY_SHARE)
     stiffness = strength * np.sign(gear * gain)
 
     def ctrl(sys: System, state: State, action: Array) -> Array:

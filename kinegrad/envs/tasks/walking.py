@@ -16,7 +16,7 @@ from kinegrad.dynamics.legged.stances import Pose
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.system import System
-from kinegrad.envs.environment import Env, Options, merge_options
+from kinegrad.envs.environment import Env, Options
 from kinegrad.envs.records import Transition
 from kinegrad.envs.tasks import walkers
 from kinegrad.envs.tasks.common import perturbed_state, squared_norm, world_from_base
@@ -25,6 +25,8 @@ from kinegrad.errors import ArgumentError
 
 _SPREAD = 0.05  # of each position and velocity at the start
 _DROP = 0.02  # [m] from which the robot starts, so that no foot is in the ground
+# The reward foretells a fall within a stride, and a gait is learned far sooner with little noise.
+_TRAINING = {"discount": 0.975, "noise": 0.4}
 
 
 def walking(
@@ -50,8 +52,8 @@ def walking(
     changes: arguments of `Env`.
 
     Actions come at 50 Hz. Each moves a servo's setpoint from the pose, or is a motor's torque on
-    top of a PD controller about the pose. The reward is 1 at the command. Training maximises a
-    `shaped_reward`, which a new `reward` also replaces.
+    top of a PD controller about the pose. The reward is 1 for an upright robot that follows the
+    command in step with the gait. Unless `phases` is given, training leaves out self-collisions.
     """
     check_system(sys)
     feet = [feet] if isinstance(feet, str) else feet
@@ -64,7 +66,8 @@ def walking(
     given = {"frequency": frequency, "lift": lift}
     timing = {name: checks.positive_float(name, x) for name, x in given.items() if x is not None}
     walker = dataclasses.replace(walker, gait=walker.gait._replace(**timing))
-    return Env(**merge_options(walking_options(sys, walker), changes))
+    training = _TRAINING | {"self_collisions": phases is not None}
+    return Env(**{**walking_options(sys, walker), "training": training, **changes})
 
 
 def walking_options(sys: System, walker: Walker) -> Options:
@@ -106,11 +109,11 @@ def walking_options(sys: System, walker: Walker) -> Options:
     def velocity_error(t: Transition) -> Array:
         return jnp.asarray((twist(t.state)[np.r_[0, 1, 5]] - t.task) * np.r_[1, 1, 0.5])
 
-    def shaped_reward(sys: System, t: Transition) -> Array:
+    def reward(sys: System, t: Transition) -> Array:
         x = t.state
         clearance = walker.foot_heights(sys, x) - standing_heights
         cost = (
-            4 * squared_norm(velocity_error(t))
+            8 * squared_norm(velocity_error(t))
             + 2 * rise(x) ** 2
             + 6 * squared_norm(world_from_heading(x)[2, :2])
             + 0.4 * squared_norm((clearance - gait.rise(x.time)) / gait.lift)
@@ -118,7 +121,7 @@ def walking_options(sys: System, walker: Walker) -> Options:
             + 0.02 * (x.qvel[base_dof + 2] ** 2 + squared_norm(twist(x)[3:5]))
             + 0.02 * squared_norm(t.action)
         )
-        return 4 - jnp.log1p(cost)
+        return 1 / jnp.sqrt(1 + cost)
 
     def has_fallen(sys: System, t: Transition) -> Array:
         return jnp.logical_or(rise(t.state) < -0.5, world_from_heading(t.state)[2, 2] < 0.5)
@@ -127,11 +130,10 @@ def walking_options(sys: System, walker: Walker) -> Options:
         "sys": sys,
         "reset": reset,
         "observe": observe,
-        "reward": lambda sys, t: jnp.exp(-4 * squared_norm(velocity_error(t))),
-        "shaped_reward": shaped_reward,
+        "reward": reward,
         "terminate": has_fallen,
         "action_to_ctrl": action_to_ctrl,
         "substeps": max(round(walkers.CONTROL_PERIOD / sys.timestep), 1),
         "episode_length": 400,
-        "training": {"steps": 1_000_000, "discount": 0.97, "noise": 0.2, "hidden": (128, 64)},
+        "training": _TRAINING,
     }

@@ -12,15 +12,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kinegrad.learning import adam
+from kinegrad.learning.adam import AdamState
 from kinegrad.learning.methods import Settings
 from kinegrad.learning.policy.networks import Network
-from kinegrad.learning.shac import adam
-from kinegrad.learning.shac.adam import AdamState
 
 
-def init(network: Network, key: Array, example_input: Array, action_size: int) -> AdamState:
+def init(
+    settings: Settings, network: Network, key: Array, example_input: Array, action_size: int
+) -> AdamState:
     log_std = jnp.zeros(action_size, "f4")
-    return adam.init({"network": network.init(key, example_input), "noise": log_std})
+    params = {"network": network.init(key, example_input), "noise": log_std}
+    return adam.init(params, settings["optimizer"])
 
 
 def mean_actions(network: Network, network_params: Any, inputs: Array) -> Array:
@@ -28,18 +31,32 @@ def mean_actions(network: Network, network_params: Any, inputs: Array) -> Array:
     return jnp.asarray(jax.vmap(network.apply, (None, 0))(network_params, inputs), jnp.float32)
 
 
-def exploration_noise(
-    settings: Settings, params: Any, keys: Array, updates: Array, decay: Array
-) -> Array:
+def noise_std(settings: Settings, params: Any, decay: Array) -> Array:
+    """(actions,). It is learned if there is an entropy bonus, and otherwise falls by `decay`."""
+    std: Array = settings["noise"] * jnp.exp(params["noise"])
+    return std * (1.0 if settings["entropy"] else decay)
+
+
+def exploration_noise(horizon: int, std: Array, keys: Array, updates: Array) -> Array:
     """(steps, environments, actions), for the window after this many `updates`.
 
     Each environment draws from its own entry of `keys`, so the number of devices does not matter.
-    The standard deviation is learned if there is an entropy bonus, and otherwise falls by `decay`.
     """
 
     def sample(key: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key), updates)
-        return jax.random.normal(key, (settings["horizon"], len(params["noise"])), "f4")
+        return jax.random.normal(key, (horizon, len(std)), "f4")
 
-    noise: Array = jax.vmap(sample, out_axes=1)(keys) * settings["noise"] * jnp.exp(params["noise"])
-    return noise * (1.0 if settings["entropy"] else decay)
+    noise: Array = jax.vmap(sample, out_axes=1)(keys) * std
+    return noise
+
+
+def step(
+    settings: Settings, state: AdamState, gradient: Any, remaining: Array, decay: Array
+) -> AdamState:
+    """One step of the optimiser. A learned noise stays under `decay` times the first."""
+    state = adam.step(state, gradient, remaining * settings["learning_rate"])
+    if not settings["entropy"]:
+        return state
+    log_std = jnp.minimum(state.params["noise"], jnp.log(decay))
+    return state._replace(params=state.params | {"noise": log_std})

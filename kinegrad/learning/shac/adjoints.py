@@ -21,8 +21,8 @@ from jax import Array
 from kinegrad.learning.shac.clipping import clip_factors, per_env_norms, scale_per_env
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def mix_adjoints(discount: float, clip: float, obs: Any, state: Any, trace: Array) -> Any:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def mix_adjoints(discount: Any, clip: float, obs: Any, state: Any, trace: Array) -> Any:
     """The identity, which returns `(obs, state)` for the next step and `obs` again for the critic.
 
     obs: a pytree of all that the critic sees and an action affects.
@@ -31,16 +31,16 @@ def mix_adjoints(discount: float, clip: float, obs: Any, state: Any, trace: Arra
     return (obs, state), obs
 
 
-def _forward(discount: float, clip: float, obs: Any, state: Any, trace: Array) -> Any:
-    return ((obs, state), obs), trace
+def _forward(discount: Any, clip: float, obs: Any, state: Any, trace: Array) -> Any:
+    return ((obs, state), obs), (discount, trace)
 
 
-def _backward(discount: float, clip: float, trace: Array, cotangents: Any) -> Any:
-    physics_adjoint, value_gradient = cotangents
+def _backward(clip: float, residuals: Any, cotangents: Any) -> Any:
+    (discount, trace), (physics_adjoint, value_gradient) = residuals, cotangents
     weight = trace * clip_factors(per_env_norms(physics_adjoint), clip)
     obs_adjoint, state_adjoint = scale_per_env(discount * weight, physics_adjoint)
     from_critic = scale_per_env(discount * (1 - weight), value_gradient)
-    return jax.tree.map(jnp.add, obs_adjoint, from_critic), state_adjoint, None
+    return None, jax.tree.map(jnp.add, obs_adjoint, from_critic), state_adjoint, None
 
 
 mix_adjoints.defvjp(_forward, _backward)

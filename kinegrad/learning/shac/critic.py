@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kinegrad.learning import adam
+from kinegrad.learning.adam import AdamState
 from kinegrad.learning.collectives import AXIS, global_mean
 from kinegrad.learning.methods import Settings
 from kinegrad.learning.policy.networks import MLP
 from kinegrad.learning.policy.normalizer import RunningNormalizer
-from kinegrad.learning.shac import adam
-from kinegrad.learning.shac.adam import AdamState
-from kinegrad.learning.shac.critic_loss import critic_loss, td_lambda_targets
-from kinegrad.learning.shac.rollout import ShortRollout
+from kinegrad.learning.shac.critic_loss import critic_loss
 
 _MAX_MINIBATCHES = 4  # in one pass over the window
 _MIN_NORMALIZER_RATE = 0.02  # the least weight of one window in the targets' moments
@@ -34,7 +33,7 @@ def _network(settings: Settings) -> MLP:
 
 def init(settings: Settings, key: Array, example_input: Array) -> Critic:
     params = _network(settings).init(key, example_input)
-    return Critic(adam.init(params), RunningNormalizer.identity())
+    return Critic(adam.init(params, settings["optimizer"]), RunningNormalizer.identity())
 
 
 def value(settings: Settings, critic: Critic, inputs: Array) -> Array:
@@ -47,19 +46,20 @@ def fit(
     settings: Settings,
     critic: Critic,
     inputs: Array,
-    rollout: ShortRollout,
+    targets: Array,
     updates: Array,
     decay: Array,
 ) -> tuple[Critic, Array]:
     """The critic after `critic_steps` steps of Adam, and its error before them.
 
     The error is the mean squared error at the window's first step, over the targets' variance.
-    inputs: the rollout's observations, normalised. updates: so far. decay: of the learning rate.
+    inputs, targets: the rollout's observations, normalised, and their `td_lambda_targets`.
+    updates: so far. decay: of the learning rate.
     """
-    targets = td_lambda_targets(rollout, settings["discount"])
     rate = jnp.maximum(1 / (updates + 1), _MIN_NORMALIZER_RATE)
     normalizer = critic.targets.update(targets, rate)
-    count = next(n for n in range(_MAX_MINIBATCHES, 0, -1) if len(inputs) % n == 0)
+    most = min(_MAX_MINIBATCHES, settings["critic_steps"])
+    count = next(n for n in range(most, 0, -1) if len(inputs) % n == 0)
     # A minibatch holds one step in `count` of all environments, whatever the number of devices.
     data = [x.reshape(-1, count, *x.shape[1:]) for x in (inputs, normalizer.normalize(targets))]
 

@@ -2,7 +2,7 @@
 
 The target of each step is its λ-return within the window (Sutton and Barto 2018, chapter 12),
 
-    G_t = r_t + gamma [ lambda G_{t+1} + (1 - lambda) V(s_{t+1}) ],    lambda = 0.95,
+    G_t = r_t + gamma [ lambda G_{t+1} + (1 - lambda) V(s_{t+1}) ],
 
 and G_t = r_t + gamma V(s_{t+1}) at the last step of a window or of an episode. The loss is
 
@@ -19,13 +19,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from kinegrad.learning.policy.networks import Network
 from kinegrad.learning.shac.rollout import ShortRollout
 
-_LAMBDA = 0.95  # of the targets only; the actor's lambda is the option `trace`
+_SPAN = 0.2  # [s] that 1 / (1 - lambda) steps cover
+_SPAN_STEPS = (10, 20)  # the fewest and the most
 
 
 def critic_loss(params: Any, network: Network, inputs: Array, normalized_targets: Array) -> Array:
@@ -34,12 +36,16 @@ def critic_loss(params: Any, network: Network, inputs: Array, normalized_targets
     return jnp.mean(optax.huber_loss(predictions[:, 0], normalized_targets.ravel()))
 
 
-def td_lambda_targets(rollout: ShortRollout, discount: float) -> Array:
-    """G (steps, environments), from the shaped rewards."""
+def td_lambda_targets(rollout: ShortRollout, discount: Any, dt: float) -> Array:
+    """G (steps, environments), from the shaped rewards. dt [s]: between actions.
+
+    Its lambda is not the actor's, which is the option `trace`.
+    """
+    trace = 1 - 1 / float(np.clip(_SPAN / dt, *_SPAN_STEPS))
 
     def step_back(next_return: Array, inputs: Any) -> tuple[Array, Array]:
         reward, done, next_value = inputs
-        mixture = _LAMBDA * next_return + (1 - _LAMBDA) * next_value
+        mixture = trace * next_return + (1 - trace) * next_value
         target = reward + discount * jnp.where(done, next_value, mixture)
         return target, target
 

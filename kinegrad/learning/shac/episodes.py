@@ -10,10 +10,12 @@ import numpy as np
 from jax import Array
 
 from kinegrad.envs import Env, EnvState
+from kinegrad.learning.collectives import AXIS
 from kinegrad.learning.methods import Settings
 from kinegrad.learning.shac.rollout import ShortRollout
 
 _SHORT_EPISODE_DIVISOR = 20  # a short episode has a twentieth of the steps, or one window
+_WHOLE_EVERY = 8  # while episodes grow, one environment in so many runs whole ones
 
 
 class EnvBatch(NamedTuple):
@@ -35,14 +37,38 @@ def init(env: Env, settings: Settings, reset_key: Array, noise_key: Array) -> En
     stagger = np.arange(count) * env.episode_length // count
     stagger -= stagger % horizon
     # The environments with short episodes are spread evenly through the batch.
-    is_short = np.diff(np.floor(np.arange(count + 1) * settings["short_episodes"])) > 0
-    short_length = max(env.episode_length // _SHORT_EPISODE_DIVISOR, horizon)
-    skipped = jnp.int32(is_short * max(env.episode_length - short_length, 0))
+    if (share := settings["short_episodes"]) is None:
+        skipped = _growing(env, horizon, jnp.arange(count), jnp.float32(0))
+    else:
+        is_short = np.diff(np.floor(np.arange(count + 1) * share)) > 0
+        skipped = jnp.int32(is_short * (env.episode_length - _short_length(env, horizon)))
 
     envs = jax.vmap(env.reset)(jax.random.split(reset_key, count))
     envs = envs.replace(steps=jnp.maximum(jnp.int32(stagger), skipped))
     keys = jax.random.key_data(jax.random.split(noise_key, count))
     return EnvBatch(envs, keys, jnp.zeros(count), jnp.zeros_like(skipped), skipped)
+
+
+def grow(env: Env, horizon: int, batch: EnvBatch, warmth: Array) -> EnvBatch:
+    """Lengthen the next episodes to the share of the warm-up that is done.
+
+    An untrained robot soon lies on its back, and whole episodes would teach it mostly that.
+    """
+    count = len(batch.skipped)
+    index = jax.lax.axis_index(AXIS) * count + jnp.arange(count)
+    return batch._replace(skipped=_growing(env, horizon, index, warmth))
+
+
+def _short_length(env: Env, horizon: int) -> int:
+    return min(max(env.episode_length // _SHORT_EPISODE_DIVISOR, horizon), env.episode_length)
+
+
+def _growing(env: Env, horizon: int, index: Array, warmth: Array) -> Array:
+    """The steps that these environments skip. They differ, so that episodes do not end together."""
+    place = index % _WHOLE_EVERY
+    length = warmth * env.episode_length * (1 - 0.5 * place / _WHOLE_EVERY)
+    skipped = env.episode_length - jnp.maximum(jnp.int32(length), _short_length(env, horizon))
+    return jnp.where((place > 0) & (warmth < 1), skipped, 0).astype(jnp.int32)
 
 
 def restart_states(env: Env, batch: EnvBatch) -> EnvState:

@@ -63,7 +63,7 @@ def short_horizon_rollout(
     noise (steps, environments, actions): is added to the raw actions.
     """
     # The trace is 0 at the end of the window and of an episode: only the critic sees beyond those.
-    traces = settings.get("trace", 1.0) * (np.arange(len(noise))[::-1] > 0)
+    traces = settings["trace"] * (np.arange(len(noise))[::-1] > 0)
     task_changes = env.config.update is not None
 
     def step(s: EnvState, inputs: tuple[Array, Array]) -> tuple[EnvState, Any]:

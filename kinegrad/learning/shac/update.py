@@ -11,20 +11,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad.envs import Env
-from kinegrad.learning.collectives import global_sum
+from kinegrad.learning.adam import AdamState
+from kinegrad.learning.collectives import global_mean, global_sum
 from kinegrad.learning.methods import Settings
 from kinegrad.learning.policy.networks import Network
 from kinegrad.learning.policy.normalizer import RunningNormalizer
-from kinegrad.learning.shac import actor, actor_loss, adam, critic, episodes
+from kinegrad.learning.shac import actor, actor_loss, critic, episodes, schedules, trust
 from kinegrad.learning.shac.actor_loss import Outcome
-from kinegrad.learning.shac.adam import AdamState
 from kinegrad.learning.shac.critic import Critic
+from kinegrad.learning.shac.critic_loss import td_lambda_targets
 from kinegrad.learning.shac.episodes import EnvBatch
-from kinegrad.learning.shac.policy_gradient import policy_gradient
+from kinegrad.learning.shac.policy_gradient import ActionSamples, policy_gradient
 from kinegrad.learning.shac.rollout import ShortRollout, critic_input, short_horizon_rollout
+from kinegrad.learning.shac.schedules import Phases
 
 T = TypeVar("T")
-_FINAL_DECAY = 0.25  # of the noise, the entropy bonus and the critic's learning rate
 _MIN_NORMALIZER_RATE = 0.002  # the least weight of one window in the observations' moments
 
 
@@ -38,6 +39,7 @@ class ActorCritic(NamedTuple):
     critic: Critic | None  # None for BPTT
     normalizer: RunningNormalizer  # of the critic's inputs, which start with the actor's
     updates: Array  # so far
+    log_span: Array | None  # of the trace, if it adapts
 
 
 class UpdateStats(NamedTuple):
@@ -51,6 +53,10 @@ class UpdateStats(NamedTuple):
     gradient_norm: Any
     critic_error: Any
     dropped: Any
+    discount: Any
+    trace: Any
+    noise: Any
+    likelihood_ratio: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +66,6 @@ class Trainer:
     env: Env
     settings: Settings
     network: Network  # the actor's
-    total_updates: int
 
     @property
     def has_critic(self) -> bool:
@@ -75,49 +80,72 @@ class Trainer:
         actor_key, critic_key, reset_key, noise_key = jax.random.split(key, 4)
         batch = episodes.init(self.env, self.settings, reset_key, noise_key)
         example = jnp.zeros(critic_input(batch.envs).shape[1], "f4")
+        settings, env = self.settings, self.env
+        adapts = settings.get("trace", 1.0) is None
         agent = ActorCritic(
-            actor.init(self.network, actor_key, self.for_actor(example), self.env.action_size),
-            critic.init(self.settings, critic_key, example) if self.has_critic else None,
+            actor.init(settings, self.network, actor_key, self.for_actor(example), env.action_size),
+            critic.init(settings, critic_key, example) if self.has_critic else None,
             RunningNormalizer.identity(len(example)),
             jnp.int32(0),
+            trust.first_log_span(env.dt, settings["horizon"]) if adapts else None,
         )
         return agent, batch
 
-    def update(self, agent: ActorCritic, batch: EnvBatch) -> tuple[ActorCritic, EnvBatch, Array]:
+    def update(
+        self, agent: ActorCritic, batch: EnvBatch, phases: Phases
+    ) -> tuple[ActorCritic, EnvBatch, Array]:
         """The state after one window, and its `UpdateStats` as one array."""
-        settings, params = self.settings, agent.actor.params
-        remaining, decay = self._schedules(agent.updates)
+        params, updates, horizon = agent.actor.params, agent.updates, self.settings["horizon"]
+        remaining, decay = phases.remaining(updates), phases.decay(updates)
+        settings = self._present_settings(agent, phases)
+        if settings["short_episodes"] is None:
+            batch = episodes.grow(self.env, horizon, batch, phases.warmth(updates))
 
-        noise = actor.exploration_noise(settings, params, batch.keys, agent.updates, decay)
-        loss_gradients, (end, rollout) = self._differentiate_rollout(agent, batch, noise)
+        std = actor.noise_std(settings, params, decay)
+        noise = actor.exploration_noise(horizon, std, batch.keys, updates)
+        gradients, (end, rollout) = self._differentiate_rollout(settings, agent, batch, noise)
         inputs = agent.normalizer.normalize(rollout.obs)
-        gradient, gradient_norm, dropped = policy_gradient(
-            settings,
-            self.network,
-            params,
-            self.for_actor(inputs),
-            rollout,
-            noise,
-            loss_gradients,
-            decay,
+        next_critic, critic_error, advantages = None, jnp.array(jnp.nan), None
+        if agent.critic is not None:
+            targets = td_lambda_targets(rollout, settings["discount"], self.env.dt)
+            errors = targets - critic.value(settings, agent.critic, inputs)
+            next_critic, critic_error = critic.fit(
+                settings, agent.critic, inputs, targets, updates, decay
+            )
+            advantages = trust.Advantages(
+                errors - global_mean(errors), next_critic.targets.variance
+            )
+        samples = ActionSamples(
+            self.for_actor(inputs), rollout.raw_action, noise, std, gradients, advantages
         )
-        next_actor = adam.step(agent.actor, gradient, remaining * settings["learning_rate"])
-        next_critic, critic_error = self._fit_critic(agent, inputs, rollout, decay)
-        normalizer = self._update_normalizer(agent, rollout, remaining)
+        found = policy_gradient(settings, self.network, params, samples, decay)
+        if (log_span := agent.log_span) is not None:
+            log_span = trust.next_log_span(log_span, found.explained, rollout.shaped_reward)
+        agent = ActorCritic(
+            actor.step(settings, agent.actor, found.gradient, remaining, decay),
+            next_critic,
+            self._update_normalizer(agent, rollout, remaining),
+            updates + 1,
+            log_span,
+        )
         batch, ended = episodes.record(self.env, batch, end, rollout)
 
         sums = global_sum((*ended, rollout.reward, rollout.overflowed))
-        stats = UpdateStats._make([*sums, gradient_norm, critic_error, dropped])
-        agent = ActorCritic(next_actor, next_critic, normalizer, agent.updates + 1)
-        return agent, batch, jnp.array(stats)
+        measured = found.typical_norm, critic_error, found.dropped
+        chosen = settings["discount"], settings["trace"], std.mean(), found.likelihood_ratio
+        return agent, batch, jnp.array(UpdateStats._make([*sums, *measured, *chosen]))
 
-    def _schedules(self, updates: Array) -> tuple[Array, Array]:
-        """Two factors that fall linearly from 1 over the run: to 0, and to `_FINAL_DECAY`."""
-        remaining = jnp.maximum(1 - updates / self.total_updates, 0).astype(jnp.float32)
-        return remaining, _FINAL_DECAY + (1 - _FINAL_DECAY) * remaining
+    def _present_settings(self, agent: ActorCritic, phases: Phases) -> Settings:
+        """The settings, with this update's discount and trace where they adapt."""
+        settings = {"trace": 1.0} | self.settings
+        if settings["discount"] is None:
+            settings["discount"] = schedules.discount(self.env, phases.warmth(agent.updates))
+        if agent.log_span is not None:
+            settings["trace"] = trust.trace(agent.log_span)
+        return settings
 
     def _differentiate_rollout(
-        self, agent: ActorCritic, batch: EnvBatch, noise: Array
+        self, settings: Settings, agent: ActorCritic, batch: EnvBatch, noise: Array
     ) -> tuple[Array, Outcome]:
         """Roll out one window, and backpropagate the actor's loss to its actions."""
 
@@ -128,20 +156,13 @@ class Trainer:
         def value(obs: Array) -> Array:
             if agent.critic is None:
                 return jnp.zeros(obs.shape[:-1], jnp.float32)
-            return critic.value(self.settings, agent.critic, agent.normalizer.normalize(obs))
+            return critic.value(settings, agent.critic, agent.normalizer.normalize(obs))
 
         restart = episodes.restart_states(self.env, batch)
         roll_out = functools.partial(
-            short_horizon_rollout, self.env, self.settings, act, value, batch.envs, restart
+            short_horizon_rollout, self.env, settings, act, value, batch.envs, restart
         )
         return actor_loss.action_gradients(roll_out, noise)
-
-    def _fit_critic(
-        self, agent: ActorCritic, inputs: Array, rollout: ShortRollout, decay: Array
-    ) -> tuple[Critic | None, Array]:
-        if agent.critic is None:
-            return None, jnp.array(jnp.nan)
-        return critic.fit(self.settings, agent.critic, inputs, rollout, agent.updates, decay)
 
     def _update_normalizer(
         self, agent: ActorCritic, rollout: ShortRollout, remaining: Array
