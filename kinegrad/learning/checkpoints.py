@@ -60,16 +60,15 @@ def load(folder: Path, structure: Structure) -> Checkpoint | None:
     if not (path := folder / FILE).exists():
         return None
     header, arrays = archives.read(path, "checkpoint", _VERSION)
-    run, history = header.get("run"), header.get("history")
-    if not isinstance(run, dict) or not isinstance(history, list):
+    run, history, defaults = header.get("run"), header.get("history"), header.get("defaults", {})
+    if not (isinstance(run, dict) and isinstance(history, list) and isinstance(defaults, dict)):
         raise FileError(f"'{path}' is a damaged checkpoint: its header is incomplete.")
     if header["version"] == 1:
         arrays = _from_version_1(arrays, structure)
     if header["version"] <= 2:
         added = _EARLIER | (_EARLIER_SHAC if run.get("method") == "SHAC" else {})
         run |= {name: repr(value) for name, value in added.items()}
-    defaults = _plain_settings(run) if header["version"] <= 2 else header.get("defaults", {})
-    defaults = {name: tuple(x) if isinstance(x, list) else x for name, x in defaults.items()}
+        defaults = _plain_settings(run)
     return Checkpoint(path, run, history, arrays, defaults)
 
 

@@ -140,12 +140,12 @@ class Method:
     def settings(self, env: Env, resumed: Mapping[str, Any] | None = None) -> Settings:
         """A value for every option of this method: its own, or the task's, or the default.
 
-        resumed: values that take the place of the defaults.
+        resumed: those of a run that an earlier version began, when tasks had other defaults too.
         """
         for name in env.training.keys() - {"steps", *_OPTIONS}:
             raise checks.unknown_name("training option", name, ("steps", *_OPTIONS))
         task = SHAC(**{name: x for name, x in env.training.items() if name != "steps"})
-        layers = resumed or {}, vars(task), vars(self)
+        layers = vars(task), vars(SHAC(**resumed or {})), vars(self)
         chosen = {name: x for layer in layers for name, x in layer.items() if x is not None}
         defaults = {name: default for name, (default, _) in _OPTIONS.items()}
         defaults |= _task_sizes(env, chosen.get("horizon"))

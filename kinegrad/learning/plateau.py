@@ -26,11 +26,11 @@ def evaluations(history: History) -> list[tuple[float, float]]:
     return [row for row in rows if not math.isnan(row[1])]
 
 
-def is_due(history: History, episode_length: int) -> bool:
-    """Whether to evaluate the policy of the last report."""
+def is_due(history: History, episode_length: int, is_final: bool) -> bool:
+    """Whether the policy of the last report has yet to be evaluated."""
     period = max(_EVALUATION_PERIOD, _TRAINING_PER_EVALUATION * EPISODES * episode_length)
     done = evaluations(history)
-    return not done or history[-1]["steps"] - done[-1][0] >= period
+    return not done or history[-1]["steps"] - done[-1][0] >= (1 if is_final else period)
 
 
 def is_best(history: History) -> bool:

@@ -89,10 +89,20 @@ def train(
     clear_compiled(trainer.network)
     score = evaluation.scorer(trainer.env, plateau.EPISODES, seed)
 
+    def best_after_evaluating() -> Any:
+        weights = _weights(trainer, mesh.get(state[0]))
+        history[-1]["evaluation"] = mesh.of_primary(score(_policy(trainer, weights)))
+        return weights if plateau.is_best(history) else best
+
+    def is_due() -> bool:
+        return steps is None and plateau.is_due(history, env.episode_length, updates >= phases.end)
+
     update_steps = _steps_per_update(trainer.settings)
     shortest = (steps or plateau.MIN_STEPS) // update_steps
     interval = min(max(shortest // _MIN_REPORTS, 1), _MAX_REPORT_INTERVAL)
     phases, stopped = _phases(trainer.settings, steps, history), False
+    if history and is_due():  # a run that had `steps`, whose policy must not be lost
+        best = best_after_evaluating()
     with reports.progress_bar(progress and mesh.is_primary) as show:
         while updates < phases.end and not stopped:
             began, count = time.perf_counter(), min(interval, phases.end - updates)
@@ -100,12 +110,8 @@ def train(
             updates += count
             last = history[-1] if history else {}
             history.append(metrics := reports.summarize(stats, count, count * update_steps, last))
-            if steps is None and (
-                updates == phases.end or plateau.is_due(history, env.episode_length)
-            ):
-                weights = _weights(trainer, mesh.get(state[0]))
-                metrics["evaluation"] = mesh.of_primary(score(_policy(trainer, weights)))
-                best = weights if plateau.is_best(history) else best
+            if is_due():
+                best = best_after_evaluating()
             metrics["seconds"] = last.get("seconds", 0) + time.perf_counter() - began
             if folder:
                 gathered = mesh.get(state)  # every process takes part, and one writes
@@ -116,7 +122,7 @@ def train(
             answer = callback(dict(metrics)) if callback else None
             stopped = answer is True or answer is np.True_  # not any truthy value, as of `write`
 
-    if steps or best is None:
+    if steps:
         best = _weights(trainer, mesh.get(state[0]))
     policy = dataclasses.replace(_policy(trainer, best), observation_size=env.observation_size)
     run = Run(policy, history, None if steps else plateau.levelled_off_at(history) is not None)
@@ -199,7 +205,7 @@ def _policy(trainer: Trainer, weights: dict[str, Any]) -> Policy:
 
 def _warn_of_the_cap(run: Run) -> None:
     scores = {score for _, score in plateau.evaluations(run.history)}
-    trend = "had not yet changed" if len(scores) <= 1 else "was still improving"
+    trend = "had shown no change" if len(scores) == 1 else "was still improving"
     message = (
         f"Training stopped at its cap of {plateau.MAX_STEPS:,} steps, and the return {trend}. "
         "Give more steps to train for longer. With a checkpoint_dir, that extends this run."

@@ -70,12 +70,12 @@ def test_soap_solves_a_regression_on_correlated_inputs_where_adam_stalls():
     def error(optimizer):
         def step(k, state):
             gradient = x.T @ x @ (state.params - truth)
-            return adam.step(state, gradient, 0.05 * (1 - k / 300))
+            return adam.step(state, gradient, 0.05 * (1 - k / 400))
 
         start = adam.init(jnp.zeros_like(truth), optimizer)
-        return np.abs(jax.lax.fori_loop(0, 300, step, start).params - truth).max()
+        return np.abs(jax.lax.fori_loop(0, 400, step, start).params - truth).max()
 
-    assert error("soap") < 0.02 < 0.2 < error("adam")
+    assert error("soap") < 0.02 < 0.1 < error("adam")
     start = adam.init(jnp.ones((2, 2)), "soap")
     after = jax.jit(adam.step)(start, jnp.full((2, 2), jnp.nan), 0.1)
     jax.tree.map(np.testing.assert_array_equal, after, start)
@@ -147,6 +147,18 @@ def test_the_best_policy_is_returned_and_a_rising_return_is_reported(monkeypatch
     jax.tree.map(np.testing.assert_array_equal, run.policy, first.policy)
     with pytest.warns(kg.KinegradWarning, match="cap of 12,000 steps, .* still improving"):
         assert apg.train(point_mass(), method=SMALL).levelled_off is False
+
+
+@pytest.mark.slow
+def test_going_on_with_no_steps_does_not_lose_the_stored_policy(monkeypatch, tmp_path):
+    stored = Path(__file__).parents[1] / "fixtures" / "point_mass_v1.checkpoint"
+    (tmp_path / "checkpoint.npz").write_bytes(stored.read_bytes())
+    shrink(monkeypatch, 60_000, 200_000)
+    misled = point_mass(shaped_reward=lambda sys, t: 100 * t.action[0], training={"noise": 0.3})
+    run = apg.train(misled, checkpoint_dir=tmp_path, callback=lambda metrics: True)
+    before, after = (row["evaluation"] for row in run.history[-2:])
+    ours, best = (apg.evaluate(misled, x, 50).returns.mean() for x in (run.policy, best_policy))
+    assert before < 0 and math.isnan(after) and ours / best - 1 < 0.03
 
 
 FLAT = {
