@@ -121,6 +121,7 @@ def main():
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    host.forbid_fallback()
     if args.job:
         kind, *arguments = json.loads(args.job)
         return print(json.dumps({"shac": shac, "peer": peer}[kind](*arguments)))

@@ -75,7 +75,11 @@ def scorer(env: Env, episodes: int, seed: int) -> Callable[[Policy], float]:
     It compiles once for all the policies of one network.
     """
     keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), _SCORING_STREAM), episodes)
-    run = jax.jit(lambda policy: _run_episodes(env, policy, keys)[::3])
+
+    @jax.jit
+    def run(policy: Policy) -> tuple[Array, State]:
+        rewards, _, _, final_states = _run_episodes(env, policy, keys)
+        return rewards, final_states
 
     def score(policy: Policy) -> float:
         rewards, final_states = jax.device_get(run(policy))

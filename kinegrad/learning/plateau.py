@@ -36,7 +36,7 @@ def is_due(history: History, episode_length: int, is_final: bool) -> bool:
 def is_best(history: History) -> bool:
     """Whether the last evaluation is as good as any."""
     scores = [score for _, score in evaluations(history)]
-    return bool(scores) and scores[-1] >= max(scores)
+    return scores[-1] >= max(scores)
 
 
 def levelled_off_at(history: History) -> float | None:

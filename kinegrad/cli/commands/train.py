@@ -114,10 +114,12 @@ def run(args: argparse.Namespace, console: Console) -> dict[str, Any]:
         f"  return     {returns.mean():.1f} ± {returns.std():.1f} over {len(returns)} episodes\n"
         f"Saved {output} and {plot}"
     )
-    totals: dict[str, Any] = {
+    return {
         "steps": training.steps,
         "seconds": seconds,
         "dropped": training.dropped,
+        "levelled_off": training.levelled_off,
+        "returns": returns,
+        "output": output,
+        "plot": plot,
     }
-    totals["levelled_off"] = training.levelled_off
-    return totals | {"returns": returns, "output": output, "plot": plot}

@@ -10,7 +10,7 @@ from jax import Array
 
 from kinegrad.learning import adam
 from kinegrad.learning.adam import AdamState
-from kinegrad.learning.collectives import AXIS, global_mean
+from kinegrad.learning.collectives import AXIS
 from kinegrad.learning.methods import Settings
 from kinegrad.learning.policy.networks import MLP
 from kinegrad.learning.policy.normalizer import RunningNormalizer
@@ -49,10 +49,9 @@ def fit(
     targets: Array,
     updates: Array,
     decay: Array,
-) -> tuple[Critic, Array]:
-    """The critic after `critic_steps` steps of Adam, and its error before them.
+) -> Critic:
+    """The critic after `critic_steps` steps of Adam.
 
-    The error is the mean squared error at the window's first step, over the targets' variance.
     inputs, targets: the rollout's observations, normalised, and their `td_lambda_targets`.
     updates: so far. decay: of the learning rate.
     """
@@ -69,6 +68,5 @@ def fit(
         learning_rate = decay * settings["critic_learning_rate"]
         return adam.step(weights, jax.lax.pmean(gradient, AXIS), learning_rate)
 
-    residuals = value(settings, critic, inputs[0]) - targets[0]
     weights = jax.lax.fori_loop(0, settings["critic_steps"], step, critic.weights)
-    return Critic(weights, normalizer), global_mean(residuals**2) / normalizer.std**2
+    return Critic(weights, normalizer)

@@ -109,9 +109,8 @@ class Trainer:
         if agent.critic is not None:
             targets = td_lambda_targets(rollout, settings["discount"], self.env.dt)
             errors = targets - critic.value(settings, agent.critic, inputs)
-            next_critic, critic_error = critic.fit(
-                settings, agent.critic, inputs, targets, updates, decay
-            )
+            next_critic = critic.fit(settings, agent.critic, inputs, targets, updates, decay)
+            critic_error = global_mean(errors[0] ** 2) / next_critic.targets.std**2
             advantages = trust.Advantages(
                 errors - global_mean(errors), next_critic.targets.variance
             )
