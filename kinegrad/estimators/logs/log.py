@@ -10,11 +10,11 @@ import numpy as np
 
 from kinegrad import checks
 from kinegrad.errors import ArgumentError, KinegradWarning
+from kinegrad.estimators.logs import clocks, gearing
 
 Signal = np.ndarray | dict[str, np.ndarray]
 MEASURED, INPUTS = ("qpos", "qvel", "sensors"), ("ctrl", "torque")
 SIGNALS = (*MEASURED, *INPUTS)
-_DEFAULT_GAP = 5.0  # as a multiple of the median interval between samples
 _MAX_ROWS_LISTED = 3
 
 
@@ -29,6 +29,11 @@ class Log:
     joint that it leaves out is unmeasured, and an input that it leaves out is zero.
     gap [s]: a longer interval splits the log. By default, five times the median interval.
     name: what reports call it.
+    gear, zero: for qpos, qvel and torque that were logged at the motors, whose angles are
+        `gear @ (qpos - zero)`. `gear` is a ratio, one for each joint, or a matrix with couplings.
+        For signals by name, both are dictionaries, as in `{"roll": {"pitch": 32, "roll": 32}}`.
+
+    Signals may be on separate clocks, each with NaN in the others' rows. An input is then held.
 
     A measurement that is NaN is skipped. A gap, a time that runs backwards, or a row without a
     time or an input splits the log into `segments`, across which nothing is simulated. Of rows
@@ -52,6 +57,8 @@ class Log:
         sensors: Any = None,
         gap: float | None = None,
         name: str = "log",
+        gear: Any = None,
+        zero: Any = None,
     ) -> None:
         time = _floats("time", time)
         if time.ndim == 2 and 1 in time.shape:
@@ -66,8 +73,16 @@ class Log:
             raise ArgumentError(f"{name} has both ctrl and torque. Give the one that drives it.")
         gap = gap if gap is None else checks.positive_float("gap", gap)
 
+        parts = [(kind, x) for kind, signal in signals.items() for x in _arrays_of(signal)]
+        if interleaved := any(clocks.are_separate(x) for _, x in parts):
+            kinds = np.array([kind for kind, x in parts for _ in x.T])
+            time, table, gap = clocks.merge(time, np.hstack([x for _, x in parts]), kinds, gap)
+            signals = _refilled(signals, table)
+        if gear is not None or zero is not None:
+            signals = gearing.to_joint_side(signals, gear, zero)
+
         self.name, self.notes = str(name), list[str]()
-        rows, self.segments = self._split_into_segments(time, signals, gap)
+        rows, self.segments = self._split_into_segments(time, signals, gap, interleaved)
         if not len(rows):
             raise ArgumentError(f"{name} has no row with both a time and all its inputs.")
         self.time = time[rows]
@@ -86,7 +101,7 @@ class Log:
         return f"Log({self.name!r}: {len(self)} samples of {held}; segments={len(self.segments)})"
 
     def _split_into_segments(
-        self, time: np.ndarray, signals: dict[str, Signal], gap: float | None
+        self, time: np.ndarray, signals: dict[str, Signal], gap: float | None, interleaved: bool
     ) -> tuple[np.ndarray, tuple[slice, ...]]:
         """The rows to keep, and the segments, which are runs of those rows without a break."""
 
@@ -113,13 +128,14 @@ class Log:
                 "coarse. Save the time with more digits."
             )
         retained = retained[~repeats]
-        report(retained[has_nan(MEASURED)[retained]], "a measurement is missing: it is skipped")
+        if not interleaved:
+            report(retained[has_nan(MEASURED)[retained]], "a measurement is missing: it is skipped")
 
         steps = np.diff(time[retained])
         median_step = np.median(steps[steps > 0]) if np.any(steps > 0) else np.inf
         report(retained[1:][steps <= 0], "the time runs backwards: the log is split there")
         dropped = np.diff(np.cumsum(unusable)[retained]) > 0
-        is_gap = (steps > (gap or _DEFAULT_GAP * median_step)) & ~dropped
+        is_gap = (steps > (gap or clocks.MAX_INTERVALS * median_step)) & ~dropped
         report(retained[1:][is_gap], "the samples resume after a gap: the log is split there")
         edges = [0, *(np.flatnonzero((steps <= 0) | is_gap | dropped) + 1).tolist(), len(retained)]
         return retained, tuple(map(slice, edges[:-1], edges[1:]))
@@ -127,6 +143,16 @@ class Log:
 
 def _arrays_of(signal: Signal) -> list[np.ndarray]:
     return list(signal.values()) if isinstance(signal, dict) else [signal]
+
+
+def _refilled(signals: dict[str, Signal], table: np.ndarray) -> dict[str, Signal]:
+    """The same signals, with the columns of `table` in turn as their samples."""
+    widths = [x.shape[1] for signal in signals.values() for x in _arrays_of(signal)]
+    parts = iter(np.hsplit(table, np.cumsum(widths)))
+    return {
+        kind: {name: next(parts) for name in x} if isinstance(x, dict) else next(parts)
+        for kind, x in signals.items()
+    }
 
 
 def _floats(name: str, value: Any) -> np.ndarray:

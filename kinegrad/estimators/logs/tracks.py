@@ -17,8 +17,11 @@ from kinegrad.dynamics.queries.sensors import SensorIds
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 from kinegrad.estimators import signals
+from kinegrad.estimators.logs import glitches
 from kinegrad.estimators.logs.log import Log, Signal
 from kinegrad.estimators.logs.unwrapping import unwrap
+
+_MAX_TIMES_LISTED = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +61,7 @@ def as_logs(logs: Any) -> list[Log]:
 
 
 def bind(sys: System, log_or_logs: Any) -> Dataset:
-    """Put the logs in the model's layout, with angles unwrapped and quaternions normalised."""
+    """Put the logs in the model's layout, without wrapped angles or glitches."""
     s, logs = sys.structure, as_logs(log_or_logs)
     by_torque = any(log.torque is not None for log in logs)
     if by_torque and any(log.ctrl is not None for log in logs):
@@ -87,6 +90,11 @@ def bind(sys: System, log_or_logs: Any) -> Dataset:
         for quat in np.vstack(quaternions):
             norm = np.linalg.norm(table[:, quat], axis=1, keepdims=True)
             table[:, quat] /= np.where(norm > 0, norm, np.nan)
+        found = _remove_glitches(log, table, np.vstack(quaternions))
+        notes += _glitch_notes(log, found, names)
+        if by_torque:
+            found = _mend_torques(log, log_inputs)
+            notes += _glitch_notes(log, found, signals.labels(s, "torque"))
     outputs = np.flatnonzero(np.any([np.isfinite(table).any(0) for table in tables], 0))
     if not len(outputs):
         raise ArgumentError("Every measurement in these logs is missing.")
@@ -99,6 +107,37 @@ def bind(sys: System, log_or_logs: Any) -> Dataset:
     return Dataset(
         tracks, by_torque, sensor_ids, outputs, [names[k] for k in outputs], quat_channels, notes
     )
+
+
+def _remove_glitches(log: Log, table: np.ndarray, quaternions: np.ndarray) -> np.ndarray:
+    """Replace them with NaN in place, and return where they were."""
+    found = np.zeros(table.shape, bool)
+    for rows in log.segments:
+        for column in np.setdiff1d(np.arange(table.shape[1]), quaternions):
+            found[rows, column] = glitches.in_measurement(log.time[rows], table[rows, column])
+        for quat in quaternions:
+            found[rows, quat] = glitches.in_quaternion(log.time[rows], table[rows, quat])[:, None]
+    table[found] = np.nan
+    return found
+
+
+def _mend_torques(log: Log, torques: np.ndarray) -> np.ndarray:
+    """Interpolate over glitches in place, and return where they were."""
+    found = np.zeros(torques.shape, bool)
+    for rows in log.segments:
+        for x, bad in zip(torques[rows].T, found[rows].T, strict=True):
+            bad[:], time = glitches.in_torque(x), log.time[rows]
+            x[bad] = np.interp(time[bad], time[~bad], x[~bad])
+    return found
+
+
+def _glitch_notes(log: Log, found: np.ndarray, names: Sequence[str]) -> list[str]:
+    if not len(rows := np.flatnonzero(found.any(1))):
+        return []
+    times = ", ".join(f"{x:.10g} s" for x in log.time[rows[:_MAX_TIMES_LISTED]])
+    more = f" and {len(rows) - _MAX_TIMES_LISTED} more times" * (len(rows) > _MAX_TIMES_LISTED)
+    channels = ", ".join(names[k] for k in np.flatnonzero(found.any(0)))
+    return [f"{log.name}: A glitch in {channels} was set aside at {times}{more}."]
 
 
 def _sensors_in(s: Structure, log: Log) -> list[int]:

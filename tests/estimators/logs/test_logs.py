@@ -45,6 +45,8 @@ FORMS = {
         ",-", " , \u2212"
     ),
     "extra columns": "\n".join(f'"a, b",{row},' for row in CLEAN.splitlines()),
+    "line break in a cell": "\n".join(f'{row},"a, ""b""\n\nc"' for row in CLEAN.splitlines()),
+    "stray quotes": '"5 in. arm\n' + "\n".join(f'{row},5"x' for row in CLEAN.splitlines()),
     "joined files": CLEAN.replace("\n0.5", "\ntime,q1,q2,u\n0.5"),
     "unit in brackets": timed("Time [ms]", ["0", "250", "500"], " "),
     "unit as a suffix": timed("time_us", ["0", "250000", "500000"]),
@@ -76,6 +78,22 @@ def test_symbols_of_units_are_read_in_each_encoding(encoding, tmp_path):
     text = "time [µs],q1 (°)\r\n0,90\r\n250000,180\r\n"
     log = read(tmp_path, text.encode(encoding), qpos="q1")
     np.testing.assert_allclose(np.c_[log.time, log.qpos], [[0, np.pi / 2], [0.25, np.pi]])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "time [ms],q [deg],v [deg/s]",
+        "Run 7,,\nt_ms,q°,v_deg/s",
+        "# t/ms,q in degrees,v °/s",
+        "t,q,v\nms,deg,deg/s\n",
+        "[ms],[°],[dps]",
+        '"t\n(ms)","q\n(deg)",v_deg_s',
+    ],
+)
+def test_units_count_when_columns_go_by_number(header, tmp_path):
+    log = read(tmp_path, f"{header}\n0,90,180\n10,90,180\n", time=0, qpos=1, qvel=2)
+    np.testing.assert_allclose([log.time[1], *log.qpos[0], *log.qvel[0]], [0.01, np.pi / 2, np.pi])
 
 
 def test_columns_by_number_by_convention_by_joint_and_from_an_archive(tmp_path):

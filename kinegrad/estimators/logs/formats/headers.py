@@ -19,18 +19,21 @@ SECONDS = {
     **dict.fromkeys(("h", "hours"), 3600.0),
 }
 _AMOUNTS = {
-    **dict.fromkeys(("deg", "degree", "degrees", "°"), math.pi / 180),
+    **dict.fromkeys(("deg", "degree", "degrees", "°", "º"), math.pi / 180),
     **dict.fromkeys(("rev", "turns"), 2 * math.pi),
     **dict.fromkeys(("mm", "mrad", "mnm", "nmm"), 1e-3),
     **dict.fromkeys(("cm", "ncm"), 1e-2),
 }
+_RATES = ("/s", "/sec", "_s", "_sec", "_per_s", "_per_sec", "/s2", "/s^2", "/s²")
 _TO_SI = {
-    **{unit + per: x for unit, x in _AMOUNTS.items() for per in ("", "/s", "/sec")},
-    "rpm": math.pi / 30,
+    **{unit + per: x for unit, x in _AMOUNTS.items() for per in ("", *_RATES)},
+    **{unit + per: 1.0 for unit in ("rad", "m") for per in _RATES},
+    **{"rad": 1.0, "nm": 1.0, "rpm": math.pi / 30, "dps": math.pi / 180},
 }
 _SI = re.compile(r"(rad(ians?)?|m|met(er|re)s?|n|nm|n-m|a|v|t|-)?(/s(ec)?(\^?2|²)?)?")
 _BRACKETED = re.compile(r"(.*?)\s*[\[(]\s*([^\[\]()]*[^\d\s\[\]()][^\[\]()]*?)\s*[\])]")
-_SUFFIXED = re.compile(r"(.*?)(?:\s*/\s*|\s+in\s+|[_ ])([^\W\d_]+)")
+_SUFFIXES = "|".join(map(re.escape, sorted((SECONDS | _TO_SI).keys() - {"min", "h"})))
+_SUFFIXED = re.compile(rf"(.*?)(?:\s*/\s*|\s+in\s+|[_ ]|(?=[°º]))({_SUFFIXES})")
 
 
 def normalized(text: str) -> str:
@@ -41,11 +44,18 @@ def normalized(text: str) -> str:
 def split_unit(header: str) -> tuple[str, str | None]:
     """`time [ms]`, `time (ms)`, `time/ms` and `time_ms` are all ("time", "ms")."""
     header = normalized(header)
-    if match := _BRACKETED.fullmatch(header):
-        return match[1], match[2]
-    match = _SUFFIXED.fullmatch(header)
-    known = match and match[2] in (SECONDS | _TO_SI).keys() - {"min", "h"}
-    return (match[1], match[2]) if match and known else (header, None)
+    match = _BRACKETED.fullmatch(header) or _SUFFIXED.fullmatch(header)
+    return (match[1], match[2]) if match else (header, None)
+
+
+def is_unit(cell: str) -> bool:
+    """Whether a cell is a known unit, other than a letter that may as well name a column."""
+    unit = normalized(cell).strip("[]()")
+    return unit in SECONDS or unit in _TO_SI
+
+
+def advice_on_time(column: Column) -> str:
+    return " If the file has no times, give its rate." * (column == "time")
 
 
 def find_column(headers: Sequence[str], column: Column) -> list[int]:
@@ -57,6 +67,7 @@ def find_column(headers: Sequence[str], column: Column) -> list[int]:
         lambda h: h.strip() == column,
         lambda h: normalized(h) == wanted,
         lambda h: split_unit(h)[0] == wanted,
+        lambda h: normalized(h) == f"__{wanted}",  # PlotJuggler's time
     )
     matches = ([k for k, header in enumerate(headers) if test(header)] for test in tests)
     return next(filter(None, matches), [])

@@ -9,7 +9,7 @@ import csv
 import itertools
 import re
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +18,9 @@ import numpy as np
 
 from kinegrad import checks
 from kinegrad.errors import FileError
-from kinegrad.estimators.logs import cells, headers
-from kinegrad.estimators.logs.headers import Column
+from kinegrad.estimators.logs.formats import cells, headers
+from kinegrad.estimators.logs.formats.headers import Column
+from kinegrad.estimators.logs.formats.series import Selection, Series
 
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _COMMENTS = ("#", "%", "//")
@@ -29,32 +30,59 @@ _PADDING = b"\0\x1a"  # what a power cut, or DOS, leaves at the end of a file
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _MAX_PREAMBLE_LINES = 1000
 _WORD = re.compile(r'"[^"]*"|\d{4}-\d\d-\d\d \d\d:\S+|\S+(?: [\[(][^\])]*[\])])?')
+_OPEN_QUOTE = re.compile(r'(?:^|[\t;,| ])"(?:[^"]|"")*$')
+_CLOSING_QUOTE = re.compile(r'(?:[^"]|"")*"(?:[\t;,| ]|$)')
+_MAX_LINES_IN_CELL = 100
 Line = tuple[int, str]
 
 
 class Table(NamedTuple):
-    columns: list[Column]
-    values: np.ndarray  # (rows, columns). The first column is the time.
-    units: list[str | None]
+    columns: dict[Column, Series]
     notes: list[str]
 
 
-def read_table(
-    path: Path, wanted: Callable[[Sequence[str]], list[Column]], decimal: str | None
-) -> Table:
-    """Read the columns that `wanted` selects, given the file's headers."""
+class _Header(NamedTuple):
+    start: int  # the index of the first line that may hold data
+    separator: str
+    names: list[str]
+    units: list[str] | None = None  # a row of them, if it comes before `start`
+
+
+def read_table(path: Path, selection: Selection, decimal: str | None) -> Table:
     with path.open("rb") as file:
         sample = file.read(_SAMPLE_BYTES).rstrip(_PADDING)
     if sample.startswith(_ZIP_SIGNATURE):
-        raise FileError(f"'{path}' is a spreadsheet or an archive. Save it as CSV.")
+        raise FileError(f"'{path}' is a spreadsheet or an archive, but is not named .xlsx or .npz.")
     encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise FileError(f"'{path}' is not text. Save it as CSV, in UTF-8.")
+    with path.open(encoding=encoding, errors="replace") as text:
+        return parse_table(f"'{path}'", _records(enumerate(text, 1)), selection, decimal)
+
+
+def parse_table(
+    name: str, lines: Iterator[Line], selection: Selection, decimal: str | None
+) -> Table:
     try:
-        with path.open(encoding=encoding, errors="replace") as text:
-            return _read(f"'{path}'", enumerate(text, 1), wanted, decimal)
+        return _read(name, lines, selection, decimal)
     except csv.Error as error:
-        raise FileError(f"'{path}' is not a text table: {error}.") from None
+        raise FileError(f"{name} is not a text table: {error}.") from None
+
+
+def _records(lines: Iterator[Line]) -> Iterator[Line]:
+    """The lines, with those joined over which a quoted cell runs. A stray quote joins none."""
+    ahead: list[Line] = []
+    while record := (ahead.pop(0) if ahead else next(lines, None)):
+        number, line = record
+        while line.count('"') % 2 and _OPEN_QUOTE.search(line) and not line.startswith(_COMMENTS):
+            ahead += itertools.islice(lines, _MAX_LINES_IN_CELL - len(ahead))
+            quoted = (k for k, (_, text) in enumerate(ahead) if '"' in text.replace('""', ""))
+            if (last := next(quoted, None)) is None or not _CLOSING_QUOTE.match(ahead[last][1]):
+                break
+            line = "".join([line, *(text for _, text in ahead[: last + 1])])
+            line = line[:-1].replace("\n", " ") + line[-1]
+            del ahead[: last + 1]
+        yield number, line
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -79,10 +107,17 @@ def _are_units(row: list[str]) -> bool:
     return not numeric and not all(map(cells.is_missing, row))
 
 
-def _find_header(
-    name: str, top: list[Line], wanted: Callable[[Sequence[str]], list[Column]]
-) -> tuple[int, str, list[str]]:
-    """The index in `top` of the line after the header, the separator, and the headers."""
+def _header_above(top: list[Line], start: int, separator: str, width: int) -> _Header:
+    """For columns that go by number: the names and units just above the data, if there are any."""
+    above = (_split(_uncommented(line), separator) for _, line in reversed(top[:start]))
+    rows = [row + [""] * width for row in above if any(row[1:]) and not any(row[width:])]
+    rows = [row[:width] for row in rows if len(row) >= 2 * width - (separator != " ")]
+    has_units = bool(rows) and 2 * sum(map(headers.is_unit, rows[0])) >= sum(map(bool, rows[0]))
+    units, names = rows.pop(0) if has_units else None, rows[0] if rows else [""] * width
+    return _Header(start, separator, [x or str(k) for k, x in enumerate(names)], units)
+
+
+def _find_header(name: str, top: list[Line], selection: Selection) -> _Header:
     # The best candidate, for the error message, is the line with most of the wanted columns, then
     # with most fields, then the earliest.
     best: tuple[tuple[int, int], int, list[str]] = ((-1, 0), 0, [])
@@ -91,19 +126,19 @@ def _find_header(
         commented = line.lstrip().startswith(_COMMENTS)
         rows = {separator: _split(_uncommented(line), separator) for separator in _SEPARATORS}
         if not commented and (data := [sep for sep, row in rows.items() if _is_data(row)]):
-            if header and header[1] in data:
+            if header and header.separator in data:
                 return header
-            if all(isinstance(column, int) for column in wanted([])):
-                return k, data[0], [str(index) for index in range(len(rows[data[0]]))]
+            if selection.named and all(isinstance(x, int) for x in selection.columns([])):
+                return _header_above(top, k, data[0], len(rows[data[0]]))
             continue
         for separator, row in rows.items():
-            columns = wanted(row)
+            columns = selection.columns(row)
             count = sum(bool(headers.find_column(row, column)) for column in columns)
             named = not all(isinstance(column, int) for column in columns)
             # A title or a comment may hold the same words, so the last such line counts.
-            if named and count == len(columns) > 1:
+            if named and count == len(columns) > len(selection.clocks):
                 if not (commented and header_is_uncommented):
-                    header, header_is_uncommented = (k + 1, separator, row), not commented
+                    header, header_is_uncommented = _Header(k + 1, separator, row), not commented
                 break
             best = max(best, ((count, len(row) * (separator != " ")), -number, row))
     if header:
@@ -111,11 +146,11 @@ def _find_header(
     _, number, row = best
     if not any(row):
         raise FileError(f"{name} has no header. Add one, or give the columns by number, from 0.")
-    absent = [column for column in wanted(row) if not headers.find_column(row, column)]
+    absent = [column for column in selection.columns(row) if not headers.find_column(row, column)]
     if not absent:
         raise FileError(f"{name} has no columns called qpos0, qpos1 and so on. Name the columns.")
     problem = checks.unknown_name("column", absent[0], [header.strip() for header in row])
-    raise FileError(f"{name}, line {-number}: {problem}")
+    raise FileError(f"{name}, line {-number}: {problem}{headers.advice_on_time(absent[0])}")
 
 
 def _column_index(location: str, names: list[str], column: Column) -> int:
@@ -132,20 +167,28 @@ def _is_blank_or_comment(line: str, separator: str) -> bool:
     )
 
 
-def _read(
-    name: str,
-    lines: Iterator[Line],
-    wanted: Callable[[Sequence[str]], list[Column]],
-    decimal: str | None,
-) -> Table:
+def _with_units_row(units: list[str | None], row: list[str]) -> list[str | None]:
+    stated = (headers.normalized(cell).strip("[]()-") for cell in row)
+    return [new or old for new, old in zip(stated, units, strict=True)]
+
+
+def _is_another_topic(row: list[str], previous: list[str], signals: list[str]) -> bool:
+    """Whether a row leaves our signals empty, and fills a cell that our rows leave empty."""
+    pairs = zip(row, previous, strict=False)
+    return not "".join(signals).strip() and any(x.strip() and not y.strip() for x, y in pairs)
+
+
+def _read(name: str, lines: Iterator[Line], selection: Selection, decimal: str | None) -> Table:
     top = list(itertools.islice(lines, _MAX_PREAMBLE_LINES))
-    start, separator, names = _find_header(name, top, wanted)
-    columns, location = wanted(names), f"{name}, line {top[max(start - 1, 0)][0]}"
+    start, separator, names, units_row = _find_header(name, top, selection)
+    columns, location = selection.columns(names), f"{name}, line {top[max(start - 1, 0)][0]}"
     indices = [_column_index(location, names, column) for column in columns]
     labels, width = [names[k].strip() for k in indices], len(names)
     while not names[width - 1].strip() and width - 1 > max(indices):
         width -= 1
     units = [headers.split_unit(label)[1] for label in labels]
+    units = _with_units_row(units, [units_row[k] for k in indices]) if units_row else units
+    one_clock, previous = len(selection.clocks) == 1, [""] * width
 
     parser, values, dated, truncation_error = cells.CellParser(name, decimal), array("d"), None, ""
     for number, line in itertools.chain(top[start:], lines):
@@ -167,11 +210,13 @@ def _read(
         if selected[0].strip(" \ufeff") == labels[0] and not labels[0].isdigit():
             continue  # the header again, where files were joined
         if not values and _are_units(selected):
-            stated = (headers.normalized(cell).strip("[]()-") for cell in selected)
-            units = [new or old for new, old in zip(stated, units, strict=True)]
+            units = _with_units_row(units, selected)
             continue
+        if one_clock and _is_another_topic(row, previous, selected[1:]):
+            continue
+        previous = row
         if dated is None and not cells.is_missing(selected[0]):
-            dated = cells.is_date(selected[0])
+            dated = one_clock and cells.is_date(selected[0])
         if dated:
             values.append(parser.date(selected[0], number))
         first = 1 if dated else 0
@@ -181,4 +226,5 @@ def _read(
         raise FileError(f"{name} has no rows of numbers.")
     notes = ["The last line is cut short, and is left out."] if truncation_error else []
     units[0] = "date" if dated else units[0]
-    return Table(columns, np.frombuffer(values, float).reshape(-1, len(indices)), units, notes)
+    by_column = np.frombuffer(values, float).reshape(-1, len(indices)).T[:, :, None]
+    return Table(dict(zip(columns, map(Series, by_column, units), strict=True)), notes)
