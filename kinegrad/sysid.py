@@ -2,9 +2,9 @@
 
 from kinegrad.estimators.identification.arms.base_parameters import regressor
 from kinegrad.estimators.identification.arms.excitation import Excitation, excite
-from kinegrad.estimators.identification.arms.regression import regress
 from kinegrad.estimators.identification.fitting import fit
 from kinegrad.estimators.identification.least_squares.problem import Status
+from kinegrad.estimators.identification.regression import regress
 from kinegrad.estimators.identification.results.fits import Fit
 from kinegrad.estimators.identification.results.validation import Validation
 from kinegrad.estimators.logs.log import Log

@@ -117,14 +117,30 @@ def test_go2_learns_to_walk_in_mujoco(example):
     assert passed, figures
 
 
-@pytest.mark.parametrize("name", ["identify_cartpole", "identify_payload"])
-@pytest.mark.slow
-def test_a_notebook_ends_with_a_controller_that_does_better(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_notebook(name):
     names = {"__name__": "__main__"}
     for cell in json.loads((ROOT / "examples" / f"{name}.ipynb").read_text())["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
+    return names
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The logs take the joint")
+def test_a_notebook_goes_from_a_bag_to_a_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_notebook("identify_from_bag")
+    for field in ("dof_frictionloss", "dof_damping"):
+        assert names["fit"].values[field] == pytest.approx(getattr(names["robot"], field), rel=0.01)
+    assert "the sign of qpos[elbow] is flipped" in names["mistaken"].notes[1]
+    assert "Torques" in (tmp_path / "arm.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["identify_cartpole", "identify_payload"])
+@pytest.mark.slow
+def test_a_notebook_ends_with_a_controller_that_does_better(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_notebook(name)
     assert names["errors"]["identified"] < names["errors"]["initial"] / 5
     assert {path.suffix for path in tmp_path.iterdir()} >= {".csv", ".html", ".xml"}
 

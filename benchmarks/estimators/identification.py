@@ -1,16 +1,22 @@
-"""Recovery, coverage and designed excitation in simulation with noise, and reading long logs."""
+"""Recovery, coverage and designed excitation in simulation with noise, and long logs."""
 
 import argparse
+import collections
+import itertools
 import sys
 import tempfile
 import time
 import tracemalloc
 
+import mujoco
+import mujoco.rollout
 import numpy as np
 
 import kinegrad as kg
 from benchmarks.estimators import simulated_arm as arm
+from benchmarks.estimators.mistaken_logs import TWO_LINKS
 from kinegrad import sysid
+from kinegrad.estimators.unknowns import ARM_PARAMS
 
 SECONDS, SEEDS, TRIALS = 4.0, range(5), 100
 PARAMS = arm.PAYLOAD_AND_FRICTION
@@ -58,13 +64,39 @@ def excitation():
     )
 
 
-def box():
-    logs = arm.throws(0.3)
-    errors = [arm.fit_box(logs, seed).values["geom_friction"][0] / 0.3 - 1 for seed in SEEDS]
-    yield (
-        f"a sliding box's friction is off by {min(errors):.2%} to {max(errors):.2%}",
-        np.abs(errors).max() < 0.02,
+def boxes():
+    errors, covered, statuses = [], [], collections.Counter()
+    cases = itertools.product(("pyramidal", "elliptic"), np.linspace(0.3, 1.0, 30))
+    for seed, (cone, friction) in enumerate(cases, 1000):
+        fit = arm.fit_box(arm.throws(friction, cone=cone, seed=seed), seed, cone)
+        value, std = fit.values["geom_friction"][0], fit.std["geom_friction"][0]
+        errors.append(abs(value / friction - 1))
+        covered.append(abs(value - friction) < 1.96 * std)
+        statuses[fit.status.name] += 1
+    text = f"a median of {np.median(errors):.2%} and at most {max(errors):.2%}"
+    yield f"60 sliding boxes' friction is off by {text}", max(errors) < 0.05
+    yield f"their 95% intervals cover {np.mean(covered):.1%}", 0.88 <= np.mean(covered) <= 0.99
+    yield f"their statuses are {dict(statuses)}", not statuses["POOR_FIT"]
+
+
+def long_logs():
+    """The memory is the most that Python and NumPy hold. Tracing it is part of the time."""
+    model = mujoco.MjModel.from_xml_string(TWO_LINKS.replace('".005"', '".001"'))
+    guess, costs = kg.load(model).replace(dof_damping=[0.1, 0.1], body_mass=[0, 1.2, 0.4]), []
+    for rows in (2000, 100_000, 1_000_000):  # the first compiles
+        ctrl = [1.5, 0.3] * np.sin((times := np.arange(rows) / 1000)[:, None] * [3, 5.1])
+        states = mujoco.rollout.rollout(model, mujoco.MjData(model), np.zeros(5), ctrl[None])[0]
+        qpos = np.random.default_rng(0).normal(np.r_[[[0, 0]], states[0, :-1, 1:3]], 2e-4)
+        tracemalloc.start()
+        began = time.perf_counter()
+        fit = sysid.fit(guess, sysid.Log(times, qpos, ctrl=ctrl), ARM_PARAMS)
+        costs.append((time.perf_counter() - began, tracemalloc.get_traced_memory()[1] / 1e6))
+        tracemalloc.stop()
+    text = (
+        "a fit takes {:.1f} s and {:.0f} MB for 100,000 rows, {:.1f} s and {:.0f} MB for a million"
     )
+    is_right = np.allclose(fit.values["dof_damping"], model.dof_damping, 1e-3)
+    yield text.format(*np.ravel(costs[1:])), is_right and np.all(np.divide(*costs[:0:-1]) < 11)
 
 
 def reading():
@@ -86,7 +118,7 @@ def reading():
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (coverage, excitation, box, reading)}
+    cases = {case.__name__: case for case in (coverage, excitation, boxes, long_logs, reading)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=cases, nargs="+", default=cases)
     missed = False

@@ -52,16 +52,16 @@ def payload_and_friction(fit):
     return *estimates, np.r_[PAYLOAD, FRICTION, DAMPING]
 
 
-def box(friction):
-    return mujoco.MjModel.from_xml_string(f"""<mujoco><worldbody>
+def box(friction, cone="pyramidal"):
+    return mujoco.MjModel.from_xml_string(f"""<mujoco><option cone="{cone}"/><worldbody>
       <geom type="plane" size="0 0 1" friction="0.01"/><body pos="0 0 0.03"><freejoint/>
       <geom name="box" type="box" size="0.1 0.08 0.03" mass="1" friction="{friction}"/>
       </body></worldbody></mujoco>""")
 
 
-def throws(friction, count=4):
+def throws(friction, count=4, cone="pyramidal", seed=0):
     """Logs of a box that is sent sliding and spinning, as a camera sees it at 250 Hz."""
-    model, rng, logs = box(friction), np.random.default_rng(0), []
+    model, rng, logs = box(friction, cone), np.random.default_rng(seed), []
     for _ in range(count):
         data, poses = mujoco.MjData(model), []
         mujoco.mj_step(model, data, 100)
@@ -73,7 +73,9 @@ def throws(friction, count=4):
     return logs
 
 
-def fit_box(logs, seed):
-    """From twice the true friction, with 0.5 mm and 1 mrad of noise."""
+def fit_box(logs, seed, cone="pyramidal"):
+    """From a friction of 0.6, with 0.5 mm and 1 mrad of noise."""
     measured = [noisy(log, (seed, k), {"qpos": 5e-4}) for k, log in enumerate(logs)]
-    return sysid.fit(kg.load(box(0.6)), measured, [sysid.param("geom_friction", "box", columns=0)])
+    return sysid.fit(
+        kg.load(box(0.6, cone)), measured, [sysid.param("geom_friction", "box", columns=0)]
+    )

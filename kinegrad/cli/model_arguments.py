@@ -25,6 +25,9 @@ _FLAGS = {
     r"\bpose=": "--pose",
     r"\bfeet=": "--feet",
     r"\bactuated(?= applies)": "--actuated",
+    r"\barmature(=(?=,)|(?= applies))": "--armature",
+    r"\bsheet=": "--sheet",
+    r"(?<=give its )rate": "--rate",
     r"\bpackage_dirs\b": "--package-dir",
     r"\btime_unit\b=?": "--time-unit",
     r'decimal="\."|decimal=(?=\.$)': "--decimal",
@@ -66,11 +69,14 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JOINT",
         help="the joints that get a motor; default: all that mimic no other",
     )
+    urdf.add_argument(
+        "--armature", type=float, metavar="INERTIA", help="of each motor, at its joint; default: 0"
+    )
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `load`."""
-    names = ("collisions", "floating_base", "floor", "actuated")
+    names = ("collisions", "floating_base", "floor", "actuated", "armature")
     return {name: getattr(args, name) for name in names} | {"package_dirs": args.package_dir}
 
 

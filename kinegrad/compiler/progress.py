@@ -1,7 +1,8 @@
 """What surrounds every stage of a compile: a status line, and a tuned interpreter.
 
 The line appears on a terminal or in a notebook once a compile has lasted two seconds, and is gone
-before the caller's code runs again. `KINEGRAD_PROGRESS=0` turns it off.
+before the caller's code runs again. A long task, such as a fit, uses the same line between its
+compiles. `KINEGRAD_PROGRESS=0` turns it off.
 """
 
 from __future__ import annotations
@@ -38,17 +39,36 @@ def stage(activity: str, name: str = "") -> Iterator[None]:
             yield
 
 
+@contextlib.contextmanager
+def task(describe: Callable[[], str]) -> Iterator[None]:
+    """A long task, of which `describe` says how far it has come. Another thread calls that."""
+    is_main = threading.current_thread() is threading.main_thread()
+    with _report.describing(describe) if is_main else contextlib.nullcontext():
+        yield
+
+
 class _CompileReport:
     """The stages that the main thread is in, and how long their compile has lasted."""
 
     def __init__(self) -> None:
         self._stages: tuple[tuple[str, str], ...] = ()
         self._began = self._ended = -math.inf
+        self._task: Callable[[], str] | None = None
+
+    @contextlib.contextmanager
+    def describing(self, task: Callable[[], str]) -> Iterator[None]:
+        outer = self._task
+        with contextlib.nullcontext() if outer or self._stages else self._compile():
+            try:
+                self._task = task
+                yield
+            finally:
+                self._task = outer
 
     @contextlib.contextmanager
     def showing(self, activity: str, name: str) -> Iterator[None]:
         outer = self._stages
-        with contextlib.nullcontext() if outer else self._compile():
+        with contextlib.nullcontext() if outer or self._task else self._compile():
             try:
                 self._stages = (*outer, (activity, name))
                 yield
@@ -77,6 +97,8 @@ class _CompileReport:
             activity, name = next((s for s in stages if s[1]), stages[-1])
             doing = f"{activity} {_in_words(name)}" if name else activity
             line.show(f"kinegrad is compiling ({seconds:.0f} s): {doing}")
+        elif (describe := self._task) and seconds >= _DELAY:
+            line.show(f"kinegrad is working ({seconds:.0f} s): {describe()}")
 
 
 def _in_words(name: str) -> str:

@@ -39,6 +39,7 @@ class Entry:
     high: float = np.inf
     positive: bool = False  # whether it may approach zero, but never reach it
     prior: tuple[float, float] = (0.0, np.inf)  # the mean and the standard deviation
+    has_default_prior: bool = True  # whether the user left the prior out
 
     @property
     def is_log_parameter(self) -> bool:
@@ -171,8 +172,11 @@ def _inertia_entries(sys: System, unknown: Unknown) -> list[Entry]:
         names = [f"body_mass[{label}]", *(f"body_ipos[{label},{k}]" for k in range(3))]
         names += [f"body_fullinertia[{label},{entry}]" for entry in pseudo_inertia.ENTRIES]
         values = zip(names, pseudo_inertia.initial_parameters(sys, body), strict=True)
-        prior = (0.0, unknown.prior or np.inf)
-        entries += [Entry(name, "inertia", np.array([body]), x, prior=prior) for name, x in values]
+        priors: Any = {
+            "prior": (0.0, unknown.prior or np.inf),
+            "has_default_prior": not unknown.prior,
+        }
+        entries += [Entry(name, "inertia", np.array([body]), x, **priors) for name, x in values]
     return entries
 
 
@@ -202,7 +206,7 @@ def _apply_bounds_and_prior(entries: list[Entry], unknown: Unknown) -> None:
         ):
             if not (np.isfinite(prior[0]) and prior[1] > 0):
                 raise ArgumentError(f"The prior of {entry.name} needs a deviation above 0.")
-            entry.prior = (prior[0], prior[1])
+            entry.prior, entry.has_default_prior = (prior[0], prior[1]), False
     for entry in entries:
         entry.initial = float(np.clip(entry.initial, entry.low, entry.high))
         entry.scale = entry.scale or min(entry.high - entry.low, 1.0)

@@ -40,6 +40,7 @@ class ParameterSpace:
         self.inertia_indices = np.flatnonzero(self.targets == "inertia").reshape(-1, 10)
         self.prior_mean, std = np.array([e.prior for e in self.entries]).reshape(-1, 2).T
         self.prior_weight = np.where(self.targets == "inertia", 0.0, std**-2.0)
+        self.has_default_prior = np.array([e.has_default_prior for e in self.entries], bool)
         self._whole_fields = [
             u.target for u in unknowns if u.kind == "param" and u.elements is None
         ]

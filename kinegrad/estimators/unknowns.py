@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,7 @@ def param(
     columns: for a field with several numbers to an element, such as 0 for sliding friction.
     bounds: (low, high), each a number, one for each value, or None. By default, what is physical.
     prior: a standard deviation about the model's value, or a tuple (mean, standard deviation).
+        By default a weak one keeps the value near the model's, and `math.inf` removes that.
     shared: whether all the elements have one value.
     """
     selection = _as_tuple("elements", elements), _as_tuple("columns", columns)
@@ -63,10 +65,12 @@ def inertia(*bodies: Any, prior: float | None = None) -> Unknown:
     They stay those of a body that could exist. The results are `body_mass[link]` [kg],
     `body_ipos[link,0]` [m] in the body's frame, and `body_fullinertia[link,xy]` [kg m²], about the
     centre of mass in the body's axes.
-    prior: a relative standard deviation about the model's values, such as 0.2.
+    prior: a relative standard deviation about the model's values, such as 0.2. By default a
+        weak one keeps them near the model's, and `math.inf` removes that.
     """
     named = tuple(name for group in bodies for name in _as_tuple("bodies", group) or ())
-    prior = None if prior is None else checks.positive_float("The prior of an inertia", prior)
+    if prior is not None and not (isinstance(prior, float) and prior == math.inf):
+        prior = checks.positive_float("The prior of an inertia", prior)
     return Unknown("inertia", "inertia", named or None, prior=prior)
 
 

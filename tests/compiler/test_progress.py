@@ -66,6 +66,17 @@ def linger():
     threading.Event().wait(0.1)
 
 
+def test_a_long_task_says_how_far_it_is_between_its_compiles(attach):
+    terminal, steps = attach(), ["first half"]
+    with progress.task(lambda: steps[-1]):
+        terminal.read(until="s): first half")
+        with progress.stage("tracing"):
+            terminal.read(until="s): tracing")
+        steps.append("second half")
+        terminal.read(until="s): second half")
+    assert terminal.read().endswith(ERASE_LINE)
+
+
 def test_a_terminal_names_each_stage_and_is_then_cleared(attach, monkeypatch):
     terminal, source = attach(), native.source
 

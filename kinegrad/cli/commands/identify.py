@@ -9,9 +9,8 @@ from typing import Any
 from rich.console import Console
 
 from kinegrad import checks
-from kinegrad.cli import model_arguments, outputs
+from kinegrad.cli import fit_arguments, model_arguments, outputs
 from kinegrad.dynamics.io.loading import load
-from kinegrad.errors import ArgumentError
 from kinegrad.estimators import unknowns
 
 _SIGNALS = {
@@ -32,15 +31,22 @@ def add_parser(commands: Any) -> None:
     )
     parser.set_defaults(run=run)
     model_arguments.add_arguments(parser)
-    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="CSV, TSV or NPZ")
+    parser.add_argument(
+        "logs",
+        nargs="+",
+        type=Path,
+        metavar="LOG",
+        help="a table, workbook, NPZ, MAT, Parquet, ROS bag or MCAP",
+    )
     columns = parser.add_argument_group(
         "columns",
-        "A column is a header, or a number from 0. Give them in the model's order, or as "
+        "A column is a header, a number from 0, or a field such as /imu/angular_velocity. Give "
+        "them in the model's order, or as "
         "NAME=COLUMN[,COLUMN...] for a joint, actuator or sensor. By default they are qpos0, "
         "qpos1, ..., qvel0, ..., ctrl0, and so on.",
     )
     columns.add_argument(
-        "--time", type=_parse_column, default="time", metavar="COLUMN", help="default: time"
+        "--time", type=fit_arguments.column, default="time", metavar="COLUMN", help="default: time"
     )
     for signal, meaning in _SIGNALS.items():
         columns.add_argument(f"--{signal}", nargs="+", metavar="COLUMN", help=meaning)
@@ -53,6 +59,18 @@ def add_parser(commands: Any) -> None:
         metavar="MARK",
         help="a point or a comma, if the file leaves it open",
     )
+    columns.add_argument("--rate", type=float, metavar="HZ", help="for a log with no time")
+    columns.add_argument("--sheet", metavar="NAME", help="of a workbook")
+    columns.add_argument(
+        "--gear",
+        nargs="+",
+        metavar="RATIO",
+        help="for logs from the motors, in order or as JOINT=RATIO. A coupled motor has a row, "
+        "such as 0,32,32 or JOINT=JOINT:32,JOINT:32",
+    )
+    columns.add_argument(
+        "--zero", nargs="+", metavar="POSITION", help="of each joint where its motor reads 0"
+    )
     parser.add_argument(
         "--params",
         nargs="+",
@@ -60,6 +78,21 @@ def add_parser(commands: Any) -> None:
         metavar="FIELD[:NAME,...]",
         help="fields, inertia[:BODY,...], bias:SIGNAL or delay; default: "
         + " ".join(unknowns.ARM_PARAMS),
+    )
+    parser.add_argument(
+        "--prior",
+        nargs="+",
+        default=[],
+        metavar="PARAM=[MEAN,]STD",
+        help="for a word of --params, such as dof_damping=0.1. An inertia's is relative. inf "
+        "removes the weak default prior",
+    )
+    parser.add_argument(
+        "--bounds",
+        nargs="+",
+        default=[],
+        metavar="PARAM=LOW,HIGH",
+        help="for a word of --params. Either may be left empty",
     )
     parser.add_argument(
         "--validate", nargs="+", type=Path, default=[], metavar="LOG", help="held-out logs"
@@ -91,33 +124,6 @@ def add_parser(commands: Any) -> None:
     )
 
 
-def _parse_column(word: str) -> str | int:
-    return int(word) if word.isdecimal() else word
-
-
-def _parse_columns(words: list[str] | None) -> Any:
-    """What `read_log` takes for the words of one signal's flag."""
-    if not words:
-        return None
-    if not any("=" in word for word in words):
-        return [_parse_column(word) for word in words]
-    if not all("=" in word for word in words):
-        raise ArgumentError(f"Give all of {' '.join(words)} as NAME=COLUMN, or none.")
-    pairs = (word.split("=", 1) for word in words)
-    return {name: [_parse_column(word) for word in listed.split(",")] for name, listed in pairs}
-
-
-def _parse_param(word: str) -> str | unknowns.Unknown:
-    """What `fit` takes for one word of --params."""
-    field, _, listed = word.partition(":")
-    names = listed.split(",") if listed else []
-    if field == "bias":
-        return unknowns.bias(listed)
-    if field == "inertia":
-        return unknowns.inertia(*names)
-    return unknowns.param(field, names) if names else field
-
-
 def run(args: argparse.Namespace, console: Console) -> dict[str, Any]:
     from kinegrad import sysid  # SciPy is slow to import
 
@@ -135,33 +141,43 @@ def run(args: argparse.Namespace, console: Console) -> dict[str, Any]:
     ]
     paths = outputs.choose(requests, inputs, console)
     output, report = paths["--output"], paths["--report"]
-    options = {name: _parse_columns(getattr(args, name)) for name in _SIGNALS}
-    options |= {name: getattr(args, name) for name in ("time", "time_unit", "decimal")}
+    options = {name: fit_arguments.columns(getattr(args, name)) for name in _SIGNALS}
+    options |= {
+        name: getattr(args, name) for name in ("time", "time_unit", "decimal", "rate", "sheet")
+    }
+    options |= {"gear": fit_arguments.gear(args.gear), "zero": fit_arguments.zero(args.zero)}
+    params = fit_arguments.params(args.params, args.prior, args.bounds)
     logs = [sysid.read_log(path, **options) for path in args.logs]
     held_out = [sysid.read_log(path, **options) for path in args.validate]
 
     samples = sum(map(len, logs))
     console.print(f"{Path(args.model).name}: compiling, then fitting {samples:,} samples")
-    params = [_parse_param(word) for word in args.params]
     fit = sysid.fit(sys, logs, params, window=args.window, loss=args.loss, callback=show_progress)
     console.print(str(fit))
     results = {
         "values": fit.values,
         "std": fit.std,
+        "base": {name: x._asdict() for name, x in fit.base.items()},
         "undetermined": fit.undetermined,
         "status": fit.status.name,
-        "passed": fit.status != sysid.Status.NON_FINITE,
+        "notes": fit.notes,
+        "passed": fit.status not in (sysid.Status.NON_FINITE, sysid.Status.POOR_FIT),
     }
-    if not results["passed"]:
+    if fit.status == sysid.Status.NON_FINITE:
         return results
-    outputs.save(output, fit.save_model, console)
+    if results["passed"]:
+        outputs.save(output, fit.save_model, console)
     validation = fit.validate(held_out) if held_out else None
     if validation:
         console.print(f"Held out: {validation}")
     outputs.save(report, lambda path: fit.report(path, validation), console)
-    console.print(f"Saved {output} and {report}")
+    console.print(
+        f"Saved {output} and {report}"
+        if results["passed"]
+        else f"The fit is poor, so no model was saved. {report} shows what it misses."
+    )
     return results | {
         "held_out": validation.rms if validation else None,
-        "output": output,
+        "output": output if results["passed"] else None,
         "report": report,
     }

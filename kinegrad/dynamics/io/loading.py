@@ -54,6 +54,7 @@ def load(
     floor: bool = False,
     package_dirs: Sequence[str | os.PathLike[str]] | None = None,
     actuated: Sequence[str] | None = None,
+    armature: float | None = None,
 ) -> System:
     """Load an MJCF or URDF file, a `mujoco.MjModel`, a `mujoco.MjSpec` or a built-in model.
 
@@ -67,6 +68,7 @@ def load(
     package_dirs: folders that are, or hold, the packages that mesh paths name.
     actuated: the joints that get a motor, in the order of `ctrl`. By default, every revolute,
         continuous and prismatic joint that mimics no other.
+    armature [kg m² or kg]: the inertia of each motor at its joint, which a URDF cannot state.
     """
     # These import MuJoCo, which only loading needs.
     from kinegrad.dynamics.io import unsupported, urdf
@@ -78,6 +80,7 @@ def load(
         floor=floor,
         package_dirs=package_dirs,
         actuated=actuated,
+        armature=armature,
     )
     size_limits.check_counts(m, collisions)
     if problems := unsupported.unsupported_features(m, collisions):

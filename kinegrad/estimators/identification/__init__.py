@@ -1,5 +1,5 @@
 """System identification: fitting a model to logs. The public names are in `kinegrad.sysid`.
 
-`fitting.py` is the driver. Each of `least_squares/`, `multiple_shooting/`, `results/` and `arms/`
-imports only the folders before it.
+`fitting.py` and `regression.py` are the drivers. Each of `least_squares/`, `multiple_shooting/`,
+`arms/`, `diagnosis/` and `results/` imports only the folders before it.
 """

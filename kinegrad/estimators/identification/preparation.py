@@ -101,7 +101,12 @@ def _control_warnings(sys: System, data: Dataset) -> Iterator[str]:
 
 def simulation_model(space: ParameterSpace, by_torque: bool) -> System:
     """The system to simulate. A measured torque takes the place of the actuators."""
-    sys = space.unpinned_system()
-    flags = sys.disableflags | (Disable.ACTUATION.value if by_torque else 0)
-    sys = dataclasses.replace(sys, structure=dataclasses.replace(sys.structure, disableflags=flags))
-    return with_exact_derivatives(sys)
+    sys = with_exact_derivatives(space.unpinned_system())
+    return without_actuators(sys) if by_torque else sys
+
+
+def without_actuators(sys: System) -> System:
+    flags = sys.disableflags | Disable.ACTUATION.value
+    return dataclasses.replace(
+        sys, structure=dataclasses.replace(sys.structure, disableflags=flags)
+    )

@@ -93,8 +93,11 @@ def test_a_motion_through_the_floor_is_warned_of():
 @pytest.mark.slow
 def test_a_sliding_box_gives_its_friction(benchmark):
     arm = benchmark("simulated_arm")
-    fit = arm.fit_box(arm.throws(0.3), seed=0)
-    assert fit.values["geom_friction[box,0]"] == pytest.approx(0.3, rel=0.02)
+    for friction in (0.3, 0.9):
+        fit = arm.fit_box(arm.throws(friction), seed=0)
+        value, std = fit.values["geom_friction[box,0]"], fit.std["geom_friction[box,0]"]
+        assert (fit.status, value) == (sysid.Status.CONVERGED, pytest.approx(friction, rel=0.02))
+        assert abs(value - friction) / 3 < std < 0.03 * friction
 
 
 @pytest.mark.skipif(not LOGS.exists(), reason="needs the measured logs in ../shared/logs")

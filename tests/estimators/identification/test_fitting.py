@@ -277,7 +277,7 @@ def test_the_command_fits_validates_reports_and_saves(tmp_path, monkeypatch, cap
     assert (name in page, "&lt;b&gt;$x^$" in page, page.count("<img"), "http" in page[:2000]) == (
         False,
         True,
-        2,
+        3,
         False,
     )
     np.testing.assert_allclose(

@@ -92,6 +92,7 @@ def check_every_joint_moves_mass(m: Any) -> None:
         also = f", like {quoted_list(joint.name for joint in others)}" if others else ""
         raise ModelError(
             f"The joint '{first.name}' moves no inertia{also}. Give the link "
-            f"'{m.body(first.bodyid[0]).name}' an <inertial>, make the joint fixed, or add "
+            f"'{m.body(first.bodyid[0]).name}' an <inertial>, make the joint fixed, give "
+            "its motor an inertia with armature=, or add "
             '<mujoco><compiler boundmass="0.001" boundinertia="1e-6"/></mujoco> to the <robot>.'
         )

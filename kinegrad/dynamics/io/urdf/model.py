@@ -22,7 +22,7 @@ from kinegrad.errors import KinegradWarning, ModelError
 
 def read_urdf(path: Path, options: UrdfOptions, *, meshes: bool) -> Any:
     """The file's `mujoco.MjModel`. meshes: whether to read collision meshes."""
-    options.check_flags()
+    options.check_values()
     folders, actuated = package_folders(options.package_dirs), actuated_joints(options.actuated)
     try:
         robot = robot_element(path.read_bytes())
@@ -41,6 +41,8 @@ def read_urdf(path: Path, options: UrdfOptions, *, meshes: bool) -> Any:
         messages += body_inertias.add_inertias(bodies, tree, settings)
         mimics.add_equalities(spec, tree)
         joints.add_motors(spec, tree, actuated)
+        for motor in spec.actuators:
+            spec.joint(motor.target).armature = float(options.armature or 0.0)
         joints.add_speed_limits(spec, tree)
         if options.floor:
             collisions.add_floor(spec)

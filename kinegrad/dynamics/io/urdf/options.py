@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kinegrad import checks
 from kinegrad.dynamics.io.urdf.tree import quoted_list
 from kinegrad.errors import ArgumentError
 
@@ -22,8 +23,11 @@ class UrdfOptions:
     floor: bool = False
     package_dirs: Sequence[str | os.PathLike[str]] | None = None
     actuated: Sequence[str] | None = None
+    armature: float | None = None
 
-    def check_flags(self) -> None:
+    def check_values(self) -> None:
+        if self.armature is not None:
+            checks.non_negative_float("armature", self.armature)
         for name, value in (("floating_base", self.floating_base), ("floor", self.floor)):
             if not isinstance(value, bool | np.bool_):
                 raise ArgumentError(f"{name} must be True or False, not {value!r:.60}.")

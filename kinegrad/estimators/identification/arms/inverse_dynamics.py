@@ -14,6 +14,7 @@ from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import forward
 from kinegrad.dynamics.model.parameters import pinned_model
 from kinegrad.dynamics.model.state import State
+from kinegrad.dynamics.smooth import tendons
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 from kinegrad.estimators.parameter_space import ParameterSpace
@@ -32,6 +33,11 @@ class ArmMotion(NamedTuple):
 def _required_torque(sys: System, state: State, qacc: Array, sliding_speed: Array) -> Array:
     model = pinned_model(sys)
     friction = model.dof_frictionloss * jnp.tanh(state.qvel / sliding_speed)
+    if model.structure.ntendon:
+        moment = tendons.paths(model, forward.configuration_of(state)).moment
+        friction += (
+            model.tendon_frictionloss * jnp.tanh(moment @ state.qvel / sliding_speed) @ moment
+        )
     return friction - forward.smooth_dynamics(model, state, qacc).force_residual
 
 
@@ -70,12 +76,17 @@ def random_motion(sys: System, count: int) -> ArmMotion:
     return ArmMotion(1.5 * qpos, qvel, 3 * qacc, np.zeros((count, sys.nu)))
 
 
-def check_arm(space: ParameterSpace, what: str) -> None:
-    s = space.sys.structure
-    if s.nq != s.nv or s.na or s.eq_active0.any():
+def is_arm(sys: System) -> bool:
+    s = sys.structure
+    return s.nq == s.nv and not s.na and not s.eq_active0.any()
+
+
+def check_arm(space: ParameterSpace, what: str, allowed: tuple[str, ...] = ()) -> None:
+    """allowed: the targets, other than fields of the model, that the caller can estimate."""
+    if not is_arm(space.sys):
         raise ArgumentError(
             f"{what} needs only hinges and slides, no equality constraints, and actuators without "
             "activations. sysid.fit takes any model."
         )
-    if names := [entry.name for entry in space.entries if entry.is_log_parameter]:
+    if names := [e.name for e in space.entries if e.is_log_parameter and e.target not in allowed]:
         raise ArgumentError(f"{what} cannot take {names[0]}. Leave that to sysid.fit.")

@@ -30,6 +30,7 @@ from kinegrad.estimators.identification.least_squares.problem import (
 from kinegrad.estimators.parameter_space import ParameterSpace
 
 _MAX_REGULARIZATION = 1e6
+_WEAK_PRIORS = 0.01
 _MAX_CORRECTIONS = 6  # of one step
 _MIN_DECREASE = 0.05  # the decrease of the cost over a step of a third of a standard error
 # The proximal weight grows with the tolerance, so that a loose fit moves only the parameters that
@@ -86,15 +87,20 @@ def minimize(
     max_iterations: int,
     tolerance: float,
     report: Callable[[Iterate], None] = lambda _: None,
+    is_rough_start: bool = False,
 ) -> None:
     """Improve `iterate` in place, and set its status. Without a space, only the starts move.
 
     tolerance: the decrease, as a fraction of the cost, below which to stop. A step that is well
         inside a standard error always stops it.
+    is_rough_start: whether to weaken the priors. Far from the truth the residuals pass for noise,
+        against which a prior at full strength would hold even a guess that the data refute.
     """
     iterate.status = Status.MAX_ITERATIONS
+    strength = _WEAK_PRIORS if is_rough_start else 1.0
     for _ in range(max_iterations):
-        if (subproblem := _linearize(problem, space, iterate, noise_model, tolerance)) is None:
+        subproblem = _linearize(problem, space, iterate, noise_model, tolerance, strength)
+        if subproblem is None:
             iterate.status = Status.NON_FINITE
             return
         max_decrease = subproblem.equations.solve(
@@ -127,15 +133,17 @@ def _linearize(
     iterate: Iterate,
     noise_model: NoiseModel,
     tolerance: float,
+    prior_strength: float,
 ) -> _Subproblem | None:
     """None if the cost or its derivatives are not finite."""
-    priors = None if space is None else Priors(space, iterate.theta)
     std = noise_model.estimate_std(iterate.residuals, problem.logs)
+    overcounting = noise_model.overcounting(iterate.residuals, std)
+    priors = None if space is None else Priors(space, iterate.theta, prior_strength * overcounting)
     cost_of = functools.partial(_cost, noise_model, std, priors)
     cost, jacobians = cost_of(iterate), problem.jacobians(iterate.theta, iterate.starts)
     if cost == np.inf or not (equations := assemble(jacobians, iterate, noise_model, std)):
         return None
-    min_decrease = max(_MIN_DECREASE, tolerance * cost)
+    min_decrease = max(_MIN_DECREASE * overcounting, tolerance * cost)
     proximal_weight = max(1.0, _PROXIMAL_FACTOR * tolerance * cost)
     return _Subproblem(problem, priors, equations, cost_of, cost, min_decrease, proximal_weight)
 

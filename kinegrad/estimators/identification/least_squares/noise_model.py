@@ -18,6 +18,7 @@ _LOSS_SCALES = {"huber": 1.345, "cauchy": 2.385}
 LOSSES = ("squared", *_LOSS_SCALES)
 _NEIGHBOR_WEIGHTS = (1, 2, 0, 2, 1)  # of the windows around one
 _CORRELATED_FACTOR = 10  # a correlated error counts as much as this many independent ones
+_SPECTRUM_WINDOWS = 32  # about this many suffice to see how long an error lasts
 _WINSOR_LIMIT = 2.5  # standard deviations, at which a robust estimate of the noise clips residuals
 _NORMAL_MAD = 0.6745  # the median absolute deviation of a unit normal
 _MIN_STD = 1e-9  # in SI units
@@ -99,6 +100,22 @@ class NoiseModel:
                 np.array([1 - autocorrelation, autocorrelation]) * (x @ x) / len(x)
             )
         return variances
+
+    def overcounting(self, residuals: Sequence[np.ndarray], std: np.ndarray) -> float:
+        """How many times the cost counts each independent error, which is at least once.
+
+        A model's error lasts for far more samples than `_CORRELATED_FACTOR` in a fast log. Its
+        length is the sum of the squared autocorrelations, which the periodogram gives.
+        """
+        samples, independent, stride = 0, 0.0, max(len(residuals) // _SPECTRUM_WINDOWS, 1)
+        for residual, window_std in zip(residuals[::stride], std[::stride], strict=True):
+            for z in (residual / window_std).T:
+                z = np.clip(z[np.isfinite(z)], -_WINSOR_LIMIT, _WINSOR_LIMIT)
+                if z @ z > 1e-100:
+                    power = np.abs(np.fft.fft(z)) ** 2
+                    samples += min(z @ z, len(z))
+                    independent += 2 * power.sum() ** 2 / (power @ power)
+        return max(samples / (independent or 1.0), 1.0)
 
     def cost(self, residuals: Sequence[np.ndarray], std: np.ndarray) -> float:
         z = standardized(residuals, std)

@@ -2,8 +2,10 @@
 
 An inertia pays the log-determinant (Bregman) divergence tr(R⁻¹ J) - log det(R⁻¹ J) - n of its
 pseudo-inertia J from a reference R (Lee, Wensing and Park, 2020). Its weight is that of the user's
-prior. Without one, it is so weak that it only acts as a barrier that keeps J positive definite, and
-holds what the data leave open near R.
+prior, and it is also the barrier that keeps J positive definite.
+
+The default priors have heavy tails: their cost grows only as the logarithm of a change. They hold
+what the data hardly see near the model's value, and let go of what the data contradict.
 """
 
 from __future__ import annotations
@@ -15,26 +17,49 @@ import numpy as np
 from kinegrad.estimators.parameter_space import ParameterSpace
 from kinegrad.numerics.box_qp import numpy_box_qp
 
-_WEAK_WEIGHT = 0.02  # that of a relative standard deviation of 7
+_WEAK_WEIGHT = 0.02  # of a divergence that is only a barrier: a relative standard deviation of 7
+_DEFAULT_WEIGHT = 1.0  # of a divergence with the default prior
+_DEFAULT_LOG_STD = 0.5  # of the logarithm of a positive parameter
+_DEFAULT_MASS_STD = 0.25  # the same for the mass of a full inertia, which is its best known part
+_STUDENT_DOFS = 3.0
 _MARGIN = 1e-7  # as a fraction of the reference: keeps an inertia consistent after rounding
 _MIN_FRACTION = 0.1  # of a positive parameter, which one step must leave
 _MAX_NEWTON_STEPS, _MAX_BACKTRACKS = 40, 40
 
 
-class Priors:
-    def __init__(self, space: ParameterSpace, theta: np.ndarray) -> None:
-        """Without a prior, a reference lies midway between the initial guess and `theta`.
+def _student_weights(space: ParameterSpace, theta: np.ndarray) -> np.ndarray:
+    """The quadratic priors that have the slope of Student's t at `theta`, as in IRLS.
 
-        It is renewed at each iteration, so the penalty grows only as the logarithm of a change, and
-        a poor guess causes no bias.
+    A positive parameter's is on its logarithm. Another's deviation is its typical magnitude.
+    """
+    positive, std = space.positive.copy(), space.scales(space.initial)
+    std[positive], masses = _DEFAULT_LOG_STD, space.inertia_indices[:, 0]
+    positive[masses], std[masses] = True, _DEFAULT_MASS_STD
+    change, start = theta - space.initial, np.where(positive, space.initial, 1.0)
+    ratio = np.where(positive & (np.abs(change) > 1e-9 * start), theta / start, 1 + 1e-9)
+    distance = np.where(positive, np.log(ratio), change)
+    chain = np.where(positive, np.log(ratio) / (ratio * (ratio - 1) * start**2), 1.0)
+    return np.asarray(chain * (_STUDENT_DOFS + 1) / (_STUDENT_DOFS * std**2 + distance**2))
+
+
+class Priors:
+    def __init__(self, space: ParameterSpace, theta: np.ndarray, emphasis: float = 1.0) -> None:
+        """The priors as they act near `theta`.
+
+        With the default prior, a reference lies midway between the initial guess and `theta`. It is
+        renewed at each iteration, which gives the divergence its heavy tail.
+        emphasis: a factor on all priors, for residuals that count each error this many times.
         """
         self.space, self.psd_constraints = space, space.psd_constraints
-        self.weights = np.array(
-            [
-                constraint.prior**-2 if constraint.prior else _WEAK_WEIGHT
-                for constraint in self.psd_constraints
-            ]
+        is_default = space.has_default_prior.copy()
+        is_default[space.inertia_indices[:, 1:]] = False
+        self.mean = np.where(is_default, space.initial, space.prior_mean)
+        self.precision = emphasis * np.where(
+            is_default, _student_weights(space, theta), space.prior_weight
         )
+        defaults = (space.has_default_prior & (space.targets == "inertia")) * _DEFAULT_WEIGHT
+        weights = [x.prior**-2 if x.prior else defaults[x.indices[0]] for x in self.psd_constraints]
+        self.weights = np.maximum(emphasis * np.array(weights), _WEAK_WEIGHT)
         self._bases = []  # in coordinates in which the reference is the identity
         for constraint in self.psd_constraints:
             reference = constraint.matrix(
@@ -54,7 +79,7 @@ class Priors:
 
     def cost(self, theta: np.ndarray, barrier_weight: float = 0.0) -> float:
         """The priors' cost, with `barrier_weight` added to the weight of every divergence."""
-        total = self.space.prior_weight @ (theta - self.space.prior_mean) ** 2 / 2
+        total = self.precision @ (theta - self.mean) ** 2 / 2
         for weight, matrix in zip(
             self.weights + barrier_weight, self._matrices(theta), strict=True
         ):
@@ -65,8 +90,7 @@ class Priors:
 
     def derivatives(self, theta: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The gradient and the Hessian, with these weights on the divergences."""
-        gradient = self.space.prior_weight * (theta - self.space.prior_mean)
-        hessian = np.diag(self.space.prior_weight)
+        gradient, hessian = self.precision * (theta - self.mean), np.diag(self.precision)
         parts = zip(self.psd_constraints, self._bases, weights, self._matrices(theta), strict=True)
         for constraint, basis, weight, matrix in parts:
             relative = np.linalg.inv(matrix) @ basis
@@ -77,9 +101,9 @@ class Priors:
 
     def user_prior_hessian(self, theta: np.ndarray) -> np.ndarray:
         """The Hessian of only those priors that the user gave."""
-        return self.derivatives(
-            theta, self.weights * [bool(constraint.prior) for constraint in self.psd_constraints]
-        )[1]
+        given = self.weights * [bool(constraint.prior) for constraint in self.psd_constraints]
+        defaults = np.diag(self.precision * self.space.has_default_prior)
+        return np.asarray(self.derivatives(theta, given)[1] - defaults)
 
     def constrained_step(
         self, theta: np.ndarray, hessian: np.ndarray, gradient: np.ndarray
@@ -96,7 +120,7 @@ class Priors:
         if not self.psd_constraints:
             return problem.newton_direction(step, 0.0)[0]
         # Newton's method jams at the edge of the cone, so the central path starts well inside.
-        box_step = numpy_box_qp(hessian + np.diag(space.prior_weight), gradient, low, high)
+        box_step = numpy_box_qp(hessian + np.diag(self.precision), gradient, low, high)
         barrier_weight = -float(gradient @ box_step) / (10 * len(self.psd_constraints))
         for constraint in self.psd_constraints if barrier_weight >= _WEAK_WEIGHT else ():
             step[constraint.indices] = (space.initial - theta)[constraint.indices] / 4

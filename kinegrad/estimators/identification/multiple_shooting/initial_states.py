@@ -37,7 +37,7 @@ def retract(s: Structure, starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return np.asarray(starts)
 
 
-def _measured_coordinates(s: Structure, data: Dataset) -> np.ndarray:
+def measured_coordinates(s: Structure, data: Dataset) -> np.ndarray:
     """The entry of qpos and qvel that each channel measures directly, or -1."""
     direct = list(range(s.nq + s.nv))
     for k in data.sensors:
@@ -57,7 +57,7 @@ def guess_starts(sys: System, data: Dataset, windows: Sequence[LogWindow]) -> np
     """
     s = sys.structure
     t = sys.structure.topology
-    coordinates = _measured_coordinates(sys.structure, data)
+    coordinates = measured_coordinates(sys.structure, data)
     default = np.r_[s.key_qpos[0] if s.nkey else sys.qpos0, np.full(s.nv, np.nan), np.zeros(s.na)]
     starts, stateful = np.tile(default, (len(windows), 1)), actuators.stateful(s)
     for start, window in zip(starts, windows, strict=True):

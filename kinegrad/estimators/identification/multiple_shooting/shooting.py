@@ -15,7 +15,11 @@ import numpy as np
 from kinegrad import checks
 from kinegrad.dynamics.collision import capacity
 from kinegrad.dynamics.system import System
-from kinegrad.estimators.identification.multiple_shooting.initial_states import retract, start_basis
+from kinegrad.estimators.identification.multiple_shooting.initial_states import (
+    measured_coordinates,
+    retract,
+    start_basis,
+)
 from kinegrad.estimators.identification.multiple_shooting.simulator import (
     BLOCK_STEPS,
     BLOCK_WINDOWS,
@@ -37,8 +41,11 @@ class MultipleShooting:
         self, sys: System, space: ParameterSpace, data: Dataset, windows: Sequence[LogWindow]
     ) -> None:
         self.sys, self.space, self.data, self.windows, s = sys, space, data, windows, sys.structure
-        self.logs = np.array([data.tracks.index(window.track) for window in windows])
+        numbers = {track: k for k, track in enumerate(data.tracks)}
+        self.logs = np.array([numbers[window.track] for window in windows])
         self.flags = 0  # of the last simulation
+        self.share_done = 0.0  # of the windows, in the simulation that is running
+        self.is_position = np.isin(measured_coordinates(s, data), range(s.nq))  # of each channel
         self._layout = SignalLayout(data.by_torque, data.sensors, tuple(data.outputs.tolist()))
         logged = np.repeat(np.isin(range(s.nsensor), data.sensors), s.sensor_dim)
         biases = [space.biases("qpos"), space.biases("qvel"), space.biases("sensors")[:, logged]]
@@ -55,6 +62,10 @@ class MultipleShooting:
             fraction = np.where(steps - before > _GRID_TOLERANCE, steps - before, 0)
             self._sample_steps.append((before, fraction))
         self._cached_inputs: tuple[float, list[tuple[np.ndarray, np.ndarray]]] = (np.nan, [])
+
+    def over(self, windows: Sequence[LogWindow]) -> MultipleShooting:
+        """The same problem, with other windows."""
+        return MultipleShooting(self.sys, self.space, self.data, windows)
 
     def retract(self, starts: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return retract(self.sys.structure, starts, steps)
@@ -78,6 +89,7 @@ class MultipleShooting:
                 )
                 self._cached_inputs[1].append((np.array(means), np.array(derivatives)))
         for batch, (inputs, d_inputs_d_delay) in zip(batches, self._cached_inputs[1], strict=True):
+            self.share_done = batch.start / len(self.windows)
             yield batch, inputs - theta @ self._input_biases, d_inputs_d_delay
 
     def _interpolate(self, k: int, outputs: np.ndarray) -> np.ndarray:

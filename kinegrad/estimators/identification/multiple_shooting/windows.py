@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from kinegrad.errors import ArgumentError
 from kinegrad.estimators.logs.tracks import Dataset, Track
 
 MIN_SAMPLES = 8
+_T = TypeVar("_T")
 
 
 class LogWindow(NamedTuple):
@@ -58,13 +59,19 @@ def cut(data: Dataset, seconds: float, timestep: float) -> list[LogWindow]:
     parts = (part for w in whole if len(w.time) >= MIN_SAMPLES for part in w.pieces(seconds))
     if not (windows := [window for window in parts if np.isfinite(window.measured).any()]):
         raise ArgumentError(f"No log has {MIN_SAMPLES} measured samples without a break.")
-    interval = np.median(np.concatenate([np.diff(window.time) for window in windows]))
+    interval = np.median([np.ptp(w.time) / (len(w.time) - 1) for w in windows])
     if interval > max(0.9, 50 * timestep):
         raise ArgumentError(
             f"The samples are {interval:.3g} s apart, which is too far to follow this model. If "
             'the time is not in seconds, give read_log a time_unit, such as "ms".'
         )
     return windows
+
+
+def spread(windows: Sequence[_T], count: int) -> list[_T]:
+    """At most this many of the windows, from all over the logs."""
+    count = min(count, len(windows))
+    return [windows[(2 * k + 1) * len(windows) // (2 * count)] for k in range(count)]
 
 
 def rms(data: Dataset, residuals: Sequence[np.ndarray]) -> list[float]:

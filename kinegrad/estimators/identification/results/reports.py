@@ -9,7 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from kinegrad.estimators.estimates import Estimates
+from kinegrad.estimators.identification.arms.filtered_torques import CUTOFF, Torques
 from kinegrad.estimators.identification.least_squares.problem import Status
+from kinegrad.estimators.identification.results.tables import ParameterTable
 from kinegrad.estimators.identification.results.validation import Validation
 from kinegrad.view.pages import Page
 
@@ -22,10 +24,6 @@ class ReportedFit(Protocol):
     @property
     def values(self) -> Estimates: ...
     @property
-    def std(self) -> Estimates: ...
-    @property
-    def initial(self) -> Estimates: ...
-    @property
     def correlation(self) -> np.ndarray: ...
     @property
     def status(self) -> Status: ...
@@ -36,9 +34,13 @@ class ReportedFit(Protocol):
 
 
 def save(
-    path: Path, fit: ReportedFit, undetermined: list[str], validation: Validation, held_out: bool
+    path: Path,
+    fit: ReportedFit,
+    table: ParameterTable,
+    validation: Validation,
+    torques: dict[str, Torques],
+    held_out: bool,
 ) -> None:
-    """Write the page. `undetermined` describes each direction that the data leave open."""
     page = Page("Identification report")
     outcome = fit.status.name.lower().replace("_", " ")
     page.text(f"{len(fit.values)} parameters, {fit.iterations} iterations. Status: {outcome}.")
@@ -53,17 +55,26 @@ def save(
     ]
     page.table(("Channel", "Initial model", "Fitted model"), errors)
     page.figure(_predictions(validation), "Measured and predicted signals")
+    if torques:
+        page.heading("Torques")
+        page.text(
+            f"What was applied, and what the fitted model needs for the logged motion out of "
+            f"contact. Both are filtered at up to {CUTOFF:g} Hz."
+        )
+        page.figure(_torques(torques), "Applied and needed torques, and their residuals")
 
     page.heading("Parameters")
+    for remark in table.remarks:
+        page.text(remark)
     rows = [
-        (k, f"{fit.initial[k]:.5g}", f"{x:.5g}", f"{fit.std[k]:.2g}".replace("inf", "undetermined"))
-        for k, x in fit.values.items()
+        (formula or name, f"{initial:.5g}", f"{x:.5g}", f"{std:.2g}".replace("inf", "undetermined"))
+        for name, initial, x, std, formula in table.rows
     ]
     page.table(("Name", "Initial", "Fitted", "Standard error"), rows)
-    if undetermined:
+    if table.undetermined:
         page.heading("What the data cannot fix")
         page.text("The predictions stay the same when the values change in these proportions.")
-        page.items(undetermined)
+        page.items(table.undetermined)
     if np.isfinite(np.diag(fit.correlation)).sum() > 1:
         page.heading("Correlations")
         page.figure(_correlations(fit), "Correlations between the parameters")
@@ -87,12 +98,33 @@ def _predictions(validation: Validation) -> Figure:
         _fit_axis_to(left, np.concatenate([p.measured[:, c] for p in shown]))
         left.set_ylabel(name, parse_math=False, fontsize="small")
         right.grid(alpha=0.3)
-    grid[0, 0].set_title(first, parse_math=False)
-    grid[0, 1].set_title("error of the fitted model")
+    legend = "measured", "initial", "fitted"
+    _label(figure, grid, first, "error of the fitted model", lines, legend)
+    return figure
+
+
+def _torques(torques: dict[str, Torques]) -> Figure:
+    shown = list(torques.items())[:_MAX_CHANNELS]
+    figure = Figure(figsize=(10, 0.8 + 1.5 * len(shown)), layout="constrained")
+    grid = figure.subplots(len(shown), 2, sharex=True, squeeze=False)
+    for (name, x), (left, right) in zip(shown, grid, strict=True):
+        time = x.time - x.time[0]
+        lines = left.plot(time, x.applied, color="black", linewidth=1.8)
+        lines += left.plot(time, x.needed, color="tab:blue", linewidth=0.9)
+        right.plot(time, x.needed - x.applied, color="tab:blue", linewidth=0.9)
+        left.set_ylabel(name, parse_math=False, fontsize="small")
+    for axes in grid.flat:
+        axes.grid(alpha=0.3)
+    _label(figure, grid, shown[0][1].log, "residual", lines, ("applied", "needed"))
+    return figure
+
+
+def _label(figure: Figure, grid: Any, log: str, errors: str, lines: Any, legend: Any) -> None:
+    grid[0, 0].set_title(log, parse_math=False)
+    grid[0, 1].set_title(errors)
     for axes in grid[-1]:
         axes.set_xlabel("time [s]")
-    figure.legend(lines, ("measured", "initial", "fitted"), loc="outside upper center", ncols=3)
-    return figure
+    figure.legend(lines, legend, loc="outside upper center", ncols=len(legend))
 
 
 def _fit_axis_to(axes: Any, measured: np.ndarray) -> None:

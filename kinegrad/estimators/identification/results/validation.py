@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from kinegrad.errors import ArgumentError
+from kinegrad.estimators import signals
 from kinegrad.estimators.estimates import Estimates
 from kinegrad.estimators.identification import preparation
+from kinegrad.estimators.identification.arms.filtered_torques import (
+    CUTOFF,
+    FilteredTorques,
+    Torques,
+)
+from kinegrad.estimators.identification.arms.inverse_dynamics import is_arm
 from kinegrad.estimators.identification.least_squares import levenberg_marquardt
 from kinegrad.estimators.identification.least_squares.noise_model import NoiseModel
 from kinegrad.estimators.identification.least_squares.problem import Iterate
@@ -45,6 +54,7 @@ class Validation:
     initial_rms: Estimates
     horizon: float
     predictions: list[Prediction]
+    _data: Dataset = field(kw_only=True)
 
     def __repr__(self) -> str:
         width = max(map(len, self.rms))
@@ -56,10 +66,29 @@ class Validation:
         return "\n".join(lines)
 
 
-def validate(space: ParameterSpace, theta: np.ndarray, data: Dataset, horizon: float) -> Validation:
+def first_torques(space: ParameterSpace, theta: np.ndarray, data: Dataset) -> dict[str, Torques]:
+    """By joint, the torques of the first stretch. None, unless a driven arm was logged whole."""
+    if not is_arm(space.sys) or not any(track.inputs.any() for track in data.tracks):
+        return {}
+    with preparation.on_host(), contextlib.suppress(ArgumentError):
+        model = preparation.simulation_model(space, data.by_torque)
+        log, time, *tables = next(FilteredTorques(model, space, data, CUTOFF).torques(theta))
+        names = signals.labels(model.structure, "torque")
+        return {x: Torques(log, time, *(y[:, k] for y in tables)) for k, x in enumerate(names)}
+    return {}
+
+
+def validate(
+    space: ParameterSpace,
+    theta: np.ndarray,
+    data: Dataset,
+    horizon: float,
+    limit: int | None = None,
+) -> Validation:
+    """limit: on the number of windows."""
     with preparation.on_host():
         model = preparation.simulation_model(space, data.by_torque)
-        cut = windows.cut(data, horizon, model.timestep)
+        cut = windows.cut(data, horizon, model.timestep)[:limit]
         sizes = [min(max(len(w.time) // _HEAD_DIVISOR, 4), len(w.time) // 2) for w in cut]
         heads = [
             w._replace(rows=slice(w.rows.start, w.rows.start + size))
@@ -84,7 +113,11 @@ def validate(space: ParameterSpace, theta: np.ndarray, data: Dataset, horizon: f
         for w, *residuals in zip(cut, *residuals_by_model, strict=True)
     ]
     return Validation(
-        scored(residuals_by_model[0]), scored(residuals_by_model[1]), horizon, predictions
+        scored(residuals_by_model[0]),
+        scored(residuals_by_model[1]),
+        horizon,
+        predictions,
+        _data=data,
     )
 
 
