@@ -15,6 +15,7 @@ from kinegrad.compiler.errors import NotCompilableError
 LOCK = threading.RLock()  # for loading, which uses LLVM's global context
 _exported: dict[str, int] = {}
 _loaded = 0
+_GOT_ENTRY = 8  # bytes, which each call of the C library may need
 _ADVICE = "declare i32 @madvise(ptr, i64, i32)"
 
 
@@ -94,6 +95,9 @@ def assemble(text: str, target: Target, public: Container[str] = ()) -> bytes:
         # The loader reserves whole pages for the sections that a file declares, but none for the
         # global offset table that it adds. One writable word reserves a page in which that fits.
         text += "\n@spare_page = global i64 1\n"
+        if target.is_linux:  # a section with no symbol is reserved too, but never filled
+            size = _GOT_ENTRY * text.count(" call ")
+            text += f'@spare = private global [{size} x i8] zeroinitializer, section ".bss.spare"\n'
     if target.tuning:
         text = text.replace("attributes #0 = {", f'attributes #0 = {{ "tune-cpu"="{target.tuning}"')
     if target.is_windows:
