@@ -50,13 +50,14 @@ def _projected(optimizer: Any, low: Array, high: Array) -> BoundedOptimizer:
     def step(objective: Objective, x: Array, state: Any) -> tuple[Array, Any]:
         value, gradient = jax.value_and_grad(objective)(x)
         # The gradient of a variable on an active bound would mislead momentum and line searches.
-        gradient = jnp.where(held_by_bounds(x, gradient, low, high), 0.0, gradient)
+        held = held_by_bounds(x, gradient, low, high)
+        gradient = jnp.where(held, 0.0, gradient)
         extras = {
             "value": value,
             "grad": gradient,
-            "value_fn": lambda y: objective(clamp(y, low, high)),
+            "value_fn": lambda y: objective(jnp.where(held, x, clamp(y, low, high))),
         }
         update, state = optimizer.update(gradient, state, x, **extras)
-        return clamp(x + update, low, high), state
+        return jnp.where(held, x, clamp(x + update, low, high)), state
 
     return BoundedOptimizer(optimizer.init, step, monotone=False)
