@@ -5,7 +5,7 @@ from typing import Any
 
 from kinegrad import compiler, constraints, costs, envs, mpc, view
 from kinegrad.dynamics.io.loading import builtin_models, load, to_spec
-from kinegrad.dynamics.model.softening import Softening
+from kinegrad.dynamics.model.softening import ContinuousImpacts, Softening
 from kinegrad.dynamics.model.state import Flag, State
 from kinegrad.dynamics.queries.contacts import Contacts, contacts
 from kinegrad.dynamics.queries.distances import geom_distance
@@ -41,6 +41,7 @@ __all__ = [
     "ArgumentError",
     "ContactOverflowError",
     "Contacts",
+    "ContinuousImpacts",
     "FileError",
     "Flag",
     "KinegradError",

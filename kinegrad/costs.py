@@ -21,6 +21,7 @@ from kinegrad.control.costs.library.legged import (
     center_of_mass_velocity,
     gait,
 )
+from kinegrad.control.costs.library.sensors import sensor
 from kinegrad.control.costs.library.states import (
     control_rate,
     effort,
@@ -52,6 +53,7 @@ __all__ = [
     "residual",
     "robust",
     "scalar",
+    "sensor",
     "separation",
     "state",
     "track",

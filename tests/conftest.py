@@ -1,8 +1,10 @@
 import gc
+import importlib
 import os
 import shutil
 import tempfile
 from collections import Counter
+from pathlib import Path
 
 import jax
 import pytest
@@ -56,3 +58,10 @@ def use_xla(monkeypatch):
 
     yield switch
     jax.clear_caches()
+
+
+@pytest.fixture
+def benchmark(monkeypatch):
+    """Imports a module of `benchmarks/`, such as "dynamics.impacts"."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    return lambda name: importlib.import_module(f"benchmarks.{name}")

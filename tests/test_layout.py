@@ -21,7 +21,7 @@ LAYERS = {
     "control/learning/estimators export apg/constraints/costs/filters/mpc/sysid "
     "__init__/cli __main__",
     "compiler": "frontend ir rules passes cpu programs libraries self_check lowering primitive api",
-    "dynamics": "model smooth collision constraint islands forward simulation queries/io",
+    "dynamics": "model smooth collision constraint islands forward sensing simulation queries/io",
     "dynamics.collision": "shapes convex colliders narrow_phase detection",
     "control": "costs constraints solvers transcription sensitivity mpc",
     "learning": "policy shac training",

@@ -13,6 +13,7 @@ import numpy as np
 
 from kinegrad.dynamics.collision.colliders.table import COLLIDERS
 from kinegrad.dynamics.collision.pairs import enabled_pairs
+from kinegrad.dynamics.constraint import noslip
 from kinegrad.dynamics.io.loading import load
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.queries.contacts import contacts
@@ -81,7 +82,7 @@ class _MujocoSample:
     """What a step reads of an MjData, which is itself too large to keep many of."""
 
     def __init__(self, d: Any) -> None:
-        names = [name for name in State.__dataclass_fields__ if name != "flags"]
+        names = [name for name in State.__dataclass_fields__ if name != "flags"] + ["history"]
         vars(self).update({name: copy.copy(getattr(d, name)) for name in names})
 
     def stepped(self, m: Any, d: Any, run: Any = mujoco.mj_step, **changes: Any) -> Any:
@@ -98,6 +99,8 @@ def has_same_contact_points(sys: System, state: State, d: Any) -> bool:
     ours = np.column_stack([result.position, result.normal, result.distance])[result.active]
     theirs = np.column_stack([d.contact.pos, d.contact.frame[:, :3], d.contact.dist])[active]
     matches = (np.abs(ours[:, None] - theirs) < _POINT_TOLERANCES).all(2)
+    if noslip.is_used(sys.structure):  # its result depends on their order
+        return len(ours) == len(theirs) and bool(matches.diagonal().all())
     return bool(len(ours) == len(theirs) and matches.any(0).all() and matches.any(1).all())
 
 
@@ -117,8 +120,10 @@ def _has_other_points(sys: System, m: Any, d: Any, sample: _MujocoSample) -> boo
     )
 
 
-def _state_vector(state: State) -> Any:
-    return jax.numpy.concatenate([state.qpos, state.qvel, state.act])
+def _state_vector(sys: System, state: State) -> Any:
+    return jax.numpy.concatenate(
+        [state.qpos, state.qvel, state.act[: sys.structure.activation_count]]
+    )
 
 
 def _gradient_error(
@@ -130,10 +135,14 @@ def _gradient_error(
     """
     d, names, errors = mujoco.MjData(m), ("qpos", "qvel", "act", "ctrl"), [0.0]
 
+    def after(state: State, inputs: dict[str, Any]) -> Any:
+        act = jax.numpy.concatenate([inputs["act"], state.act[m.na :]])
+        return _state_vector(sys, step(sys, state.replace(**inputs | {"act": act})))
+
     @jax.jit
     @jax.grad
     def gradient(inputs: dict[str, Any], state: State, weights: Any) -> Any:
-        return weights @ _state_vector(step(sys, state.replace(**inputs)))
+        return weights @ after(state, inputs)
 
     for sample in states:
         inputs = {name: getattr(sample, name) for name in names}
@@ -146,10 +155,7 @@ def _gradient_error(
             {n: inputs[n] + h * direction[n] for n in names} for h in _DIFFERENCE_STEPS.ravel()
         ]
         if _has_other_points(sys, m, d, sample):
-            outputs = [
-                _state_vector(step(sys, State.from_mujoco(sys, sample).replace(**x)))
-                for x in perturbed
-            ]
+            outputs = [after(State.from_mujoco(sys, sample), x) for x in perturbed]
         else:
             outputs = [sample.stepped(m, d, **x) for x in perturbed]
         ahead, behind = (np.array(outputs) @ weights).reshape(_DIFFERENCE_STEPS.shape)
@@ -176,7 +182,7 @@ def compare_steps(
             usable.append(sample)
             if not _has_other_points(sys, m, d, sample):
                 errors.append(
-                    np.abs(_state_vector(next_state) - sample.stepped(m, d)).max(initial=0)
+                    np.abs(_state_vector(sys, next_state) - sample.stepped(m, d)).max(initial=0)
                 )
                 in_contact += d.ncon > 0
     return errors, in_contact, usable

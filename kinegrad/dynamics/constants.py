@@ -1,7 +1,8 @@
 """What `mj_setConst` derives from the other parameters, and its derivative.
 
 These are the inverse weights, which approximate the diagonal of J M^-1 J' at `qpos0` and scale the
-softness of constraints, and the anchors and relative poses of equalities.
+softness of constraints, the acceleration under a unit of each actuator's force, which scales
+muscles, the added masses in a fluid, and the anchors and relative poses of equalities.
 """
 
 from __future__ import annotations
@@ -16,18 +17,27 @@ from jax import Array
 from kinegrad.compiler.api import library_kernel, partial_jvp
 from kinegrad.dynamics.constraint import equalities
 from kinegrad.dynamics.model import mechanisms
+from kinegrad.dynamics.model.enums import TrnType
 from kinegrad.dynamics.model.parameters import Model, Parameters, pinned_model
 from kinegrad.dynamics.model.simple_bodies import SIMPLE_SLIDER, is_simple
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.model.topology import span
-from kinegrad.dynamics.smooth import tendons
+from kinegrad.dynamics.smooth import ellipsoid_fluid, tendons
+from kinegrad.dynamics.smooth.actuation.transmissions import transmissions
 from kinegrad.dynamics.smooth.bodies import place_bodies
 from kinegrad.dynamics.smooth.kinematics import at_position, point_jacobians
 from kinegrad.dynamics.smooth.mass_matrix import crba
 from kinegrad.numerics.arrays import map_leading, rows
-from kinegrad.numerics.linalg import dot, spd_solve
+from kinegrad.numerics.linalg import dot, length, spd_solve
 
-DERIVED = ("dof_invweight0", "body_invweight0", "tendon_invweight0", "eq_data")
+DERIVED = (
+    "dof_invweight0",
+    "body_invweight0",
+    "tendon_invweight0",
+    "actuator_acc0",
+    "eq_data",
+    "geom_fluid",
+)
 SOURCES = (
     *("qpos0", "body_pos", "body_quat", "body_ipos", "body_iquat", "body_mass", "body_inertia"),
     *("jnt_pos", "jnt_axis", "dof_armature", "actuator_armature", "actuator_gear"),
@@ -35,9 +45,16 @@ SOURCES = (
 )
 
 
-def sources(s: Structure) -> tuple[str, ...]:
-    """The fields from which others are derived."""
-    return (*SOURCES, "site_pos") if tendons.has_spatial(s) else SOURCES
+def sources(s: Structure, *derived: str) -> tuple[str, ...]:
+    """The fields from which these are derived. By default, any of `DERIVED`."""
+    of_tendons = ("site_pos",) * tendons.has_spatial(s)
+    of_tendons += ("geom_pos", "geom_quat", "geom_size") * bool(len(tendons.wrapped_entries(s)))
+    on_sites = bool(np.isin(s.actuator_trntype, (TrnType.SITE, TrnType.SLIDERCRANK)).any())
+    of_actuators = ("site_pos", "site_quat", "actuator_cranklength") * on_sites
+    by_field = dict.fromkeys(DERIVED, (*SOURCES, *of_tendons))
+    by_field["actuator_acc0"] += of_actuators
+    by_field["geom_fluid"] = ("geom_fluid", "geom_size") * bool(s.geom_ellipsoid.any())
+    return tuple(dict.fromkeys(name for field in derived or DERIVED for name in by_field[field]))
 
 
 def _derive_by_mechanism(model: Model) -> dict[str, Array]:
@@ -48,7 +65,8 @@ def _derive_by_mechanism(model: Model) -> dict[str, Array]:
     return {
         name: mechanisms.gather(s, name.partition("_")[0], ((x, y[name]) for x, y in parts))
         for name in DERIVED
-    }
+        if name != "geom_fluid"
+    } | {"geom_fluid": model.geom_fluid}  # which no scene that is split uses
 
 
 def _derive(model: Model) -> dict[str, Array]:
@@ -82,6 +100,8 @@ def _derive(model: Model) -> dict[str, Array]:
             [jnp.where(is_point_mass, inverse_point_mass, translational), rotational], 1
         ),
         "tendon_invweight0": inverse_weight(tendons.paths(model, reference).moment),
+        "actuator_acc0": length(transmissions(model, reference, bodies.kin).moment @ inverse_mass),
+        "geom_fluid": ellipsoid_fluid.with_added_inertia(model),
         "eq_data": equalities.eq_data_at_rest(model, reference),
     }
 

@@ -6,7 +6,7 @@ and D the damping that the integrator treats implicitly, two accelerations solve
     M qacc = f + c(qacc)        and        (M + h D) qacc_damped = f + c(qacc).
 
 The first is MuJoCo's `qacc`. The integrator advances the velocity by the second. Their derivatives
-are in `derivatives.py`.
+are in `derivatives.py`. If the model asks for it, `after_noslip` then corrects both.
 """
 
 from __future__ import annotations
@@ -15,26 +15,27 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.collision import capacity, detection
 from kinegrad.dynamics.collision.keys import cleared, is_filled
-from kinegrad.dynamics.constraint import contact_response, newton
+from kinegrad.dynamics.constraint import adhesion, contact_response, impacts, newton, noslip
 from kinegrad.dynamics.constraint.rows import constraint_rows
 from kinegrad.dynamics.islands import motion
 from kinegrad.dynamics.model import mechanisms
-from kinegrad.dynamics.model.enums import Disable
+from kinegrad.dynamics.model.enums import Disable, TrnType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.smooth import fluid, implicit_damping, passive
-from kinegrad.dynamics.smooth.actuators import Actuation, actuation
+from kinegrad.dynamics.smooth.actuation.actuators import Actuation, actuation
+from kinegrad.dynamics.smooth.actuation.transmissions import Transmissions, transmissions
 from kinegrad.dynamics.smooth.bodies import Bodies, place_bodies
-from kinegrad.dynamics.smooth.kinematics import Configuration, Kinematics
+from kinegrad.dynamics.smooth.kinematics import Configuration, Kinematics, body_twists
 from kinegrad.dynamics.smooth.mass_matrix import crba
 from kinegrad.dynamics.smooth.rnea import rnea
-from kinegrad.dynamics.smooth.transmissions import transmissions
-from kinegrad.numerics.arrays import jit
+from kinegrad.numerics.arrays import assemble, jit
 from kinegrad.numerics.linalg import spd_solve
 
 # qacc, qacc_damped, and the keys of the contacts. A library kernel can return only plain tuples.
@@ -52,15 +53,29 @@ class SmoothDynamics(NamedTuple):
     damping: Array  # (nv, nv): h D
 
 
+class FinalAccelerations(NamedTuple):
+    qacc: Array
+    qacc_damped: Array
+    contact_changes: Array | None  # (slots, 6): what a noslip pass has added to each force
+
+
 def configuration_of(state: State) -> Configuration:
     return Configuration(state.qpos, state.mocap_pos, state.mocap_quat)
+
+
+def all_transmissions(model: Model, state: State, kin: Kinematics) -> Transmissions:
+    """Those of `smooth/`, and the moment arms that contacts give to adhesion."""
+    s, (length, moment) = model.structure, transmissions(model, configuration_of(state), kin)
+    if len(ids := np.flatnonzero(s.actuator_trntype == TrnType.BODY)):
+        moment += assemble(s.nu, np.zeros(s.nv), (ids, adhesion.moments(model, kin, ids)))
+    return Transmissions(length, moment)
 
 
 def actuator_forces(model: Model, state: State, kin: Kinematics) -> tuple[Actuation, Array]:
     """The actuators' forces, and the gravity compensation (nv,) that counts as a passive force."""
     s, compensation = model.structure, passive.gravity_compensation(model, kin)
     by_actuator = s.jnt_actgravcomp[s.dof_jntid]
-    transmitted = transmissions(model, configuration_of(state), kin)
+    transmitted = all_transmissions(model, state, kin)
     actuated = actuation(model, state, transmitted, jnp.where(by_actuator, compensation, 0.0))
     return actuated, jnp.where(by_actuator, 0.0, compensation)
 
@@ -74,12 +89,12 @@ def applied_forces(
     actuated, compensation = actuator_forces(model, state, bodies.kin)
     force = actuated.joint_force + compensation + state.qfrc_applied
     damper_force, joint_damping = passive.joint_dampers(model, qvel)
-    tendon_force, tendon_damping = passive.tendon_forces(model, configuration, qvel)
+    tendon_force, tendon_damping = passive.tendon_forces(model, configuration, bodies.kin, qvel)
     force += passive.spring_force(model, state.qpos) + damper_force + tendon_force
 
     other_damping = actuated.damping + tendon_damping + fluid_damping
     damping = implicit_damping.damping_matrix(model, bodies, qvel, joint_damping, other_damping)
-    return force, model.structure.timestep * damping
+    return force, model.structure.substep * damping
 
 
 @jit
@@ -123,7 +138,10 @@ def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
 
     keys, overflow = jnp.zeros((0, 1), jnp.int32), jnp.array(False)
     if len(s.contact_pairs):
-        keys, overflow = detection.fill_slots(model, bodies.kin)
+        far_sighted = impacts.looking_ahead(
+            model, bodies.kin, body_twists(s, bodies.kin, state.qvel)
+        )
+        keys, overflow = detection.fill_slots(far_sighted, bodies.kin)
 
     engaged = constraints.any_active() | jnp.any(is_filled(keys[:1]))
 
@@ -151,7 +169,32 @@ def accelerations(model: Model, state: State) -> tuple[Accelerations, Array]:
             lambda: qacc,
         )
     qacc, qacc_damped = (capacity.nan_if_overflow(s, overflow, x) for x in (qacc, qacc_damped))
-    return (qacc, qacc_damped, cleared(keys)), overflow
+    keys = cleared(keys)
+    if len(keys) and noslip.is_used(s):
+        keys = detection.in_mujoco_order(s, keys)
+    return (qacc, qacc_damped, keys), overflow
+
+
+def after_noslip(model: Model, state: State, solution: Accelerations) -> FinalAccelerations:
+    """An explicit and differentiable function of the `solution` of the soft problem."""
+    if not noslip.is_used(model.structure):
+        return FinalAccelerations(*solution[:2], None)
+    return FinalAccelerations(*_after_noslip(model, state, solution))
+
+
+@library_kernel
+def _after_noslip(
+    model: Model, state: State, solution: Accelerations
+) -> tuple[Array, Array, Array]:
+    s, (soft, soft_damped, keys) = model.structure, solution
+    bodies, _, damping = smooth_dynamics(model, state, jnp.zeros_like(soft))
+    mass = crba(model, bodies)
+    rows = constraint_rows(model, configuration_of(state), state.qvel, state.eq_active)
+    qacc, changes = noslip.solve(model, bodies.kin, mass, rows, state.qvel, soft, keys)
+    if implicit_damping.is_explicit(s):
+        return qacc, qacc, changes
+    more = implicit_damping.solve(s, mass + damping, mass @ (qacc - soft))
+    return qacc, soft_damped + more, changes
 
 
 @library_kernel

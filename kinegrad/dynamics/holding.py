@@ -12,13 +12,16 @@ from jax import Array
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics import forward
 from kinegrad.dynamics.constants import resolve
-from kinegrad.dynamics.constraint import contact_slots
+from kinegrad.dynamics.constraint import contact_slots, noslip
 from kinegrad.dynamics.constraint.rows import constraint_rows
+from kinegrad.dynamics.derivatives import with_implicit_derivative
 from kinegrad.dynamics.integrators import Solution
 from kinegrad.dynamics.model.parameters import Parameters
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.packing import packed
+from kinegrad.dynamics.smooth.bodies import place_bodies
 from kinegrad.dynamics.smooth.kinematics import kinematics
+from kinegrad.dynamics.smooth.rnea import mass_times
 from kinegrad.dynamics.stepping import (
     INTEGRATED_FIELDS,
     Motion,
@@ -82,7 +85,7 @@ def hold(sys: Parameters, state: State, steps: int, ctrls: Array | None = None) 
     (motion, evaluated), (_, _, keys) = _hold(packed(sys), state, _StepCount(steps), ctrls)
     state = state if ctrls is None else dataclasses.replace(state, ctrl=ctrls[-1])
     state = equally_varying(dataclasses.replace(state, **motion))
-    last_keys = keys[-1, -1] if sys.structure.integrator == "rk4" else keys[-1]
+    last_keys = keys[-1, -1] if sys.structure.has_stages else keys[-1]
     return HoldResult(state, dataclasses.replace(state, **evaluated), last_keys)
 
 
@@ -98,12 +101,20 @@ def _constraint_forces(sys: Parameters, state: State, keys: Array) -> tuple[Arra
     """The fields `constraint` and `contact` of `Forces`."""
     s, model, configuration = sys.structure, resolve(sys), forward.configuration_of(state)
     kin, qacc = kinematics(model, configuration), state.qacc_warmstart
-    total = constraint_rows(model, configuration, state.qvel, state.eq_active).joint_force(qacc)
+    total, changes = jnp.zeros(s.nv), None
+    if noslip.is_used(s):  # the forces then follow from the acceleration before that pass
+        solution = forward.solution_at(*jax.lax.stop_gradient((model, state)))
+        soft, _, keys = solution = with_implicit_derivative(model, state, solution)
+        final, _, changes = forward.after_noslip(model, state, solution)
+        qacc, total = soft, mass_times(model, place_bodies(model, configuration), final - soft)
+    total += constraint_rows(model, configuration, state.qvel, state.eq_active).joint_force(qacc)
     if not len(keys):
         return total, jnp.zeros((s.nbody, 6))
     wrenches = contact_slots.wrenches(model, kin, state.qvel, qacc, keys)
-    torque, force = halves(wrenches)
     total += jnp.sum(kin.axes * (s.topology.moves.T @ wrenches), -1)
+    if changes is not None:
+        wrenches = contact_slots.wrenches(model, kin, state.qvel, qacc, keys, changes)
+    torque, force = halves(wrenches)
     return total, cat(force, torque - cross(kin.com, force))
 
 

@@ -25,15 +25,20 @@ from kinegrad.dynamics.model.enums import Disable, DynType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import Flag, State
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.smooth import actuators
+from kinegrad.dynamics.sensing import readings
+from kinegrad.dynamics.sensing.selection import SensorIds
+from kinegrad.dynamics.smooth import delay_lines
+from kinegrad.dynamics.smooth.actuation import actuators
+from kinegrad.dynamics.smooth.actuation.transmissions import period, transmissions
 from kinegrad.dynamics.smooth.kinematics import kinematics
-from kinegrad.dynamics.smooth.transmissions import period, transmissions
 from kinegrad.numerics import rotations
-from kinegrad.numerics.arrays import assemble, rows
+from kinegrad.numerics.arrays import assemble, cat, rows
 
-Solution = Accelerations  # of one step. Under RK4 each array has a leading axis of stages.
-# From a state, and its accelerations if they are known, to those and whether contacts overflowed.
-_Accelerate = Callable[[State, Any], tuple[Accelerations, Any]]
+# Of one step. With `Structure.has_stages`, each array has a leading axis of those.
+Solution = Accelerations
+# From a model, a state and its accelerations if known, to those and whether contacts overflowed.
+_Accelerate = Callable[[Model, State, Any], tuple[Accelerations, Any]]
+_CHANGING = ("qpos", "qvel", "act", "time", "qacc_warmstart", "flags")
 
 _MAX_VALUE = 1e10  # MuJoCo's mjMAXVAL: a state with a larger norm has diverged
 _RK4_NODES = (0, 0.5, 0.5, 1)
@@ -48,7 +53,7 @@ class IntegratorStep(NamedTuple):
 
 def solve_step(model: Model, state: State) -> IntegratorStep:
     """One step under `state.ctrl`. This runs the constraint solver, so it is not differentiable."""
-    return _integrate(model, state, lambda stage, _: forward.accelerations(model, stage), None)
+    return _integrate(model, state, lambda *at: forward.accelerations(*at[:2]), None)
 
 
 def replay_step(model: Model, state: State, solution: Solution) -> IntegratorStep:
@@ -56,32 +61,85 @@ def replay_step(model: Model, state: State, solution: Solution) -> IntegratorSte
     return _integrate(
         model,
         state,
-        lambda stage, known: (with_implicit_derivative(model, stage, known), False),
+        lambda *at: (with_implicit_derivative(*at), False),
         solution,
     )
 
 
 def euler_step(model: Model, state: State, solution: Solution) -> State:
-    """The next state under any integrator but RK4, with `solution` as an independent input."""
-    return _integrate(model, state, lambda _, known: (known, False), solution).state
+    """The next state of a step without stages, with `solution` as an independent input."""
+    return _integrate(model, state, lambda *at: (at[2], False), solution).state
+
+
+def stage_of(s: Structure, solution: Solution, index: int) -> Accelerations:
+    """The accelerations of the step's first stage, which is at its start, or of its last."""
+    stage: Accelerations = jax.tree.map(lambda x: x[index], solution) if s.has_stages else solution
+    return stage
+
+
+def _later(model: Model, elapsed: Any) -> Model:
+    """The model for a time within a step, by which delayed controls have come nearer."""
+    if not model.structure.actuator_delayed.any():
+        return model
+    delay = model.actuator_delay
+    remaining = jnp.where(delay > 0, jnp.maximum(delay - elapsed, model.structure.timestep / 2), 0)
+    return dataclasses.replace(model, actuator_delay=remaining)
 
 
 def _integrate(
     model: Model, state: State, accelerate: _Accelerate, known: Solution | None
 ) -> IntegratorStep:
+    s = model.structure
+    step = (_substeps if s.substeps > 1 else _substep)(model, state, accelerate, known)
+    if not s.delay_lines:
+        return step
+    sensors = SensorIds(np.flatnonzero(s.sensor_delayed).tolist())
+    sensed = readings.undelayed(model, state, sensors, stage_of(s, step.solution, 0))
+    newest = {("sensor", k): x for k, x in zip(sensors, sensed, strict=True)}
+    newest |= {("actuator", k): state.ctrl[k] for k in np.flatnonzero(s.actuator_delayed).tolist()}
+    act = delay_lines.shifted(s, step.state.act, newest)
+    return step._replace(state=dataclasses.replace(step.state, act=act))
+
+
+def _substeps(
+    model: Model, state: State, accelerate: _Accelerate, known: Solution | None
+) -> IntegratorStep:
+    s, is_rk4 = model.structure, model.structure.integrator == "rk4"
+
+    def changing(state: State) -> dict[str, Array]:
+        return {name: getattr(state, name) for name in _CHANGING}
+
+    def run(carry: Any, inputs: Any) -> Any:
+        start = dataclasses.replace(state, **carry[0])
+        step = _substep(_later(model, inputs[0]), start, accelerate, inputs[1])
+        return (changing(step.state), changing(step.evaluated)), step.solution
+
+    if is_rk4:
+        known = jax.tree.map(lambda x: x.reshape(s.substeps, 4, *x.shape[1:]), known)
+    inputs = s.substep * np.arange(s.substeps), known
+    (reached, evaluated), solution = jax.lax.scan(run, (changing(state),) * 2, inputs)
+    if is_rk4:
+        solution = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), solution)
+    next_state = dataclasses.replace(state, **reached | {"time": state.time + s.timestep})
+    return IntegratorStep(next_state, solution, dataclasses.replace(state, **evaluated))
+
+
+def _substep(
+    model: Model, state: State, accelerate: _Accelerate, known: Solution | None
+) -> IntegratorStep:
     s, evaluated = model.structure, state
     if s.integrator == "rk4":
-        (velocity, acceleration, act_rate), evaluated, solution, overflow = _runge_kutta(
+        (velocity, acceleration, act_rate), qacc, evaluated, solution, overflow = _runge_kutta(
             model, state, accelerate, known
         )
-        qacc, qvel = solution[0][-1], state.qvel + s.timestep * acceleration
+        qvel = state.qvel + s.substep * acceleration
     else:
-        solution, overflow = accelerate(state, known)
-        qacc, acceleration, _ = solution
-        velocity = qvel = state.qvel + s.timestep * acceleration
+        solution, overflow = accelerate(model, state, known)
+        qacc, acceleration, _ = forward.after_noslip(model, state, solution)
+        velocity = qvel = state.qvel + s.substep * acceleration
         act_rate = actuators.activation_rate(model, state)
 
-    qpos = manifold.move_position(s, state.qpos, s.timestep * velocity)
+    qpos = manifold.move_position(s, state.qpos, s.substep * velocity)
     is_bounded = qpos @ qpos + qvel @ qvel < _MAX_VALUE**2  # false for NaN too
     flags = jnp.where(overflow, state.flags | Flag.CONTACT_OVERFLOW.value, state.flags)
     act = actuators.next_activation(model, state.act, act_rate)
@@ -90,7 +148,7 @@ def _integrate(
         qpos=qpos,
         qvel=qvel,
         act=_wrap_integrated_setpoints(model, evaluated, act),
-        time=state.time + s.timestep,
+        time=state.time + s.substep,
         qacc_warmstart=qacc,
         flags=jnp.where(is_bounded, flags, flags | Flag.DIVERGED.value),
     )
@@ -105,16 +163,17 @@ def _wrap_integrated_setpoints(model: Model, state: State, act: Array) -> Array:
         return act
     configuration = forward.configuration_of(state)
     lengths = transmissions(model, configuration, kinematics(model, configuration)).length
-    return rows(actuators.nearest_setpoint(model, assemble(s.nu, 0.0, (ids, act)), lengths), ids)
+    setpoints = assemble(s.nu, 0.0, (ids, act[: len(ids)]))
+    return cat(rows(actuators.nearest_setpoint(model, setpoints, lengths), ids), act[len(ids) :])
 
 
 def _runge_kutta(
     model: Model, state: State, accelerate: _Accelerate, known: Solution | None
-) -> tuple[tuple[Array, ...], State, Solution, Array]:
+) -> tuple[tuple[Array, ...], Array, State, Solution, Array]:
     """Run RK4's four stages.
 
-    Returns the weighted mean rates of position, velocity and activation, the state of the last
-    stage, the accelerations of all stages, and whether contacts overflowed in any of them.
+    Returns the weighted mean rates of position, velocity and activation, the acceleration and the
+    state of the last stage, the solutions of all stages, and whether contacts overflowed.
     """
     s = model.structure
 
@@ -124,19 +183,21 @@ def _runge_kutta(
     def run_stage(carry: Any, inputs: Any) -> Any:
         (previous_rates, means, warm_start), (duration, weight, known_here) = carry, inputs
         stage = dataclasses.replace(advanced(duration, previous_rates), qacc_warmstart=warm_start)
-        solution, overflow = accelerate(stage, known_here)
+        at_stage = _later(model, duration), stage
+        solution, overflow = accelerate(*at_stage, known_here)
+        qacc = forward.after_noslip(*at_stage, solution).qacc
         velocity = _displacement_rate(s, duration * previous_rates[0], stage.qvel)
-        rates = (velocity, solution[0], actuators.activation_rate(model, stage))
+        rates = (velocity, qacc, actuators.activation_rate(*at_stage))
         means = tuple(mean + weight * rate for mean, rate in zip(means, rates, strict=True))
         return (rates, means, warm_start if known else solution[0]), (solution, rates, overflow)
 
     zeros = (jnp.zeros(s.nv), jnp.zeros(s.nv), jnp.zeros(s.na))
-    stages = (s.timestep * np.array(_RK4_NODES), np.array(_RK4_WEIGHTS), known)
+    stages = (s.substep * np.array(_RK4_NODES), np.array(_RK4_WEIGHTS), known)
     (_, means, _), (solution, rates, overflow) = jax.lax.scan(
         run_stage, (zeros, zeros, state.qacc_warmstart), stages
     )
-    last_stage = advanced(s.timestep, [rate[2] for rate in rates])  # by the third stage's rates
-    return means, last_stage, solution, overflow.any()
+    last_stage = advanced(s.substep, [rate[2] for rate in rates])  # by the third stage's rates
+    return means, rates[1][-1], last_stage, solution, overflow.any()
 
 
 def _displacement_rate(s: Structure, displacement: Array, qvel: Array) -> Array:

@@ -17,16 +17,16 @@ from kinegrad.dynamics import constants
 from kinegrad.dynamics.collision.capacity import default_max_contacts
 from kinegrad.dynamics.model.parameters import FIELDS, Parameters, keeps_pins
 from kinegrad.dynamics.model.simple_bodies import is_simple
-from kinegrad.dynamics.model.softening import Softening
+from kinegrad.dynamics.model.softening import ContinuousImpacts, Softening
 from kinegrad.dynamics.model.state import State, build_state
 from kinegrad.dynamics.model.structure import INTEGRATORS, SIZES, TABLES, Structure
 from kinegrad.dynamics.model.unsupported_values import check_allowed, forbidden_entries
 from kinegrad.errors import ArgumentError
 from kinegrad.numerics.jax_shims import is_tracer
 
-_STATIC_OPTIONS = ("timestep", "integrator", "max_contacts", "softening")
+_STATIC_OPTIONS = ("timestep", "integrator", "max_contacts", "softening", "impacts")
 _FIXED_AT_LOAD = (*SIZES, *TABLES, "disableflags", "disableactuator", "max_speed")
-_COMPUTED = tuple(name for name in constants.DERIVED if name not in constants.SOURCES)
+_COMPUTED = tuple(name for name in constants.DERIVED if name not in ("eq_data", "geom_fluid"))
 REPLACEABLE = tuple(name for name in FIELDS if name not in _COMPUTED)
 NON_NEGATIVE_FIELDS = (
     "body_mass",
@@ -35,6 +35,8 @@ NON_NEGATIVE_FIELDS = (
     "dof_frictionloss",
     "density",
     "viscosity",
+    "actuator_delay",
+    "sensor_delay",
 )
 _KEYFRAME_FIELDS = {name: f"key_{name}" for name in ("time", "qpos", "qvel", "act", "ctrl")}
 
@@ -93,7 +95,8 @@ class System(Parameters):
         Parameters are differentiable and cause no recompile, except for one when an entry that
         was exactly zero at load is changed or traced. Each needs the shape of its field.
         The options `timestep` [s], `integrator` ("euler", "implicit", "implicitfast" or "rk4"),
-        `max_contacts` and `softening` (a `Softening` or None) are static, and recompile.
+        `max_contacts`, `softening` (a `Softening` or None) and `impacts` (a `ContinuousImpacts` or
+        None) are static, and recompile.
         A `max_contacts` of no more than the default lets an overflow keep the deepest contacts.
         A value that `load` would refuse raises `UnsupportedError`, as does tracing such a field.
         With no arguments, this refreshes a system whose leaves were changed by `jax.tree.map`.
@@ -106,8 +109,10 @@ class System(Parameters):
         if options:
             structure = _with_options(structure, options)
         changed = dataclasses.replace(self, structure=structure, **values)
-        if any(name in examined for name in constants.sources(structure)):
-            changed = dataclasses.replace(changed, **constants.derive_constants(changed))
+        stale = [x for x in constants.DERIVED if examined.keys() & constants.sources(structure, x)]
+        if stale:
+            derived = constants.derive_constants(changed)
+            changed = dataclasses.replace(changed, **{name: derived[name] for name in stale})
         return changed
 
     def _checked_parameter(self, name: str, value: Any) -> jax.Array:
@@ -186,6 +191,9 @@ def _with_options(structure: Structure, options: dict[str, Any]) -> Structure:
         elif name == "softening":
             if value is not None:
                 checks.check_type(name, value, Softening, "kinegrad.Softening(...) or None")
+        elif name == "impacts":
+            if value is not None:
+                checks.check_type(name, value, ContinuousImpacts, "kinegrad.ContinuousImpacts()")
         else:
             value = checks.as_array(name, value)
             if value.ndim or not 0 < value < math.inf:

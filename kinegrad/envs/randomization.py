@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kinegrad import checks
+from kinegrad.dynamics.model.enums import BiasType, GainType
 from kinegrad.dynamics.model.parameters import FIELDS
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
@@ -61,7 +62,11 @@ def sample_parameters(sys: System, rules: Randomize, key: Array) -> dict[str, Ar
     """One episode's values of the fields that the rules change, and of those derived from them."""
     sampled = _sample_system(sys, rules, key)
     changed = (name for name in FIELDS if getattr(sampled, name) is not getattr(sys, name))
-    return {name: jnp.asarray(getattr(sampled, name), float) for name in changed}
+    has_muscles = (
+        GainType.MUSCLE in sys.actuator_gaintype or BiasType.MUSCLE in sys.actuator_biastype
+    )
+    read = (name for name in changed if has_muscles or name != "actuator_acc0")
+    return {name: jnp.asarray(getattr(sampled, name), float) for name in read}
 
 
 def unpinned(sys: System, rules: Randomize) -> System:

@@ -79,7 +79,7 @@ def _checked_index(name: str, value: Any, count: int) -> int:
 
 def _field_entries(sys: System, unknown: Unknown) -> list[Entry]:
     name, s = unknown.target, sys.structure
-    if name in ("timestep", "integrator", "max_contacts", "softening"):
+    if name in ("timestep", "integrator", "max_contacts", "softening", "impacts"):
         raise ArgumentError(f"{name} is an option, which cannot be estimated.")
     if not hasattr(sys, str(name)):
         raise checks.unknown_name("replaceable field", name, REPLACEABLE)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kinegrad.dynamics.model.enums import Disable, JointType
+from kinegrad.dynamics.model.enums import Disable, JointType, Sensor
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.model.topology import span
-from kinegrad.dynamics.queries.sensors import QUATERNIONS, Sensor
+from kinegrad.dynamics.sensing.selection import QUATERNIONS
 from kinegrad.dynamics.system import System
 from kinegrad.numerics.jax_shims import is_tracer
 

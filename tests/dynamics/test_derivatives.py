@@ -76,7 +76,7 @@ def test_every_parameter_gradient_equals_differences_of_edited_models(seed, coup
     m, rng, steps = converged(random_model(seed, coupled=coupled)), np.random.default_rng(seed), 3
     sys, d = kg.load(m), random_data(m, 1)
     start, ctrls = kg.State.from_mujoco(sys, d), np.tile(d.ctrl, (steps, 1))
-    names = [name for name in FIELDS if not name.endswith("invweight0")]
+    names = [name for name in FIELDS if not name.endswith(("invweight0", "acc0"))]
 
     def of_system(sys):
         return score(kg.rollout(sys, start, ctrls)[-1])
@@ -89,7 +89,16 @@ def test_every_parameter_gradient_equals_differences_of_edited_models(seed, coup
         if name.startswith("body_"):
             direction[0] = 0  # the world
         if name.endswith(
-            ("frictionloss", "armature", "damping", "gravcomp", "density", "viscosity")
+            (
+                "frictionloss",
+                "armature",
+                "damping",
+                "gravcomp",
+                "density",
+                "viscosity",
+                "delay",
+                "fluid",
+            )
         ):
             direction *= values[name] != 0  # MuJoCo decides when it compiles that these are off
         if "solimp" in name:

@@ -191,7 +191,7 @@ def test_a_log_is_unwrapped_onto_its_true_turn(model, ctrl, start, speed, wrap):
         log = sysid.Log(TIME, read, ctrl=ctrl, sensors={"encoder": read, "shaft": gear * read})
     data = bind(kg.load(m), log)
     assert_allclose(data.tracks[0].measured[sound], truth[sound, None] * [1, 1, gear], atol=1e-9)
-    assert bool(data.notes[1:]) == (np.abs(read - truth)[sound].max() > 1)
+    assert any("wrapped" in note for note in data.notes) == (np.abs(read - truth)[sound].max() > 1)
 
 
 @pytest.mark.slow

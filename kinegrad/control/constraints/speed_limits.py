@@ -23,7 +23,7 @@ from kinegrad.control.constraints.terms import Constraint
 from kinegrad.dynamics.model.enums import BiasType, DynType, EqType, JointType, TrnType, WrapType
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.smooth.actuators import is_enabled
+from kinegrad.dynamics.smooth.actuation.actuators import is_enabled
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 from kinegrad.numerics.jax_shims import is_tracer

@@ -27,7 +27,7 @@ from kinegrad.dynamics.model.enums import BiasType, TrnType
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.model.topology import span
-from kinegrad.dynamics.smooth.actuators import control_bounds
+from kinegrad.dynamics.smooth.actuation.actuators import control_bounds
 from kinegrad.dynamics.system import System
 from kinegrad.numerics import rotations
 from kinegrad.numerics.arrays import assemble, cat, clamp

@@ -16,7 +16,7 @@ from kinegrad.control.solvers.problem import Guess, GuessKind, SolverMemory, Sta
 from kinegrad.control.transcription.knots import from_start
 from kinegrad.dynamics.model.state import State, checked
 from kinegrad.dynamics.queries.statics import hold_and_response
-from kinegrad.dynamics.smooth.actuators import control_bounds
+from kinegrad.dynamics.smooth.actuation.actuators import control_bounds
 from kinegrad.dynamics.stepping import Motion, motion_of
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError

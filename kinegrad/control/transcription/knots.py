@@ -25,7 +25,7 @@ from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import force_limits
 from kinegrad.dynamics.queries.force_limits import UNLIMITED_SATURATION
-from kinegrad.dynamics.smooth.actuators import control_bounds
+from kinegrad.dynamics.smooth.actuation.actuators import control_bounds
 from kinegrad.dynamics.stepping import Motion
 from kinegrad.dynamics.system import System
 from kinegrad.numerics.arrays import cat, clamp

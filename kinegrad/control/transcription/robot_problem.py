@@ -48,7 +48,7 @@ from kinegrad.control.transcription.knots import (
 from kinegrad.control.transcription.user_dynamics import UserPhysics
 from kinegrad.dynamics.model.state import Flag, State
 from kinegrad.dynamics.queries.statics import hold_and_response
-from kinegrad.dynamics.smooth.actuators import control_bounds
+from kinegrad.dynamics.smooth.actuation.actuators import control_bounds
 from kinegrad.dynamics.stepping import Motion, motion_of
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError

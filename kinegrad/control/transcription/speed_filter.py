@@ -27,7 +27,7 @@ from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import force_limits
-from kinegrad.dynamics.smooth import actuators
+from kinegrad.dynamics.smooth.actuation import actuators
 from kinegrad.dynamics.stepping import Motion
 from kinegrad.dynamics.system import System
 from kinegrad.numerics import loops

@@ -16,10 +16,10 @@ from kinegrad.dynamics.model.enums import DynType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.queries import reactions
-from kinegrad.dynamics.smooth import actuators
+from kinegrad.dynamics.smooth.actuation import actuators
+from kinegrad.dynamics.smooth.actuation.transmissions import transmissions
 from kinegrad.dynamics.smooth.bodies import place_bodies
 from kinegrad.dynamics.smooth.mass_matrix import crba
-from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.dynamics.stepping import Motion
 from kinegrad.numerics import loops
 from kinegrad.numerics.arrays import clamp, rows

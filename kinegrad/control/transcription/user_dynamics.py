@@ -20,7 +20,7 @@ from kinegrad.control.solvers.ilqr.lq_model import AffinePolicy, LineSearchStep
 from kinegrad.control.transcription import speed_filter
 from kinegrad.control.transcription.knots import Knots, Physics, forward_pass, state_at
 from kinegrad.dynamics.model.state import Flag, State, checked
-from kinegrad.dynamics.smooth.actuators import control_bounds
+from kinegrad.dynamics.smooth.actuation.actuators import control_bounds
 from kinegrad.dynamics.stepping import Motion, motion_of
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError

@@ -12,6 +12,7 @@ Detection is never differentiated, because derivatives rebuild each point from i
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,16 +21,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.collision import broad_phase, capacity, keys, narrow_phase
 from kinegrad.dynamics.collision.broad_phase import Bounds, WorkLists
 from kinegrad.dynamics.collision.colliders.interface import ClosedForm
 from kinegrad.dynamics.collision.contact_parameters import contact_margin
+from kinegrad.dynamics.collision.pairs import mujoco_ranks
 from kinegrad.dynamics.collision.shapes.geometry import PlacedGeom
 from kinegrad.dynamics.model.enums import GeomType
 from kinegrad.dynamics.model.parameters import Model
+from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Kinematics
 from kinegrad.numerics import loops
-from kinegrad.numerics.arrays import take
+from kinegrad.numerics.arrays import put, take
 
 
 class _KeyedPoints(NamedTuple):
@@ -44,6 +48,46 @@ def detect(model: Model, kin: Kinematics) -> tuple[Array, Array]:
     """The keys (slots, key width) of the points that touch, and whether some found no slot."""
     found, overflow = fill_slots(model, kin)
     return keys.cleared(found), overflow
+
+
+def has_gap(s: Structure) -> np.ndarray:
+    """For each pair: whether MuJoCo lists contacts of it that are too far apart to exert force."""
+    first, second, _, explicit = s.contact_pairs.T
+    of_geoms, of_pairs = s.geom_gap[first] + s.geom_gap[second], np.r_[s.pair_gap, 0][explicit]
+    return np.asarray(np.where(explicit < 0, of_geoms, of_pairs) > 0)
+
+
+def within_gaps(model: Model, kin: Kinematics, pairs: np.ndarray) -> tuple[Model, Array, Array]:
+    """Detect the contacts of some pairs, with those in their gaps.
+
+    Returns a model of these pairs alone, keys for that model, and 1, or NaN after an overflow.
+    """
+    s = dataclasses.replace(model.structure, contact_pairs=model.structure.contact_pairs[pairs])
+    margins = {
+        "geom_margin": model.geom_margin + s.geom_gap,
+        "pair_margin": model.pair_margin + s.pair_gap,
+    }
+    model = dataclasses.replace(model, structure=s, **margins)
+    found, overflow = _detect(*lax.stop_gradient((model, kin)))
+    return model, found, capacity.nan_if_overflow(s, overflow, jnp.ones(()))
+
+
+def in_mujoco_order(s: Structure, found: Array) -> Array:
+    """The keys, sorted by their pairs as MuJoCo's contacts are."""
+    table = mujoco_ranks(s)
+    ranks = loops.map_rows(
+        lambda key: jnp.where(keys.is_filled(key), take(table, keys.split(key)[0]), len(table)),
+        found,
+    )
+
+    def move(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = lax.argmin(carry[1], 0, jnp.int32)
+        return put(carry[0], k, take(found, first)), put(carry[1], first, jnp.int32(len(table)))
+
+    return loops.for_range(0, keys.count(found), move, (found, ranks))[0]
+
+
+_detect = library_kernel(detect)
 
 
 def fill_slots(model: Model, kin: Kinematics) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kinegrad.dynamics.model.enums import Disable, GeomType
+from kinegrad.dynamics.model.structure import Structure
 
 COLLISIONS = ("all", "world", "none")
 
@@ -67,3 +68,11 @@ def pair_table(m: Any, collisions: str) -> np.ndarray:
     explicit[is_named] = [numbers[code] for code in codes[is_named].tolist()]
     condim[explicit >= 0] = m.pair_dim[explicit[explicit >= 0]]
     return np.column_stack([pairs, condim, explicit]).astype(np.int32)
+
+
+def mujoco_ranks(s: Structure) -> np.ndarray:
+    """Each pair's place in the order of MuJoCo's contacts, which goes by bodies and then geoms."""
+    geoms, explicit = np.sort(s.contact_pairs[:, :2]), s.contact_pairs[:, 3]
+    explicit_first = np.where(explicit < 0, len(s.pair_geom1), explicit)
+    order = np.lexsort((*geoms.T[::-1], explicit_first, *s.geom_bodyid[geoms].T[::-1]))
+    return np.argsort(order).astype(np.int32)

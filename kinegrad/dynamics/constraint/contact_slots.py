@@ -19,7 +19,7 @@ from kinegrad.dynamics.constraint.friction_cones import FrictionCone
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Kinematics, at_point, body_twists
-from kinegrad.numerics.arrays import cat, halves, jit, take
+from kinegrad.numerics.arrays import cat, halves, jit, rows, take
 from kinegrad.numerics.linalg import dot, matvec
 from kinegrad.numerics.loops import fold
 from kinegrad.numerics.rotations import cross
@@ -71,44 +71,66 @@ def friction_cone(model: Model, pair: Array, distance: Array, velocity: Array) -
     return friction_cones.build(model, surface, condim, jnp.asarray(invweight), error, velocity)
 
 
-def rebuild(
-    model: Model, kin: Kinematics, velocities: Array, key: Array
-) -> tuple[Contact, FrictionCone]:
-    """The contact with this key, as a differentiable function of poses and body velocities."""
+def locate(model: Model, kin: Kinematics, key: Array) -> Contact:
+    """The contact with this key, as a differentiable function of the poses."""
     s, (pair, feature) = model.structure, keys.split(key)
     first, second = take(s.contact_pairs, pair)[:2]
     distance, pos, normal, hint = narrow_phase.rebuild(model, kin, pair, (first, second), feature)
     bodies = jnp.stack([take(s.geom_bodyid, first), take(s.geom_bodyid, second)])
-    frame = contact_frame(normal, hint)
-    contact = Contact(jnp.stack([first, second]), bodies, distance, pos, frame)
-    velocity = _relative_motion(s, kin, contact, velocities)
-    return contact, friction_cone(model, pair, distance, velocity)
+    return Contact(jnp.stack([first, second]), bodies, distance, pos, contact_frame(normal, hint))
 
 
-def force_in_frame(model: Model, kin: Kinematics, twists: Any, key: Array) -> tuple[Contact, Array]:
+def rebuild(
+    model: Model, kin: Kinematics, velocities: Array, key: Array
+) -> tuple[Contact, FrictionCone]:
+    """The contact with this key and its cone, which also depends on the bodies' velocities."""
+    contact = locate(model, kin, key)
+    velocity = _relative_motion(model.structure, kin, contact, velocities)
+    return contact, friction_cone(model, keys.split(key)[0], contact.distance, velocity)
+
+
+def jacobian(s: Structure, kin: Kinematics, contact: Contact) -> Array:
+    """(dimension, nv): the contact's rows of `efc_J` under an elliptic cone."""
+    first, second = (take(s.topology.moves, body) for body in contact.bodies)
+    motion = at_point(kin.axes, contact.pos - rows(kin.origin, s.dof_bodyid))
+    return (second - first) * in_frame(s, contact.frame, *motion).T
+
+
+def force_in_frame(
+    model: Model, kin: Kinematics, twists: Any, key: Array, change: Array | None = None
+) -> tuple[Contact, Array]:
     """A contact, and the force and torque (6,) on its second body, in the contact's frame.
 
-    `twists` are the bodies' velocities and accelerations.
+    twists: the bodies' velocities, and their accelerations before any noslip pass.
+    change: what that pass adds to the force.
     """
     s, (contact, cone) = model.structure, rebuild(model, kin, twists[0], key)
     force = friction_cones.force(s, cone, _relative_motion(s, kin, contact, twists[1]))
-    return contact, jnp.pad(force, (0, 6 - len(force)))
+    force = jnp.pad(force, (0, 6 - len(force)))
+    return contact, force if change is None else force + change
 
 
-def wrenches(model: Model, kin: Kinematics, qvel: Array, qacc: Array, all_keys: Array) -> Array:
+def wrenches(
+    model: Model,
+    kin: Kinematics,
+    qvel: Array,
+    qacc: Array,
+    all_keys: Array,
+    changes: Array | None = None,
+) -> Array:
     """(nbody, 6): the net contact torque and force on each body at `qacc`, about its origin."""
     s = model.structure
     twists = body_twists(s, kin, qvel), body_twists(s, kin, qacc)
 
-    def add(totals: Array, key: Array) -> Array:
-        contact, local = force_in_frame(model, kin, twists, key)
+    def add(totals: Array, key: Array, change: Array | None) -> Array:
+        contact, local = force_in_frame(model, kin, twists, key, change)
         force, torque = (matvec(contact.frame.T, part) for part in halves(local))
         for body, sign in zip(contact.bodies, (-1, 1), strict=True):
             wrench = cat(torque + cross(contact.pos - take(kin.origin, body), force), force)
             totals = totals.at[body].add(sign * wrench, mode="drop", wrap_negative_indices=False)
         return totals
 
-    totals = fold(keys.count(all_keys), add, jnp.zeros((s.nbody, 6)), all_keys)
+    totals = fold(keys.count(all_keys), add, jnp.zeros((s.nbody, 6)), all_keys, changes)
     return capacity.propagate_overflow(s, qacc, totals)
 
 

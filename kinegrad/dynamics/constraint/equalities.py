@@ -158,6 +158,31 @@ def _attachments(
     )
 
 
+def attachment_wrenches(model: Model, configuration: Configuration, forces: Array) -> Array:
+    """(nbody, 6): what connects and welds exert about each body's origin, from all rows' forces."""
+    s, kin = model.structure, kinematics(model, configuration)
+    total = jnp.zeros((s.nbody, 6))
+    for kind, count in ((EqType.CONNECT, 3), (EqType.WELD, 6)):
+        if not len(ids := np.flatnonzero(s.eq_type == kind)):
+            continue
+        own, forces = jnp.split(forces, [count * len(ids)])
+        bodies, (local_points, local_quats) = _bodies(s, ids), _anchors(model, ids, kind)
+        points = rows(kin.pos, bodies) + matvec(rows(kin.rot, bodies), local_points)
+        force, turning = jnp.split(own.reshape(-1, count), [3], 1)
+        torque = rotations.cross(points, force)
+        if kind == EqType.WELD:
+            quats = rotations.multiply(
+                rows(body_quaternions(model, configuration), bodies), local_quats
+            )
+            axes = np.array([[np.eye(3)], [np.zeros((3, 3))]])
+            still = jnp.zeros((2, len(ids), 3))
+            per_axis = _rotation_rows(quats, still, still, jnp.asarray(axes))[1]
+            torque += matvec(per_axis, turning * rows(model.eq_data, ids)[:, 10:11])
+        for sign, own_bodies, own_torque in zip((1, -1), bodies, torque, strict=True):
+            total += sign * np.eye(s.nbody)[:, own_bodies] @ cat(own_torque, force)
+    return total
+
+
 def eq_data_at_rest(model: Model, rest: Configuration) -> Array:
     """`eq_data` as `mj_setConst` leaves it, so that equalities between bodies hold in the pose
     `rest`.

@@ -19,6 +19,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from kinegrad.dynamics.collision.contact_parameters import ContactParameters
+from kinegrad.dynamics.constraint import impacts
 from kinegrad.dynamics.constraint.rows import SolverParameters, softness
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
@@ -55,6 +56,11 @@ def build(
     friction = jnp.where(used, contact.friction[: len(used)], 0.0)
     mu_sq = sliding**2 * (1 / model.impratio)
     solref = jnp.tile(contact.solref, (len(velocity), 1))
+    share: Any = None
+    violation, body_invweight = error, invweight
+    if s.impacts:
+        normal = SolverParameters(contact.solref, contact.solimp, invweight)
+        share, error, violation = impacts.onset(s, normal, error, velocity[0])
     if s.elliptic:
         has_friction_solref = (contact.solreffriction != 0).any() & (np.arange(len(velocity)) > 0)
         solref = jnp.where(has_friction_solref[:, None], contact.solreffriction, solref)
@@ -62,9 +68,12 @@ def build(
         invweight *= 2 * jnp.where(condim > 1, mu_sq * (1 + sliding**2), 1.0)
     errors = jnp.pad(error[None], (0, len(used)))
     constant_impedance = s.softening and not s.softening.impedance_slope
-    violation = stop_gradient(error) if constant_impedance else error
+    violation = stop_gradient(violation) if constant_impedance else violation
     parameters = SolverParameters(solref, contact.solimp, invweight)
     aref, efc_d, damping, spring_rate = softness(s, parameters, errors, violation, velocity)
+    if s.impacts:  # soften it, until a lone contact exerts that share of its force
+        edges = 1 if s.elliptic else 2 * jnp.maximum(condim - 1, 1)
+        efc_d *= share / (1 + (1 - share) * edges * efc_d * body_invweight)
     sliding_d = efc_d / (1 + mu_sq)
     return FrictionCone(aref, efc_d, friction, 1 / mu_sq, sliding_d, damping, spring_rate[0])
 
@@ -111,6 +120,19 @@ def force(s: Structure, cone: FrictionCone, acceleration: Array) -> Array:
     excess, _, axis = _sliding_terms(cone, slides, normal, tangential)
     stuck = cone.efc_d * cat(normal[None], cone.inverse_mu_sq * cone.friction * tangential)
     return jnp.where(sticks, stuck, jnp.where(slides, cone.sliding_d * excess * axis, 0.0))
+
+
+def bounds_and_softness_cost(
+    s: Structure, cone: FrictionCone, acceleration: Array
+) -> tuple[Array, Array]:
+    """For the noslip pass: the most friction (dimension - 1,) each way, and f' R f / 2."""
+    if not s.elliptic:
+        edges = jnp.maximum(_edge_residuals(cone, acceleration), 0.0)
+        return cone.efc_d * cone.friction * edges.sum(0), cone.efc_d * jnp.sum(edges**2) / 2
+    forces = force(s, cone, acceleration)
+    scaled = forces[1:] / jnp.where(cone.friction > 0, cone.friction, 1.0)
+    cost = (forces[0] ** 2 + dot(scaled, scaled) / cone.inverse_mu_sq) / (2 * cone.efc_d)
+    return cone.friction * forces[0], cost
 
 
 def hessian(s: Structure, cone: FrictionCone, acceleration: Array) -> Array:

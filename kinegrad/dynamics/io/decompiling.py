@@ -35,7 +35,7 @@ _ATTRIBUTES = {
     "eq": "type active=active0 solref solimp",
     "actuator": "trntype dyntype gaintype biastype gear gainprm biasprm dynprm ctrlrange "
     "ctrllimited forcerange forcelimited actrange actlimited actearly armature group "
-    "lengthrange cranklength ctrlspec userdata=user",
+    "lengthrange cranklength ctrlspec delay userdata=user",
     "sensor": "type objtype reftype cutoff noise intprm dim datatype needstage delay interval "
     "userdata=user",
     "key": "time qpos qvel act ctrl mpos mquat",
@@ -198,7 +198,8 @@ class _SpecBuilder:
 
     def add_actuators(self) -> None:
         m, spec = self.m, self.spec
-        targets = {TrnType.TENDON: _OBJ.mjOBJ_TENDON, TrnType.SITE: _OBJ.mjOBJ_SITE}
+        targets = {TrnType.TENDON: _OBJ.mjOBJ_TENDON, TrnType.BODY: _OBJ.mjOBJ_BODY}
+        targets |= dict.fromkeys((TrnType.SITE, TrnType.SLIDERCRANK), _OBJ.mjOBJ_SITE)
         for k, (target, reference) in enumerate(m.actuator_trnid):
             actuator = _copy_attributes(
                 self.register(_OBJ.mjOBJ_ACTUATOR, k, spec.add_actuator()), m, "actuator", k
@@ -208,7 +209,8 @@ class _SpecBuilder:
                 targets.get(m.actuator_trntype[k], _OBJ.mjOBJ_JOINT), target
             )
             actuator.nsample, actuator.interp = m.actuator_history[k]
-            actuator.refsite = self.name_of(_OBJ.mjOBJ_SITE, reference)
+            role = "slidersite" if m.actuator_trntype[k] == TrnType.SLIDERCRANK else "refsite"
+            setattr(actuator, role, self.name_of(_OBJ.mjOBJ_SITE, reference))
 
     def add_sensors_and_keyframes(self) -> None:
         m, spec = self.m, self.spec
@@ -247,6 +249,7 @@ def decompile(m: Any) -> Any:
     spec.modelname = bytes(m.names).partition(b"\0")[0].decode()
     spec.compiler.degree = False
     spec.compiler.inertiafromgeom = mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_FALSE
+    spec.compiler.LRopt.mode = mujoco.mjtLRMode.mjLRMODE_NONE  # the ranges are copied
     for name in dir(spec.option):
         if not name.startswith("_") and hasattr(m.opt, name):
             setattr(spec.option, name, getattr(m.opt, name))

@@ -71,7 +71,7 @@ def load(
     armature [kg m² or kg]: the inertia of each motor at its joint, which a URDF cannot state.
     """
     # These import MuJoCo, which only loading needs.
-    from kinegrad.dynamics.io import unsupported, urdf
+    from kinegrad.dynamics.io import derived_tables, unsupported, urdf
 
     m = read_model(
         source,
@@ -93,9 +93,11 @@ def load(
     leaves = jax.device_put(values)
     is_urdf = isinstance(source, str | os.PathLike) and urdf.is_urdf(_find_file(source))
     visuals = urdf.read_visuals(_find_file(source), m, package_dirs) if is_urdf else ()
+    tables = {name: getattr(m, name) for name in TABLES} | derived_tables.derived_tables(m)
+    sweeps = 0 if unsupported.has_primal_noslip(m) else int(m.opt.noslip_iterations)
     structure = Structure(
         sizes={name: int(getattr(m, name)) for name in SIZES},
-        tables={name: _read_only(getattr(m, name)) for name in TABLES},
+        tables={name: _read_only(table) for name, table in tables.items()},
         names={
             kind: tuple(getattr(m, kind)(k).name for k in range(getattr(m, size)))
             for kind, size in _NAMED_KINDS.items()
@@ -113,11 +115,16 @@ def load(
         fricmix=int(m.opt.fricmix),
         solmix=int(m.opt.solmix),
         noslip=bool(m.opt.noslip_iterations),
+        noslip_sweeps=sweeps,
+        noslip_tolerance=m.opt.noslip_tolerance if sweeps else 0.0,
+        total_inertia=m.stat.meaninertia * max(m.nv, 1) if sweeps else 0.0,
         looks=appearance.of_model(m, visuals, leaves, _model_source(source, m, is_urdf)),
         speed_limits=speed_limits.read_speed_limits(m),
     )
     size_limits.check_mechanisms(structure)
-    structure = dataclasses.replace(structure, max_contacts=default_max_contacts(structure))
+    na = max((line.stop for line in structure.delay_lines.values()), default=m.na)
+    sizes, slots = {**structure.sizes, "na": na}, default_max_contacts(structure)
+    structure = dataclasses.replace(structure, sizes=sizes, max_contacts=slots)
     return System(structure, **leaves)
 
 

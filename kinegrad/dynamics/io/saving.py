@@ -26,7 +26,7 @@ from kinegrad.dynamics.system import System
 from kinegrad.errors import ModelError
 
 _INVWEIGHTS = tuple(name for name in FIELDS if name.endswith("invweight0"))
-_WRITTEN_FIELDS = tuple(name for name in FIELDS if name not in _INVWEIGHTS)
+_WRITTEN_FIELDS = tuple(name for name in FIELDS if name not in (*_INVWEIGHTS, "actuator_acc0"))
 # Prefixes of the fields after whose change each body's inertia is written out explicitly.
 _SHAPE_INERTIA = ("body_mass", "body_i", "geom_pos", "geom_quat", "geom_size")
 _LISTED_FIELDS = 4
@@ -78,6 +78,8 @@ def _as_model_error(holder: str) -> Iterator[None]:
 def _origin(sys: System) -> source.ModelSource:
     if sys.structure.looks is None or sys.structure.motion_softening:
         raise ModelError("MJCF cannot hold a softened model. Use sys.replace(softening=None).")
+    if sys.impacts:
+        raise ModelError("MJCF cannot hold continuous impacts. Use sys.replace(impacts=None).")
     return sys.structure.looks.origin
 
 
@@ -191,6 +193,18 @@ def _write_uncopied(spec: Any, m: Any, changed: list[str]) -> None:
         for joint in spec.joints:
             joint.actfrcrange = m.jnt_actfrcrange[joint.id]
             joint.actfrclimited = int(m.jnt_actfrclimited[joint.id])
+    for name in {"actuator_delay", "actuator_cranklength", "actuator_lengthrange"} & {*changed}:
+        for actuator in spec.actuators:
+            setattr(actuator, name.partition("_")[2], getattr(m, name)[actuator.id])
+    if "sensor_delay" in changed:
+        for sensor in spec.sensors:
+            sensor.delay = m.sensor_delay[sensor.id]
+    if "geom_fluid" in changed:
+        for geom in spec.geoms:
+            geom.fluid_ellipsoid, geom.fluid_coefs = (
+                m.geom_fluid[geom.id, 0],
+                m.geom_fluid[geom.id, 1:6],
+            )
     if {"actuator_gainprm", "actuator_biasprm"} & {*changed}:  # only a servo inherits a range
         for actuator in (actuator for actuator in spec.actuators if actuator.inheritrange):
             actuator.inheritrange = 0

@@ -42,6 +42,11 @@ def check_counts(m: Any, collisions: str) -> None:
 def check_mechanisms(s: Structure) -> None:
     if s.nv <= MAX_DISTINCT_DOFS:
         return
+    if s.is_indivisible:
+        raise UnsupportedError(
+            f"The model has {s.nv:,} dofs, but the limit is {MAX_DISTINCT_DOFS} with wrapping "
+            "tendons, adhesion, noslip, delays or ellipsoid fluid shapes. Use fewer objects."
+        )
     sizes = [family.structure.nv for family in mechanisms.families(s)]
     if max(sizes) > MAX_DISTINCT_DOFS:
         raise UnsupportedError(

@@ -11,13 +11,13 @@ import numpy as np
 from kinegrad.dynamics.collision.pairs import pair_table
 from kinegrad.dynamics.model.enums import Disable, EqType, GeomType, JointType, TrnType
 from kinegrad.dynamics.model.parameters import OPTIONS
-from kinegrad.dynamics.model.structure import INTEGRATORS, plain_tendons
+from kinegrad.dynamics.model.structure import INTEGRATORS, simulated_tendons
 from kinegrad.dynamics.model.unsupported_values import TENDON_FORCES
-from kinegrad.dynamics.smooth.actuator_types import BIASES, DYNAMICS, GAINS
-from kinegrad.dynamics.smooth.transmissions import TRANSMISSIONS
+from kinegrad.dynamics.smooth.actuation.actuator_types import BIASES, DYNAMICS, GAINS
+from kinegrad.dynamics.smooth.actuation.transmissions import TRANSMISSIONS
 
 # Flags that affect only sensors or MuJoCo's own algorithms, or that `_contacts` checks.
-_HARMLESS_DISABLE = ("SENSOR", "MIDPHASE", "AUTORESET", "NATIVECCD", "ISLAND")
+_HARMLESS_DISABLE = ("SENSOR", "MIDPHASE", "AUTORESET", "NATIVECCD")
 _HARMLESS_ENABLE = ("OVERRIDE", "ENERGY", "FWDINV", "INVDISCRETE", "SPECULATIVE", "PRIMALNOSLIP")
 # The supported values of each option. All solvers and layouts of Jacobians converge to one answer.
 _CHOICES = {
@@ -55,6 +55,11 @@ def integrator_name(m: Any) -> str:
     return enum_name(mujoco.mjtIntegrator, m.opt.integrator).lower()
 
 
+def has_primal_noslip(m: Any) -> bool:
+    flag = int(mujoco.mjtEnableBit.mjENBL_PRIMALNOSLIP)
+    return bool(m.opt.noslip_iterations and m.opt.enableflags & flag)
+
+
 def describe_element(m: Any, kind: str, index: Any) -> str:
     """How an error names an element: by its name, or else by its number."""
     name = mujoco.mj_id2name(m, getattr(mujoco.mjtObj, f"mjOBJ_{kind.upper()}"), int(index))
@@ -87,8 +92,8 @@ def _options(m: Any) -> Iterator[str]:
                 yield f"The flag {word.lower()} is not supported. Leave it at its default."
     friction_enabled = not m.opt.disableflags & (Disable.CONSTRAINT | Disable.FRICTIONLOSS)
     has_friction_loss = m.dof_frictionloss.any() or m.tendon_frictionloss.any()
-    if m.opt.noslip_iterations and friction_enabled and has_friction_loss:
-        yield "The noslip solver is not supported. Set the option noslip_iterations to 0."
+    if has_primal_noslip(m) and friction_enabled and has_friction_loss:
+        yield "The flag primalnoslip is not supported. Turn it off, for the usual noslip pass."
 
 
 def _contacts(m: Any, collisions: str) -> Iterator[str]:
@@ -109,7 +114,7 @@ def _contacts(m: Any, collisions: str) -> Iterator[str]:
     uses = {
         "the flag override": m.opt.enableflags & int(flags.mjENBL_OVERRIDE),
         "the flag speculative": m.opt.enableflags & int(flags.mjENBL_SPECULATIVE),
-        "noslip_iterations": m.opt.noslip_iterations,
+        "the flag primalnoslip": has_primal_noslip(m),
         "adhesion on an explicit pair": m.pair_adhesion.any(),
         "two explicit pairs of the same geoms": len(np.unique(explicit, axis=0)) < m.npair,
     }
@@ -125,18 +130,11 @@ def _active_equalities(m: Any) -> Any:
 
 
 def _elements(m: Any) -> Iterator[str]:
-    passive = Disable.SPRING | Disable.DAMPER  # disabling both also disables the fluid
-    in_fluid = (m.opt.density or m.opt.viscosity) and m.opt.disableflags & passive != passive
     refusals = [
         (
             "equality",
             _active_equalities(m) & ~np.isin(m.eq_type, list(EqType)),
             "is not supported. Remove it.",
-        ),
-        (
-            "geom",
-            m.geom_fluid[:, 0] * bool(in_fluid),
-            'has an ellipsoid fluid model, which is not supported. Set fluidshape="none".',
         ),
         (
             "tendon",
@@ -153,16 +151,16 @@ def _elements(m: Any) -> Iterator[str]:
 
 
 def _tendons(m: Any) -> Iterator[str]:
-    """A tendon may wrap a geom only if it exerts no force, as for a sensor or a decoration."""
+    """An unsupported tendon is harmless if it exerts no force, as a decoration does not."""
     fields = ("tendon_limited", *TENDON_FORCES)
     coupled = _active_equalities(m) & (m.eq_type == EqType.TENDON)
     actuated = m.actuator_trnid[m.actuator_trntype == TrnType.TENDON, 0]
     used = {*m.eq_obj1id[coupled], *m.eq_obj2id[coupled], *actuated}
-    for k in np.flatnonzero(~plain_tendons(m)):
+    for k in np.flatnonzero(~simulated_tendons(m)):
         if k in used or any(np.any(getattr(m, name)[k]) for name in fields):
             yield (
-                f"The {describe_element(m, 'tendon', k)} has wrapping round a geom, or capstan "
-                "friction, which is not supported. Lead it through plain sites."
+                f"The {describe_element(m, 'tendon', k)} has a spool (turns), a chain of geoms or "
+                "a capstan, which is not supported. Lead it through sites and single geoms."
             )
 
 
@@ -175,14 +173,11 @@ def _actuators(m: Any) -> Iterator[str]:
         ]
         if m.actuator_plugin[k] >= 0:
             uses.append("a plugin")
-        if m.actuator_delay[k] > 0:
-            uses.append("a delay")
         sizes = (m.actuator_ctrlnum[k], m.actuator_outnum[k], max(m.actuator_actnum[k], 1))
         if sizes != (1, 1, 1):
             uses.append("several inputs, outputs or activations")
         if uses:
             yield (
                 f"The {describe_element(m, 'actuator', k)} has {uses[0]}, which is not supported. "
-                "Use a motor, position, velocity or affine general actuator on a joint, tendon or "
-                "site."
+                "Use a motor, position, velocity, muscle, adhesion or affine general actuator."
             )

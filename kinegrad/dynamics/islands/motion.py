@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from kinegrad.compiler.api import partial_jvp
 from kinegrad.dynamics.collision import capacity, detection
+from kinegrad.dynamics.constraint import impacts
 from kinegrad.dynamics.constraint.rows import RowGroups, constraint_rows
 from kinegrad.dynamics.islands import dense_newton, sparse_newton
 from kinegrad.dynamics.islands.blocks import block_layout
@@ -105,7 +106,7 @@ def accelerations(
 ) -> tuple[tuple[Array, Array, Array], Array]:
     """As `forward.accelerations`. They are multiplied by `validity`, which is 1 or NaN."""
     s, (kin, (velocities,)) = model.structure, _place(model, state, state.qvel)
-    keys, overflow = detection.detect(model, kin)
+    keys, overflow = detection.detect(impacts.looking_ahead(model, kin, velocities), kin)
     problem = _problem(smooth, model, state, kin, velocities, keys)
 
     def usable(x: Array) -> Array:

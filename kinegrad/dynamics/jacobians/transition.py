@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from kinegrad.dynamics import derivatives, integrators
+from kinegrad.dynamics.constraint import noslip
 from kinegrad.dynamics.forward import Accelerations
 from kinegrad.dynamics.jacobians.accelerations import acceleration_jacobian
 from kinegrad.dynamics.model import manifold
@@ -25,7 +26,8 @@ _MAX_TREES = 8  # with more, dense matrices are mostly zeros
 def is_supported(s: Structure) -> bool:
     """Whether `transition_jacobian` suits this model."""
     trees = len(np.unique(s.body_rootid[s.dof_bodyid]))
-    return s.integrator != "rk4" and 0 < s.nv <= _MAX_DOFS and trees <= _MAX_TREES
+    is_plain = not (s.has_stages or noslip.is_used(s) or s.sensor_delayed.any())
+    return is_plain and 0 < s.nv <= _MAX_DOFS and trees <= _MAX_TREES
 
 
 def transition_jacobian(model: Model, state: State, solution: Accelerations) -> Array:

@@ -48,6 +48,7 @@ class Disable(IntFlag):
     ACTUATION = 2048
     REFSAFE = 4096
     EULERDAMP = 32768
+    ISLAND = 262144  # which changes only when a noslip pass stops
     MULTICCD = 524288
 
 
@@ -74,6 +75,8 @@ class WrapType(IntEnum):
     JOINT = 1
     PULLEY = 2
     SITE = 3
+    SPHERE = 4
+    CYLINDER = 5
 
 
 class EqType(IntEnum):
@@ -131,3 +134,17 @@ class BiasType(IntEnum):
     DCMOTOR = 3
     SO3 = 4
     USER = 5
+
+
+class Sensor(IntEnum):
+    """The members of mjtSensor that can be read."""
+
+    TOUCH, ACCELEROMETER, VELOCIMETER, GYRO, FORCE, TORQUE = range(6)
+    RANGEFINDER = 7
+    JOINTPOS, JOINTVEL, TENDONPOS, TENDONVEL = range(9, 13)
+    ACTUATORPOS, ACTUATORVEL, ACTUATORFRC, JOINTACTFRC = range(13, 17)
+    BALLQUAT, BALLANGVEL = range(18, 20)
+    FRAMEPOS, FRAMEQUAT, FRAMEXAXIS, FRAMEYAXIS, FRAMEZAXIS = range(26, 31)
+    FRAMELINVEL, FRAMEANGVEL, FRAMELINACC, FRAMEANGACC = range(31, 35)
+    SUBTREECOM, SUBTREELINVEL = range(35, 37)
+    CONTACT = 42

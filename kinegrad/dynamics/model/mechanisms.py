@@ -70,7 +70,7 @@ def _referents(s: Structure) -> dict[str, np.ndarray]:
     of_equality = {EqType.CONNECT: attached, EqType.WELD: attached}
     of_equality |= {EqType.JOINT: np.array("jnt"), EqType.TENDON: np.array("tendon")}
     of_actuator = {TrnType.JOINT: "jnt", TrnType.JOINTINPARENT: "jnt"}
-    of_actuator |= {TrnType.TENDON: "tendon", TrnType.SITE: "site"}
+    of_actuator |= {TrnType.TENDON: "tendon", TrnType.SITE: "site", TrnType.SLIDERCRANK: "site"}
     referents = {
         **dict.fromkeys(("body_parentid", "body_rootid", "site_bodyid"), "body"),
         **{"jnt_bodyid": "body", "jnt_qposadr": "qpos", "jnt_dofadr": "dof"},
@@ -191,8 +191,9 @@ def is_split(s: Structure) -> bool:
             return True
         return any(count >= mechanisms and s.nv >= dofs for mechanisms, dofs in _MANY)
 
-    trees = np.count_nonzero(s.dof_parentid < 0)
-    return are_many(int(trees)) and are_many(sum(family.size for family in families(s)[1:]))
+    if not are_many(int(np.count_nonzero(s.dof_parentid < 0))) or s.is_indivisible:
+        return False
+    return are_many(sum(family.size for family in families(s)[1:]))
 
 
 def members(family: Family, whole: Model | State) -> Any:

@@ -69,6 +69,7 @@ class Parameters:
     geom_solref: Array
     geom_solimp: Array
     geom_margin: Array
+    geom_fluid: Array
     pair_friction: Array
     pair_solref: Array
     pair_solreffriction: Array
@@ -105,6 +106,11 @@ class Parameters:
     actuator_armature: Array
     actuator_damping: Array
     actuator_dampingpoly: Array
+    actuator_lengthrange: Array
+    actuator_cranklength: Array
+    actuator_acc0: Array
+    actuator_delay: Array
+    sensor_delay: Array
 
 
 @jax.tree_util.register_dataclass
@@ -193,7 +199,7 @@ def find_pins(values: Mapping[str, np.ndarray], has_contact: bool) -> dict[str, 
     for name in (name for name in FIELDS if "solimp" in name):
         is_integer_power = (np.arange(5) == _SOLIMP_POWER) & np.isin(values[name], (1, 2))
         pins[name] = np.where(is_integer_power, values[name], np.nan)
-    if not has_contact:  # the physics then reads no geom, so their pins would only cost checks
+    if not has_contact:  # the physics then reads few geoms, so their pins would only cost checks
         return {name: entries for name, entries in pins.items() if not name.startswith("geom_")}
     return pins
 

@@ -1,4 +1,4 @@
-"""The option that makes contact start gently, and at a distance."""
+"""The options that change how a contact starts."""
 
 from __future__ import annotations
 
@@ -56,3 +56,19 @@ class Softening:
     def changes_forces(self) -> bool:
         """Whether the softened model has other forces, and not only other derivatives."""
         return (self.margin, self.width, self.impedance, self.time) != (0, None, None, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContinuousImpacts:
+    """For `sys.replace(impacts=...)`. A step is then smooth in the time at which a contact begins.
+
+    A contact's force counts for the share of the nearby steps that it lasts. The motion tends to
+    MuJoCo's as the step shrinks, and a contact at rest is MuJoCo's.
+    substeps: into which each step is cut. Derivatives follow the trend if a bounce lasts for about
+        15 of them or more.
+    """
+
+    substeps: int = 4
+
+    def __post_init__(self) -> None:
+        vars(self)["substeps"] = checks.positive_integer("substeps", self.substeps)

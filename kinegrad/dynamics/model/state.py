@@ -39,6 +39,7 @@ class State:
     """MjData's fields of the same names. Build one with `System.state` and `replace`.
 
     qpos (nq,) [m, rad, quaternions]; qvel (nv,) [m/s, rad/s]; act (na,); time () [s].
+    After the activations, `act` holds the last samples of any delayed actuators and sensors.
     A free joint's linear velocity is in world axes, and every angular one in its body's axes.
     ctrl (nu,): the control applied last. qacc_warmstart (nv,): the last step's acceleration.
     mocap_pos (nmocap, 3) [m] and mocap_quat (nmocap, 4): poses of mocap bodies in the world.
@@ -93,11 +94,12 @@ class State:
         if missing:
             raise ArgumentError(f"data must be a mujoco.MjData, not {type(data).__name__}.")
         # This imports MuJoCo, which the caller has loaded already.
-        from kinegrad.dynamics.model.mujoco_state import unsupported_state
+        from kinegrad.dynamics.model.mujoco_state import delay_lines, unsupported_state
 
         if problems := unsupported_state(data):
             raise UnsupportedError("\n".join(problems))
         values = {name: np.array(getattr(data, name)) for name in FIELDS if name != "flags"}
+        values["act"] = np.concatenate([values["act"], *delay_lines(sys.structure, data)])
         return build_state(sys, values)
 
 
@@ -123,17 +125,19 @@ def _check_eq_active(s: Structure, eq_active: Any) -> None:
         for k in np.flatnonzero(np.logical_and(eq_active, s.must_stay_inactive)):
             raise UnsupportedError(
                 f"The equality '{s.names['equality'][k] or k}' cannot be active, because a tendon "
-                "of it wraps a geom or a capstan. Lead the tendon through plain sites."
+                "of it has a spool, a chain of geoms or a capstan. Lead it through plain sites."
             )
 
 
 def build_state(sys: Parameters, values: dict[str, Any]) -> State:
     """The model at `qpos0` and at rest, except for the fields in `values`."""
-    shapes = field_shapes(sys.structure)
+    s, shapes = sys.structure, field_shapes(sys.structure)
     for name in values:
         if name not in shapes:
             raise checks.unknown_name("state field", name, FIELDS)
         values[name] = _as_field(name, values[name])
+        if name == "act" and s.delay_lines and values[name].shape == (s.activation_count,):
+            values[name] = jnp.pad(values[name], (0, s.na - s.activation_count))
         checks.check_shape(name, values[name], shapes[name])
     if "eq_active" in values:
         _check_eq_active(sys.structure, values["eq_active"])

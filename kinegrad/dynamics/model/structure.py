@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from kinegrad.checks import unknown_name
 from kinegrad.dynamics.model.appearance import Appearance
 from kinegrad.dynamics.model.enums import Disable, EqType, TendonType, TrnType, WrapType
-from kinegrad.dynamics.model.softening import Softening
+from kinegrad.dynamics.model.softening import ContinuousImpacts, Softening
 from kinegrad.dynamics.model.topology import Topology
 
 INTEGRATORS = ("euler", "implicit", "implicitfast", "rk4")
@@ -46,18 +46,35 @@ TABLES = (
     *("sensor_type", "sensor_objtype", "sensor_objid", "sensor_reftype", "sensor_refid"),
     *("sensor_dim", "sensor_cutoff", "sensor_noise", "sensor_history"),
     *("geom_dataid", "hfield_size", "hfield_nrow", "hfield_ncol", "hfield_adr", "hfield_data"),
-    *("mesh_vert", "mesh_vertadr", "mesh_vertnum", "wrap_type", "wrap_capstan", "geom_fluid"),
+    *("mesh_vert", "mesh_vertadr", "mesh_vertnum", "wrap_type", "wrap_capstan"),
+    *("geom_gap", "pair_gap", "pair_geom1", "pair_geom2", "sensor_intprm", "sensor_interval"),
+    *("actuator_history", "actuator_historyadr", "sensor_historyadr"),
     *("site_dataid", "mesh_face", "mesh_faceadr", "mesh_facenum", "mesh_pos", "mesh_quat"),
+)
+# Those that `io/derived_tables.py` adds.
+DERIVED_TABLES = (
+    *("wrap_sideid", "wrap_may_enter", "geom_ellipsoid", "geom_visible"),
+    *("actuator_delayed", "sensor_delayed"),
 )
 
 
-def plain_tendons(m: Any) -> np.ndarray:
-    """(ntendon,), for an MjModel or a `Structure`: those with no wrapping and no capstan."""
+def simulated_tendons(m: Any) -> np.ndarray:
+    """(ntendon,), for an MjModel or a `Structure`: those with no spool, chain or capstan."""
     unsupported = ~np.isin(m.wrap_type, list(WrapType)) | (m.wrap_capstan != 0)
+    round_geom = np.isin(m.wrap_type, (WrapType.SPHERE, WrapType.CYLINDER))
+    unsupported[1:] |= round_geom[1:] & round_geom[:-1]
     owners = np.repeat(np.arange(m.ntendon), m.tendon_num)[unsupported]
     known = np.isin(m.tendon_type, list(TendonType))
     plain: np.ndarray = ~np.isin(np.arange(m.ntendon), owners) & known
     return plain
+
+
+class DelayLine(NamedTuple):
+    """Where in `State.act` an element keeps its last samples."""
+
+    start: int
+    stop: int
+    samples: int
 
 
 @jax.tree_util.register_static
@@ -81,12 +98,16 @@ class Structure:
     fricmix: int  # mjtFricMix
     solmix: int  # mjtSolMix
     noslip: bool  # whether the model asks for MuJoCo's noslip solver
+    noslip_sweeps: int = 0  # 0 also if it asks for the primal one, which is not supported
+    noslip_tolerance: float = 0.0  # on the fall in cost over a sweep, per unit of inertia
+    total_inertia: float = 0.0  # the trace of the mass matrix as loaded, if there are sweeps
+    impacts: ContinuousImpacts | None = None
     drops_contacts: bool = False  # whether an overflow keeps the deepest contacts and goes on
     looks: Appearance | None = None  # left out of the digest, so that it never causes a recompile
     speed_limits: tuple[float, ...] = ()  # one for each dof, or none. Only planners read them.
 
     def __getattr__(self, name: str) -> Any:
-        if name in SIZES or name in TABLES:
+        if name in SIZES or name in TABLES or name in DERIVED_TABLES:
             return self.sizes[name] if name in SIZES else self.tables[name]
         raise AttributeError(name)
 
@@ -95,7 +116,8 @@ class Structure:
         options = (self.timestep, self.integrator, self.disableflags, self.disableactuator)
         mixing = (self.fricmix, self.solmix)
         capacity = (self.max_contacts, self.drops_contacts)
-        contact = (capacity, self.softening, self.elliptic, mixing, self.noslip)
+        noslip = (self.noslip, self.noslip_sweeps, self.noslip_tolerance, self.total_inertia)
+        contact = (capacity, self.softening, self.impacts, self.elliptic, mixing, noslip)
         plain = (self.sizes, self.names, options, contact, *self.speed_limits)
         digest = hashlib.sha256(repr(plain).encode())
         digest.update(self.contact_pairs.tobytes())
@@ -115,6 +137,48 @@ class Structure:
     @cached_property
     def topology(self) -> Topology:
         return Topology(self.tables)
+
+    @property
+    def substeps(self) -> int:
+        return self.impacts.substeps if self.impacts else 1
+
+    @property
+    def substep(self) -> float:
+        """[s]: the integrator's step, which is `timestep` unless impacts are continuous."""
+        return self.timestep / self.substeps
+
+    @property
+    def has_stages(self) -> bool:
+        """Whether a step evaluates the dynamics more than once."""
+        return self.integrator == "rk4" or self.substeps > 1
+
+    @property
+    def activation_count(self) -> int:
+        """MuJoCo's `na`. Ours also counts the `delay_lines`."""
+        return int(np.count_nonzero(self.actuator_actadr >= 0))
+
+    @cached_property
+    def delay_lines(self) -> Mapping[tuple[str, int], DelayLine]:
+        """By the kind of element, "actuator" or "sensor", and its number."""
+        lines, start = {}, self.activation_count
+        for kind in ("actuator", "sensor"):
+            for k in np.flatnonzero(self.tables[f"{kind}_delayed"]).tolist():
+                samples = int(self.tables[f"{kind}_history"][k, 0])
+                stop = start + samples * (int(self.sensor_dim[k]) if kind == "sensor" else 1)
+                lines[kind, k], start = DelayLine(start, stop, samples), stop
+        return lines
+
+    @cached_property
+    def is_indivisible(self) -> bool:
+        """Whether it uses a feature that `mechanisms.py` cannot hand to one mechanism at a time."""
+        wraps = np.isin(self.wrap_type, (WrapType.SPHERE, WrapType.CYLINDER)).any()
+        adheres = np.any(self.actuator_trntype == TrnType.BODY)
+        noslip = self.noslip_sweeps and (len(self.contact_pairs) or self.may_have_dry_friction)
+        return bool(wraps or adheres or noslip or self.geom_ellipsoid.any() or self.delay_lines)
+
+    @property
+    def may_have_dry_friction(self) -> bool:
+        return any(np.any(self.pins.get(f"{x}_frictionloss", 1) != 0) for x in ("dof", "tendon"))
 
     @property
     def max_speed(self) -> np.ndarray:
@@ -147,13 +211,13 @@ class Structure:
         return np.repeat(np.arange(self.ntendon), self.tendon_num)
 
     @property
-    def is_plain_tendon(self) -> np.ndarray:
-        return plain_tendons(self)
+    def is_simulated_tendon(self) -> np.ndarray:
+        return simulated_tendons(self)
 
     @property
     def must_stay_inactive(self) -> np.ndarray:
-        """(neq,): the equalities of wrapped tendons, which are supported only while inactive."""
-        wrapped = np.flatnonzero(~self.is_plain_tendon)
+        """(neq,): the equalities of unsupported tendons, which may never be active."""
+        wrapped = np.flatnonzero(~self.is_simulated_tendon)
         inactive: np.ndarray = np.isin(self.eq_obj1id, wrapped) | np.isin(self.eq_obj2id, wrapped)
         inactive &= self.eq_type == EqType.TENDON
         inactive &= self.enabled(Disable.CONSTRAINT | Disable.EQUALITY)

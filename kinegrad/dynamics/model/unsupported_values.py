@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kinegrad.dynamics.model.enums import Disable
+from kinegrad.dynamics.model.enums import Disable, WrapType
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.errors import UnsupportedError
 from kinegrad.numerics.jax_shims import is_tracer
@@ -20,32 +20,37 @@ TENDON_FORCES = tuple(
 class Forbidden(NamedTuple):
     entries: np.ndarray  # broadcasts to the field's shape
     reason: str  # follows the field's name in an error
+    is_read: bool = True  # whether the physics reads them. If not, they may be traced.
 
 
 def forbidden_entries(s: Structure) -> dict[str, Forbidden]:
     """By field, the entries that must stay zero in a model of this structure."""
     forbidden: dict[str, Forbidden] = {}
     everywhere = np.array(True)
-    passive = Disable.SPRING | Disable.DAMPER  # disabling both also disables the fluid
-    if s.disableflags & passive != passive and s.geom_fluid[:, 0].any():
-        geom = s.geom_fluid[:, 0].argmax()
-        reason = (
-            f"must stay 0, because the geom '{s.names['geom'][geom] or geom}' has an ellipsoid "
-            'fluid model, which is not supported. Set fluidshape="none" and load again.'
-        )
-        forbidden |= dict.fromkeys(("density", "viscosity"), Forbidden(everywhere, reason))
-    if s.ntendon and (wrapped := ~s.is_plain_tendon).any():
+    for name, has, reason in (
+        ("geom_fluid", s.geom_ellipsoid[:, None], 'a geom that had no fluidshape="ellipsoid"'),
+        ("actuator_delay", s.actuator_delayed, "an actuator that had no delay"),
+        ("sensor_delay", s.sensor_delayed, "a sensor that had no delay"),
+    ):
+        forbidden[name] = Forbidden(~has, f"must stay 0 for {reason} at load.", is_read=False)
+    round_geom = np.isin(s.wrap_type, (WrapType.SPHERE, WrapType.CYLINDER))
+    if (wraps := np.isin(np.arange(s.ntendon), s.wrap_tendon[round_geom])).any():
+        reason = "must stay 0 on a tendon that wraps a geom, as in MuJoCo."
+        forbidden["tendon_armature"] = Forbidden(wraps, reason)
+        forbidden["actuator_armature"] = Forbidden(wraps @ s.tendon_actuators, reason)
+    if s.ntendon and (wrapped := ~s.is_simulated_tendon).any():
         tendon = wrapped.argmax()
         reason = (
-            f"must stay 0 for a tendon that wraps a geom or a capstan, as "
-            f"'{s.names['tendon'][tendon] or tendon}' does. Lead it through plain sites."
+            f"must stay 0 for a tendon with a spool, a chain of geoms or a capstan, as "
+            f"'{s.names['tendon'][tendon] or tendon}' has. Lead it through sites and single geoms."
         )
         for name in TENDON_FORCES:
+            entries = wrapped | (wraps & (name == "tendon_armature"))
             forbidden[name] = Forbidden(
-                wrapped[:, None] if name.endswith("poly") else wrapped, reason
+                entries[:, None] if name.endswith("poly") else entries, reason
             )
-    if s.noslip and s.enabled(Disable.CONSTRAINT | Disable.FRICTIONLOSS):
-        reason = "needs the option noslip_iterations set to 0 at load."
+    if s.noslip and not s.noslip_sweeps and s.enabled(Disable.CONSTRAINT | Disable.FRICTIONLOSS):
+        reason = "needs the flag primalnoslip turned off at load."
         names = ("dof_frictionloss", "tendon_frictionloss")
         forbidden |= dict.fromkeys(names, Forbidden(everywhere, reason))
     return forbidden
@@ -53,7 +58,7 @@ def forbidden_entries(s: Structure) -> dict[str, Forbidden]:
 
 def check_allowed(name: str, value: Any, forbidden: Forbidden) -> None:
     """Raise if a forbidden entry is not zero, or if it is traced and so cannot be examined."""
-    if is_tracer(value):
+    if is_tracer(value) and forbidden.is_read:
         raise UnsupportedError(f"{name} cannot be traced: it {forbidden.reason}")
-    if np.any(forbidden.entries & (np.asarray(value) != 0)):
+    if not is_tracer(value) and np.any(forbidden.entries & (np.asarray(value) != 0)):
         raise UnsupportedError(f"{name} {forbidden.reason}")

@@ -83,15 +83,16 @@ def _solve(sys: System, state: State) -> forward.Accelerations:
 @library_kernel
 def _describe(sys: System, state: State, solution: forward.Accelerations) -> tuple[Array, ...]:
     model = resolve(sys)
-    qacc, _, keys = with_implicit_derivative(model, state, solution)
+    qacc, _, keys = solution = with_implicit_derivative(model, state, solution)
+    changes = forward.after_noslip(model, state, solution).contact_changes
     kin = kinematics(model, forward.configuration_of(state))
     twists = tuple(body_twists(sys.structure, kin, rates) for rates in (state.qvel, qacc))
 
-    def describe(key: Array) -> Any:
-        contact, local = contact_slots.force_in_frame(model, kin, twists, key)
+    def describe(key: Array, change: Array | None) -> Any:
+        contact, local = contact_slots.force_in_frame(model, kin, twists, key, change)
         wrench = (matvec(contact.frame.T, part) for part in halves(local))
         return *contact[:4], contact.frame[0], *wrench
 
-    geoms, bodies, *floats = loops.each(count(keys), describe, keys, otherwise=loops.zeros)
+    geoms, bodies, *floats = loops.each(count(keys), describe, keys, changes, otherwise=loops.zeros)
     floats = [capacity.propagate_overflow(sys.structure, qacc, x) for x in floats]
     return is_filled(keys), geoms, bodies, *floats

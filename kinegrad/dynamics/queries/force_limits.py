@@ -13,9 +13,9 @@ from kinegrad.dynamics.model.enums import DynType, TrnType
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.smooth import actuators
+from kinegrad.dynamics.smooth.actuation import actuators
+from kinegrad.dynamics.smooth.actuation.transmissions import period, transmissions
 from kinegrad.dynamics.smooth.kinematics import kinematics
-from kinegrad.dynamics.smooth.transmissions import period, transmissions
 from kinegrad.numerics.arrays import clamp, jit, rows
 
 UNLIMITED_SATURATION = 1e3  # [s]: so long that no servo's force limit bounds its control

@@ -16,17 +16,17 @@ from jax.typing import ArrayLike
 from kinegrad import checks
 from kinegrad.compiler.api import library_kernel
 from kinegrad.dynamics.forward import configuration_of
-from kinegrad.dynamics.model.parameters import Model, pinned_model
+from kinegrad.dynamics.model.parameters import pinned_model
 from kinegrad.dynamics.model.state import State, checked
 from kinegrad.dynamics.simulation import check_system
 from kinegrad.dynamics.smooth import kinematics
-from kinegrad.dynamics.smooth.bodies import place_bodies
+from kinegrad.dynamics.smooth.bodies import place_bodies, subtree_mean
 from kinegrad.dynamics.smooth.kinematics import Configuration, at_position
 from kinegrad.dynamics.smooth.mass_matrix import crba
 from kinegrad.dynamics.smooth.rnea import rnea
 from kinegrad.dynamics.system import System
 from kinegrad.numerics import rotations
-from kinegrad.numerics.arrays import jit, rows
+from kinegrad.numerics.arrays import jit
 from kinegrad.numerics.linalg import matvec
 
 Name = str | int
@@ -197,15 +197,3 @@ def _evaluate(sys: System, configuration: Configuration, qvel: Array, query: _Fr
         return jnp.add(kin.origin[body], point)
     angular_velocity, velocity = kinematics.at_point(twists[body], point)
     return velocity if quantity == "velocity" else angular_velocity
-
-
-def subtree_mean(model: Model, root: int, values: Array) -> Array:
-    """The mass-weighted mean of `values` over a subtree, or the root's value if it has no mass."""
-    parents, subtree = model.structure.body_parentid, [root]
-    for body in range(root + 1, len(parents)):
-        if parents[body] in subtree:
-            subtree.append(body)
-    mass = rows(model.body_mass, subtree)
-    has_mass = mass.sum() > 0
-    mean = mass @ rows(values, subtree) / jnp.where(has_mass, mass.sum(), 1.0)
-    return jnp.where(has_mass, mean, values[root])

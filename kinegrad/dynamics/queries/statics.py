@@ -17,11 +17,12 @@ from kinegrad.dynamics.model.parameters import Model, Parameters, pinned_model
 from kinegrad.dynamics.model.state import State, field_shapes, standardised
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.queries import floating_base, force_limits, reactions
-from kinegrad.dynamics.smooth import actuators, passive
+from kinegrad.dynamics.smooth import passive
+from kinegrad.dynamics.smooth.actuation import actuators
+from kinegrad.dynamics.smooth.actuation.transmissions import transmissions
 from kinegrad.dynamics.smooth.bodies import Bodies, place_bodies
 from kinegrad.dynamics.smooth.mass_matrix import crba
 from kinegrad.dynamics.smooth.rnea import rnea
-from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.numerics.arrays import clamp, rows
 from kinegrad.numerics.linalg import dense_spd_solve, dot
 
@@ -83,7 +84,7 @@ def _static_load(model: Model, state: State, bodies: Bodies) -> Array:
     zero = jnp.zeros(model.structure.nv)
     load = rnea(model, bodies, zero, zero, state.xfrc_applied, model.gravity)
     load -= passive.spring_force(model, state.qpos) + state.qfrc_applied
-    load -= passive.tendon_forces(model, configuration_of(state), zero)[0]
+    load -= passive.tendon_forces(model, configuration_of(state), bodies.kin, zero)[0]
     return load - passive.gravity_compensation(model, bodies.kin)
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from kinegrad.dynamics.model.parameters import Model
+from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.smooth.kinematics import Configuration, Kinematics, kinematics
-from kinegrad.numerics.arrays import cat
+from kinegrad.numerics.arrays import cat, rows
 from kinegrad.numerics.linalg import dot, matmul, symmetric
 from kinegrad.numerics.rotations import cross
 
@@ -39,3 +41,21 @@ def joint_forces(model: Model, kin: Kinematics, force: Array, torque: Any) -> Ar
     """
     wrench = cat(torque + cross(kin.com, force), force)
     return dot(kin.axes, model.structure.topology.moves.T @ wrench)
+
+
+def subtree(s: Structure, root: int) -> list[int]:
+    """A body and all of its descendants."""
+    members = [root]
+    for body in range(root + 1, s.nbody):
+        if s.body_parentid[body] in members:
+            members.append(body)
+    return members
+
+
+def subtree_mean(model: Model, root: int, values: Array) -> Array:
+    """The mass-weighted mean of `values` over a subtree, or the root's value if it has no mass."""
+    members = subtree(model.structure, root)
+    mass = rows(model.body_mass, members)
+    has_mass = mass.sum() > 0
+    mean = mass @ rows(values, members) / jnp.where(has_mass, mass.sum(), 1.0)
+    return jnp.where(has_mass, mean, values[root])

@@ -1,4 +1,7 @@
-"""Fluid drag, by MuJoCo's inertia-box model (MuJoCo's manual, chapter Fluid forces)."""
+"""Fluid drag, by MuJoCo's inertia-box model (MuJoCo's manual, chapter Fluid forces).
+
+A body that has a geom with the ellipsoid model gets that instead.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from jax import Array
 
 from kinegrad.dynamics.model.parameters import Model
 from kinegrad.dynamics.model.structure import Structure
+from kinegrad.dynamics.smooth import ellipsoid_fluid
 from kinegrad.dynamics.smooth.kinematics import Kinematics, at_point, body_twists
 from kinegrad.dynamics.smooth.mass_matrix import com_to_joint_space
 from kinegrad.numerics.arrays import cat, halves, jit
@@ -26,7 +30,9 @@ def _drag_coefficients(model: Model) -> tuple[Array, Array]:
 
     Each is (nbody, 6): about the box's three axes, and then along them.
     """
-    has_mass = (model.body_mass >= _MIN_VALUE)[:, None]
+    s = model.structure
+    is_box = ~np.isin(np.arange(s.nbody), s.geom_bodyid[s.geom_ellipsoid])
+    has_mass = ((model.body_mass >= _MIN_VALUE) & is_box)[:, None]
     second_moments = model.body_inertia @ (1 - 2 * np.eye(3))  # Iyy + Izz - Ixx, and so on
     mass = jnp.where(has_mass, model.body_mass[:, None], 1.0)
     half_size = jnp.sqrt(1.5 * jnp.maximum(second_moments, _MIN_VALUE) / mass)
@@ -48,4 +54,8 @@ def drag(model: Model, kin: Kinematics, qvel: Array) -> tuple[Array, Array]:
     diagonals = halves(viscous + 2 * quadratic * jnp.abs(relative))
     angular, linear = (matmul(axes * diagonal[:, None], axes.mT) for diagonal in diagonals)
     damping = com_to_joint_space(model.structure, kin, angular, linear)
-    return cat(matvec(axes, force), matvec(axes, torque)), damping
+    wrenches = cat(matvec(axes, force), matvec(axes, torque))
+    if not model.structure.geom_ellipsoid.any():
+        return wrenches, damping
+    more = ellipsoid_fluid.drag(model, kin, qvel)
+    return wrenches + more[0], damping + more[1]

@@ -52,12 +52,14 @@ def _cable_tension(spring: Array, damper: Array) -> Array:
     return jnp.where(taut, spring * (1 + scale * damper * jax.lax.rsqrt(norm_sq)), 0.0)
 
 
-def tendon_forces(model: Model, configuration: Configuration, qvel: Array) -> tuple[Array, Array]:
+def tendon_forces(
+    model: Model, configuration: Configuration, kin: Kinematics, qvel: Array
+) -> tuple[Array, Array]:
     """The joint force (nv,) and the damping (nv, nv) of the tendons' springs and dampers."""
     s = model.structure
     if not s.ntendon:
         return jnp.zeros(s.nv), jnp.zeros((s.nv, s.nv))
-    lengths, moment = tendons.paths(model, configuration)
+    lengths, moment = tendons.paths(model, configuration, kin)
     low, high = columns(model.tendon_lengthspring)  # the spring's dead band
     stretch = jnp.where(
         lengths >= high, lengths - high, jnp.where(lengths <= low, lengths - low, 0.0)

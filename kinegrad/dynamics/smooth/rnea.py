@@ -19,17 +19,22 @@ from kinegrad.numerics.linalg import matvec
 from kinegrad.numerics.rotations import cross
 
 
-def _rigid_body_forces(
+def newton_euler(
     model: Model, bodies: Bodies, qvel: Array, qacc: Array, external: Array, gravity: Array
-) -> Array:
-    """`rnea` without the armature of joints and tendons."""
+) -> tuple[Array, Array]:
+    """The force and the torque (nbody, 3) that each body needs at its centre of mass."""
     s, (kin, inertia) = model.structure, bodies
     omega, velocity = at_point(body_twists(s, kin, qvel), kin.com)
     alpha, acceleration = at_point(spatial_accelerations(s, kin, qvel, qacc), kin.com)
     force = model.body_mass[:, None] * (acceleration + cross(omega, velocity) - gravity)
     torque = matvec(inertia, alpha) + cross(omega, matvec(inertia, omega))
     external_force, external_torque = halves(external)
-    return joint_forces(model, kin, force - external_force, torque - external_torque)
+    return force - external_force, torque - external_torque
+
+
+def _rigid_body_forces(model: Model, bodies: Bodies, *motion_and_loads: Array) -> Array:
+    """`rnea` without the armature of joints and tendons."""
+    return joint_forces(model, bodies.kin, *newton_euler(model, bodies, *motion_and_loads))
 
 
 @jit

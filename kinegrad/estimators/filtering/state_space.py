@@ -16,7 +16,8 @@ from kinegrad.dynamics.collision import capacity
 from kinegrad.dynamics.constants import DERIVED, derive_constants, resolve, sources
 from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.state import State
-from kinegrad.dynamics.queries import sensors
+from kinegrad.dynamics.sensing.readings import readings
+from kinegrad.dynamics.sensing.selection import select_sensors
 from kinegrad.dynamics.system import System, with_exact_derivatives
 from kinegrad.errors import ArgumentError
 from kinegrad.estimators import signals
@@ -99,7 +100,7 @@ class StateSpaceModel:
         names = [measured] if isinstance(measured, str) else measured
         names = list(range(s.nsensor) if names is None else names)
         direct = [name for name in names if name in _DIRECT and name not in s.names["sensor"]]
-        self._sensor_ids = sensors.select_sensors(s, [name for name in names if name not in direct])
+        self._sensor_ids = select_sensors(s, [name for name in names if name not in direct])
         of_sensors = self._sensor_parts()
         self.parts: dict[str, slice] = {}
         self.outputs = 0
@@ -184,8 +185,8 @@ class StateSpaceModel:
         sys, state = self.system(point.parameters), self._with_true_control(point)
         if self._function:
             return self._function(sys, state)
-        readings = sensors.readings(resolve(sys), state, self._sensor_ids)
-        outputs = rows(cat(state.qpos, state.qvel, readings), self._output_indices)
+        values = readings(resolve(sys), state, self._sensor_ids)
+        outputs = rows(cat(state.qpos, state.qvel, values), self._output_indices)
         return jnp.add(outputs, self.biases(point.parameters))
 
     def flags(self, points: AugmentedState, y: Array, innovation: Array) -> Array:

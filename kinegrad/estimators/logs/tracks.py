@@ -12,8 +12,7 @@ from kinegrad import checks
 from kinegrad.dynamics.model.enums import JointType
 from kinegrad.dynamics.model.structure import Structure
 from kinegrad.dynamics.model.topology import span
-from kinegrad.dynamics.queries import sensors
-from kinegrad.dynamics.queries.sensors import SensorIds
+from kinegrad.dynamics.sensing.selection import SensorIds, select_sensors
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 from kinegrad.estimators import signals
@@ -66,7 +65,7 @@ def bind(sys: System, log_or_logs: Any) -> Dataset:
     by_torque = any(log.torque is not None for log in logs)
     if by_torque and any(log.ctrl is not None for log in logs):
         raise ArgumentError("Some logs have ctrl and others torque. Give all of them the same one.")
-    sensor_ids = sensors.select_sensors(s, sorted({k for log in logs for k in _sensors_in(s, log)}))
+    sensor_ids = select_sensors(s, sorted({k for log in logs for k in _sensors_in(s, log)}))
     addresses = span(np.cumsum([0, *s.sensor_dim]), 1)[:-1, 0]
     readings = [
         k for sensor in sensor_ids for k in addresses[sensor] + np.arange(s.sensor_dim[sensor])
@@ -136,7 +135,7 @@ def _glitch_notes(log: Log, found: np.ndarray, names: Sequence[str]) -> list[str
         return []
     times = ", ".join(f"{x:.10g} s" for x in log.time[rows[:_MAX_TIMES_LISTED]])
     more = f" and {len(rows) - _MAX_TIMES_LISTED} more times" * (len(rows) > _MAX_TIMES_LISTED)
-    channels = ", ".join(names[k] for k in np.flatnonzero(found.any(0)))
+    channels = ", ".join(names[k] for k in np.flatnonzero(found.any(0)).tolist())
     return [f"{log.name}: A glitch in {channels} was set aside at {times}{more}."]
 
 

@@ -33,37 +33,28 @@ def test_every_kind_of_source_gives_the_same_system(tmp_path):
     assert (loaded.body_mass[1], loaded.jnt_type[1]) == (1, 3), "the system shares m's memory"
 
 
-TENDON = """<worldbody><site name="w" pos="1 1 1"/>
-    <geom name="g" pos=".5 .5 .5" size=".1" contype="0" conaffinity="0"/></worldbody>
-    <tendon><spatial name="t" {}><site site="s"/><geom geom="g"/><site site="w"/>
+# A chain of two geoms.
+TENDON = """<default><geom contype="0" conaffinity="0"/></default><worldbody>
+    <site name="v" pos="-1 0 0"/><site name="w" pos="1 0 0"/><site name="up" pos=".2 1 0"/>
+    <geom name="g" type="cylinder" size=".1 1"/><geom name="h" type="cylinder" size=".1 1"
+    pos=".4 0 0"/></worldbody><tendon><spatial name="t" {}><site site="v"/>
+    <geom geom="g" sidesite="up"/><geom geom="h" sidesite="up"/><site site="w"/>
     </spatial></tendon>"""
+PRIMAL = '<option noslip_iterations="3"><flag primalnoslip="enable"/></option>'
 REFUSED = {
     'integrator="discrete"': spec('<option integrator="discrete"/>'),
     "flag sleep": spec('<option><flag sleep="enable"/></option>'),
-    "geom 0 .* ellipsoid fluid model": spec(
-        '<option viscosity=".1"><flag contact="disable"/></option>'
-        '<worldbody><geom size="1" fluidshape="ellipsoid"/></worldbody>'
-    ),
-    "noslip": spec('<option noslip_iterations="3"/>', 'frictionloss="1"'),
-    "tendon 't' has wrapping": spec(TENDON.format('stiffness="1"')),
+    "flag primalnoslip": spec(PRIMAL, 'frictionloss="1"'),
+    "tendon 't' has a spool": spec(TENDON.format('stiffness="1"')),
     "joint 'a' has a springyield": spec(joint='stiffness="1" springyield="1"'),
-    "tendon 't' has wrapping round a geom": spec(
+    "tendon 't' has .* a chain of geoms": spec(
         TENDON.format("") + '<actuator><motor tendon="t"/></actuator>'
-    ),
-    "actuator 'm' has trntype=\"body\"": spec(
-        '<actuator><adhesion name="m" body="upper" ctrlrange="0 1"/></actuator>'
-    ),
-    'actuator 0 has dyntype="muscle"': spec(
-        '<actuator><muscle joint="a" lengthrange="0 1"/></actuator>'
-    ),
-    "actuator 0 has a delay": spec(
-        '<actuator><motor joint="a" delay=".01" nsample="9"/></actuator>'
     ),
     "the sdf geom 'nut' is not supported.*collisions=\"none\"": spec(
         '<asset><mesh name="m" builtin="sphere" params="1"/></asset>'
         '<worldbody><geom name="nut" type="sdf" mesh="m"/></worldbody>'
     ),
-    "tendon 'rope' has .* capstan friction": spec(
+    "tendon 'rope' has .* a capstan": spec(
         '<worldbody><site name="v" pos="1 0 1"/><site name="w" pos="1 1 1"/></worldbody>'
         '<tendon><spatial name="rope" stiffness="1"><site site="s"/><site site="v" capstan=".3"/>'
         '<site site="w"/></spatial></tendon>'
@@ -78,8 +69,8 @@ REFUSED = {
         '<worldbody><flexcomp name="cloth" type="grid" count="2 2 1" dim="2" spacing="1 1 1">'
         '<edge damping="1"/></flexcomp></worldbody>'
     ),
-    "Contact with noslip_iterations": spec(
-        '<option noslip_iterations="2"/><worldbody><geom type="plane" size="1 1 1"/></worldbody>'
+    "Contact with the flag primalnoslip": spec(
+        PRIMAL + '<worldbody><geom type="plane" size="1 1 1"/></worldbody>'
     ),
 }
 
@@ -176,9 +167,9 @@ BAD_CALLS = {
     "body_mass has a negative entry": lambda: SYS.replace(body_mass=[0, 1, -1]),
     "jnt_range has a row that is no range": lambda: SYS.replace(jnt_range=[[1, 0], [0, 1]]),
     "jnt_axis has a row of zeros": lambda: SYS.replace(jnt_axis=np.zeros((2, 3))),
-    "needs the option noslip_iterations set to 0": lambda: kg.load(
-        spec('<option noslip_iterations="3"/>')
-    ).replace(dof_frictionloss=[1, 1]),
+    "needs the flag primalnoslip turned off": lambda: kg.load(spec(PRIMAL)).replace(
+        dof_frictionloss=[1, 1]
+    ),
     "gravity has a NaN": lambda: SYS.replace(gravity=[0, 0, np.nan]),
     "timestep must be a positive": lambda: SYS.replace(timestep=0),
     "timestep is static": lambda: jax.grad(lambda h: SYS.replace(timestep=h).gravity[0])(0.01),

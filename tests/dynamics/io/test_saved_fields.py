@@ -184,7 +184,8 @@ def test_a_truncated_hull_with_ties_is_kept(again):
 PLAIN = """<mujoco><worldbody><light/><geom name="floor" type="plane" size="0 0 1"/>
   <site name="hook" pos="0 1 2"/><body name="hand" mocap="true" pos="0 0 2"/>
   <body name="a" pos="0 0 1"><joint name="j" range="-20 30" stiffness="1" springref="3"/>
-    <geom name="egg" type="ellipsoid" size=".1 .05 .02"/><site name="s" pos=".1 0 0"/></body>
+    <geom name="egg" type="ellipsoid" size=".1 .05 .02" fluidshape="ellipsoid"/>
+    <site name="s" pos=".1 0 0"/></body>
   <body name="b" pos="1 0 1"><joint name="k" type="slide" ref=".1" axis="1 2 3"/>
     <geom type="capsule" fromto="0 0 0 .1 .2 0" size=".03"/></body></worldbody>
 <contact><pair geom1="egg" geom2="floor"/></contact>
@@ -192,7 +193,8 @@ PLAIN = """<mujoco><worldbody><light/><geom name="floor" type="plane" size="0 0 
   <fixed name="t"><joint joint="k" coef="2"/></fixed></tendon>
 <equality><weld body1="hand" body2="a"/><connect body1="a" body2="b" anchor="0 .1 0"/>
   <joint joint1="j" joint2="k"/></equality>
-<actuator><position joint="j" kp="9" dampratio=".7" inheritrange="1"/></actuator>
+<actuator><position joint="j" kp="9" dampratio=".7" inheritrange="1" delay=".01" nsample="5"/>
+</actuator><sensor><jointpos joint="j" delay=".01" nsample="5"/></sensor>
 <keyframe><key name="rest"/></keyframe></mujoco>"""
 
 

@@ -33,11 +33,11 @@ SUPPORTED = {
     "jnt_type": ("Joint", "FREE BALL SLIDE HINGE"),
     "eq_type": ("Eq", "CONNECT WELD JOINT TENDON"),
     "tendon_type": ("Tendon", "FIXED SPATIAL"),
-    "wrap_type": ("Wrap", "JOINT PULLEY SITE"),
-    "actuator_trntype": ("Trn", "JOINT JOINTINPARENT TENDON SITE"),
-    "actuator_dyntype": ("Dyn", "NONE INTEGRATOR FILTER FILTEREXACT"),
-    "actuator_gaintype": ("Gain", "FIXED AFFINE"),
-    "actuator_biastype": ("Bias", "NONE AFFINE"),
+    "wrap_type": ("Wrap", "JOINT PULLEY SITE SPHERE CYLINDER"),
+    "actuator_trntype": ("Trn", "JOINT JOINTINPARENT SLIDERCRANK TENDON SITE BODY"),
+    "actuator_dyntype": ("Dyn", "NONE INTEGRATOR FILTER FILTEREXACT MUSCLE"),
+    "actuator_gaintype": ("Gain", "FIXED AFFINE MUSCLE"),
+    "actuator_biastype": ("Bias", "NONE AFFINE MUSCLE"),
 }
 
 

@@ -13,7 +13,6 @@ from random_models import random_data, random_model
 import kinegrad as kg
 from kinegrad.dynamics.io import unsupported
 from kinegrad.dynamics.model.parameters import FIELDS, holder_of
-from kinegrad.dynamics.model.unsupported_values import forbidden_entries
 from kinegrad.dynamics.system import REPLACEABLE
 
 EVERYTHING = """<mujoco><compiler angle="radian"/>
@@ -25,7 +24,8 @@ EVERYTHING = """<mujoco><compiler angle="radian"/>
       <joint name="turn" axis="0 1 0" actuatorfrcrange="-.1 .1"/>
       <geom type="capsule" size=".05 .05" pos=".02 0 0" euler="0 1.4 0"/>
       <body name="b" pos=".2 0 0"><joint name="side" axis="1 0 0"/><site name="b" pos="0 .1 0"/>
-        <geom name="ball" size=".06" pos="0 .02 0" conaffinity="0"/></body></body></worldbody>
+        <geom name="ball" size=".06" pos="0 .02 0" conaffinity="0" fluidshape="ellipsoid"/>
+  </body></body></worldbody>
   <contact><pair geom1="floor" geom2="ball" solimp=".8 .95 .5" solreffriction=".05 1"/></contact>
   <tendon><fixed name="t" stiffness="4" frictionloss="30" range="-.01 .01"
       actuatorfrcrange="-.1 .1"><joint joint="turn" coef=".5"/><joint joint="side" coef="1"/>
@@ -35,6 +35,8 @@ EVERYTHING = """<mujoco><compiler angle="radian"/>
     solref="1 1"/><joint joint1="up" joint2="side" solref="1 1"/></equality>
   <actuator><position joint="up" ctrlrange="-.1 .1"/><motor joint="turn"/><motor tendon="t"/>
     <motor joint="side" forcerange="-.1 .1"/>
+    <muscle joint="up" lengthrange="-.3 .3" scale=".1"/>
+    <position cranksite="b" slidersite="w" cranklength="2"/>
     <general site="b" gear="1 0 0 0 1 0" dyntype="filter" dynprm=".1" actrange="-2 2"/></actuator>
 </mujoco>"""
 
@@ -55,7 +57,7 @@ def perturbed(m, name, rng):
     """Other valid values for every entry of a field, also those that are zero."""
     old = field(m, name)
     new = old * rng.uniform(0.8, 1, old.shape)
-    if not any(word in name for word in ("sol", "mass", "inertia", "size")):
+    if not any(word in name for word in ("sol", "mass", "inertia", "size", "fluid", "delay")):
         new += rng.uniform(0, 0.01, old.shape)
     if name.endswith(("quat", "axis")):
         new /= np.linalg.norm(new, axis=-1, keepdims=True)
@@ -81,7 +83,8 @@ def assert_same_physics(sys, m, datas):
     for name in FIELDS:
         ours = np.asarray(getattr(sys, name))
         read = m.geom_dataid < 0 if name == "geom_size" else ...  # an asset has its own size
-        assert_allclose(ours[read], field(m, name)[read], 1e-9, 1e-12, err_msg=name)
+        digits = 1e-7 if name == "geom_fluid" else 1e-9  # MuJoCo rounds its quadrature's weights
+        assert_allclose(ours[read], field(m, name)[read], digits, 1e-12, err_msg=name)
     for d in datas:
         assert_state_equals(kg.step(sys, kg.State.from_mujoco(sys, d)), stepped(m, d), 1e-8)
 
@@ -109,7 +112,8 @@ def test_every_field_equals_an_edit_and_mj_setconst():
     datas = [random_data(m, seed, spread=0.03 + 0.3 * (seed > 5)) for seed in range(8)]
     for d in datas[::2]:
         d.qvel *= 0.01  # so that dry friction sticks
-    assert assert_each_field_follows(m, datas, np.random.default_rng(0)) == {*REPLACEABLE}
+    felt = assert_each_field_follows(m, datas, np.random.default_rng(0))
+    assert {*REPLACEABLE} - felt == {"actuator_delay", "sensor_delay"}  # which need many steps
 
 
 @pytest.mark.slow
@@ -198,17 +202,22 @@ def test_a_body_is_simple_for_as_long_as_a_reload_would_be(change, simple):
         assert_same_physics(back, first, datas)
 
 
-DORMANT = """<mujoco><option noslip_iterations="{}"><flag {}/></option>
-  <default><geom contype="0" conaffinity="0"/></default><worldbody><site name="a" pos="-1 0 0"/>
-  <geom name="g" size=".2"/><body pos="1 0 0" simple="false"><joint name="j" type="slide"/>
-  <geom size=".1" fluidshape="ellipsoid"/><site name="b"/></body></worldbody><tendon>
-  <spatial><site site="a"/><geom geom="g"/><site site="b"/></spatial>
+DORMANT = """<mujoco><option noslip_iterations="{}"><flag primalnoslip="enable" {}/>
+  </option><default><geom contype="0" conaffinity="0"/></default>
+  <worldbody><site name="a" pos="-1 0 0"/>
+  <geom name="g" type="cylinder" size=".1 1"/>
+  <geom name="h" type="cylinder" size=".1 1" pos=".4 0 0"/>
+  <site name="up" pos=".2 1 0"/><body pos="1 0 0" simple="false">
+  <joint name="j" type="slide" axis="1 0 0"/>
+  <geom size=".1"/><site name="b"/></body></worldbody><tendon>
+  <spatial><site site="a"/><geom geom="g" sidesite="up"/>
+    <geom geom="h" sidesite="up"/><site site="b"/></spatial>
   <fixed><joint joint="j" coef="1"/></fixed></tendon></mujoco>"""
 
 
 @pytest.mark.parametrize(
     ("noslip", "flags", "count"),
-    [(0, "", 8), (3, "", 9), (3, 'spring="disable" damper="disable" frictionloss="disable"', 6)],
+    [(0, "", 6), (3, "", 7), (3, 'frictionloss="disable"', 6)],
 )
 def test_replace_refuses_exactly_what_load_refuses(noslip, flags, count):
     m = mujoco.MjModel.from_xml_string(DORMANT.format(noslip, flags))
@@ -216,7 +225,7 @@ def test_replace_refuses_exactly_what_load_refuses(noslip, flags, count):
     for name in REPLACEABLE:
         value = perturbed(m, name, rng)
         if not unsupported.unsupported_features(edited(m, {name: value}), "all"):
-            assert name not in forbidden_entries(sys.structure)
+            sys.replace(**{name: value})
             continue
         refused += 1
         behind = jax.tree.map(lambda x: value if x is getattr(sys, name) else x, sys)  # noqa: B023
@@ -237,6 +246,5 @@ def test_a_traced_refresh_does_not_get_past_a_refusal():
     state = kg.State.from_mujoco(sys, d := random_data(m, 0))
     run = jax.jit(lambda sys: kg.step(sys.replace(), state))
     assert_state_equals(run(sys), stepped(m, d))
-    for leaf in (sys.density, sys.tendon_stiffness):
-        behind = jax.tree.map(lambda x: x + 1 if x is leaf else x, sys)  # noqa: B023
-        assert run(behind).flags == kg.Flag.DIVERGED
+    behind = jax.tree.map(lambda x: x + 1 if x is sys.tendon_stiffness else x, sys)
+    assert run(behind).flags == kg.Flag.DIVERGED

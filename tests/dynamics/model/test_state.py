@@ -64,9 +64,12 @@ def test_derivatives_and_sensors_follow_the_switches_of_each_member_of_a_batch()
 
 def test_switches_that_cannot_be_followed_are_refused():
     spec = mujoco.MjSpec.from_string("""<mujoco><worldbody><site name="a" pos="-1 0 0"/>
-      <geom name="g" size=".2" contype="0" conaffinity="0"/><body pos="1 0 0"><joint type="slide"/>
+      <geom name="g" type="cylinder" size=".1 1" contype="0"/><site name="up" pos=".2 1 0"/>
+      <geom name="h" type="cylinder" size=".1 1" pos=".4 0 0" contype="0"/>
+      <body pos="1 0 0"><joint type="slide" axis="1 0 0"/>
       <geom size=".1"/><site name="b"/></body></worldbody><tendon><spatial name="t">
-      <site site="a"/><geom geom="g"/><site site="b"/></spatial></tendon>
+      <site site="a"/><geom geom="g" sidesite="up"/><geom geom="h" sidesite="up"/>
+      <site site="b"/></spatial></tendon>
       <equality><tendon name="rope" tendon1="t" active="false"/></equality></mujoco>""")
     sys = kg.load(spec)
     with pytest.raises(kg.UnsupportedError, match="'rope' cannot be active"):
@@ -96,7 +99,10 @@ def test_each_part_of_mujocos_state_is_carried_or_refused(bit, monkeypatch):
         monkeypatch.setattr(mujoco, "mj_stateSize", lambda m, asked: asked == 1 << bit)
     values = np.array([1.0, 0]) if part == "EQ_ACTIVE" else np.arange(size) + 0.5
     mujoco.mj_setState(m, d, values, 1 << bit)
-    if part in USING:
+    if part == "HISTORY":  # the times rise, so the newest of the six samples is the last
+        act = kg.State.from_mujoco(kg.load(m), d).act
+        assert_array_equal(act, np.r_[0, values[:-7:-1]])
+    elif part in USING:
         with pytest.raises(kg.UnsupportedError, match=f"mjSTATE_{part}"):
             kg.State.from_mujoco(sys, d)
     else:

@@ -8,8 +8,7 @@ from oracle import exact
 from random_models import tag
 
 import kinegrad as kg
-from kinegrad.dynamics.model.enums import Disable
-from kinegrad.dynamics.queries.sensors import Sensor
+from kinegrad.dynamics.model.enums import Disable, Sensor
 
 FRAMES = ("pos", "quat", "xaxis", "yaxis", "zaxis", "linvel", "angvel")
 OBJECTS = {"body": "hand", "xbody": "hand", "geom": "palm", "site": "imu"}
@@ -45,6 +44,7 @@ def scene():
         <tendonvel tendon="t"/><actuatorpos actuator="a"/><actuatorvel actuator="a"/>
         <actuatorfrc actuator="a"/><jointactuatorfrc joint="hinge"/><subtreecom body="base"/>
         <subtreelinvel body="base"/><gyro site="imu" cutoff=".5"/><touch site="box" cutoff="9"/>
+        <force site="imu"/><torque site="imu"/><rangefinder site="imu"/><contact body1="base"/>
         <accelerometer site="ground"/><framelinacc objtype="site" objname="ground"/>
       </sensor></mujoco>"""
     return exact(mujoco.MjModel.from_xml_string(xml))
@@ -154,7 +154,9 @@ def test_a_sensor_that_cannot_be_read_is_named_and_blocks_no_other():
     spec = mujoco.MjSpec.from_file(str(kg.builtin_models()["pendulum"]))
     site = {"objtype": mujoco.mjtObj.mjOBJ_SITE, "objname": "tip"}
     spec.add_sensor(name="field", type=mujoco.mjtSensor.mjSENS_MAGNETOMETER, **site)
-    spec.add_sensor(name="late", type=mujoco.mjtSensor.mjSENS_GYRO, delay=0.04, nsample=3, **site)
+    spec.add_sensor(
+        name="late", type=mujoco.mjtSensor.mjSENS_GYRO, interval=[0.04, 0], nsample=3, **site
+    )
     spec.add_sensor(name="gyro", type=mujoco.mjtSensor.mjSENS_GYRO, **site)
     sys = kg.load(spec)
     states = kg.rollout(sys, sys.state(qvel=[2.0]), np.zeros((3, 1)))

@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 from oracle import assert_state_equals, stepped
 
 import kinegrad as kg
-from kinegrad.dynamics.model.enums import BiasType, DynType, GainType, TrnType
-from kinegrad.dynamics.smooth import actuator_types, transmissions
-from kinegrad.dynamics.smooth.actuator_types import ActivationLaw, coefficients
+from kinegrad.dynamics.model.enums import BiasType, GainType, TrnType
+from kinegrad.dynamics.smooth.actuation import actuator_types, transmissions
+from kinegrad.dynamics.smooth.actuation.actuator_types import coefficients
 
 MASS, TIMESTEP = 2.0, 0.01
 
@@ -26,7 +26,7 @@ def slider(actuators):
     return mujoco.MjModel.from_xml_string(f"""<mujoco>
         <option timestep="{TIMESTEP}" integrator="implicitfast" gravity="0 0 0"/>
         <worldbody><body name="b"><joint name="j" type="slide"/><geom size=".1" mass="{MASS}"/>
-        </body></worldbody><actuator>{actuators}</actuator></mujoco>""")
+        <site name="s"/></body></worldbody><actuator>{actuators}</actuator></mujoco>""")
 
 
 def test_a_nonlinear_gain_and_bias_are_integrated_implicitly_and_differentiated(monkeypatch):
@@ -58,12 +58,7 @@ def test_a_nonlinear_gain_and_bias_are_integrated_implicitly_and_differentiated(
     assert_allclose(jax.value_and_grad(simulated)(v), jax.value_and_grad(closed_form)(v), 1e-12)
 
 
-def test_new_activation_dynamics_match_mujoco(monkeypatch):
-    def muscle_rate(dynprm, ctrl, act):
-        scale, error = 0.5 + 1.5 * jnp.clip(act, 0, 1), jnp.clip(ctrl, 0, 1) - act
-        return error / jnp.where(error > 0, dynprm[:, 0] * scale, dynprm[:, 1] / scale)
-
-    monkeypatch.setitem(actuator_types.DYNAMICS, DynType.MUSCLE, ActivationLaw(muscle_rate))
+def test_activations_of_several_types_match_mujoco():
     muscle = '<general joint="j" dyntype="muscle" dynprm=".03 .08"/>'
     m = slider(muscle + '<general joint="j" dyntype="filterexact" dynprm=".05"/>' + muscle)
     d = mujoco.MjData(m)
@@ -77,7 +72,7 @@ def test_a_new_transmission_loads_and_moves_its_joints(monkeypatch):
         return transmissions.Transmissions(4 * configuration.qpos, jnp.full((1, 1), 4.0))
 
     law = transmissions.TransmissionLaw(lever)
-    monkeypatch.setitem(transmissions.TRANSMISSIONS, TrnType.BODY, law)
-    sys = kg.load(slider('<general body="b" biastype="affine" biasprm="0 -3"/><motor joint="j"/>'))
+    monkeypatch.setitem(transmissions.TRANSMISSIONS, TrnType.SITE, law)
+    sys = kg.load(slider('<general site="s" biastype="affine" biasprm="0 -3"/><motor joint="j"/>'))
     after = kg.step(sys, sys.state(qpos=[0.1]), [0.5, 0.2])
     assert_allclose(after.qvel, TIMESTEP * (4 * (0.5 - 3 * 0.4) + 0.2) / MASS, 1e-12)

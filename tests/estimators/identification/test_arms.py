@@ -1,6 +1,5 @@
 """The regressor, excitation, and the benchmarks' problems on one seed."""
 
-import importlib
 from pathlib import Path
 
 import mujoco
@@ -14,12 +13,6 @@ from kinegrad import sysid
 
 ROOT = Path(__file__).parents[3]
 LOGS = ROOT.parent / "shared" / "logs"
-
-
-@pytest.fixture
-def benchmark(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks" / "estimators")
-    return importlib.import_module
 
 
 def test_the_regressor_equals_pinocchios_and_has_the_known_rank():
@@ -52,7 +45,7 @@ def test_regression_comes_close_from_any_guess():
 
 @pytest.mark.slow
 def test_a_designed_motion_keeps_its_limits_and_reveals_the_payload(benchmark):
-    arm = benchmark("simulated_arm")
+    arm = benchmark("estimators.simulated_arm")
     sys, params = kg.load(arm.arm_spec(true=False)), arm.PAYLOAD_AND_FRICTION
 
     def too_low(sys, state):
@@ -92,7 +85,7 @@ def test_a_motion_through_the_floor_is_warned_of():
 
 @pytest.mark.slow
 def test_a_sliding_box_gives_its_friction(benchmark):
-    arm = benchmark("simulated_arm")
+    arm = benchmark("estimators.simulated_arm")
     for friction in (0.3, 0.9):
         fit = arm.fit_box(arm.throws(friction), seed=0)
         value, std = fit.values["geom_friction[box,0]"], fit.std["geom_friction[box,0]"]
@@ -104,7 +97,7 @@ def test_a_sliding_box_gives_its_friction(benchmark):
 @pytest.mark.parametrize(("name", "run"), [("free swing", "free_swing"), ("DFKI", "dfki")])
 @pytest.mark.slow
 def test_a_real_pendulum_is_predicted_as_well_as_by_its_authors(name, run, benchmark):
-    module = benchmark("measured_pendulums")
+    module = benchmark("estimators.measured_pendulums")
     fit, errors = getattr(module, run)(LOGS)
     assert np.all(errors <= module.PUBLISHED[name])
     assert any("scale of mass" in note for note in fit.notes) == (name == "free swing")

@@ -20,10 +20,11 @@ from kinegrad.dynamics.model import manifold
 from kinegrad.dynamics.model.enums import DynType
 from kinegrad.dynamics.model.parameters import pinned_model
 from kinegrad.dynamics.model.state import State
-from kinegrad.dynamics.queries.frames import subtree_mean
-from kinegrad.dynamics.smooth import actuators, kinematics
+from kinegrad.dynamics.smooth import kinematics
+from kinegrad.dynamics.smooth.actuation import actuators
+from kinegrad.dynamics.smooth.actuation.transmissions import transmissions
+from kinegrad.dynamics.smooth.bodies import subtree_mean
 from kinegrad.dynamics.smooth.kinematics import Configuration
-from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.dynamics.system import System
 from kinegrad.errors import ArgumentError
 from kinegrad.numerics.arrays import assemble, cat, jit, rows

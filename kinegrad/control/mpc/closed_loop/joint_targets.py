@@ -17,8 +17,8 @@ from kinegrad.dynamics.model.enums import TrnType
 from kinegrad.dynamics.model.parameters import pinned_model
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
+from kinegrad.dynamics.smooth.actuation.transmissions import transmissions
 from kinegrad.dynamics.smooth.kinematics import kinematics
-from kinegrad.dynamics.smooth.transmissions import transmissions
 from kinegrad.dynamics.system import System
 from kinegrad.numerics.arrays import rows
 

@@ -115,7 +115,7 @@ def estimate(
     figures = np.c_[of_theta @ theta, sandwich.std(of_theta), of_theta @ space.initial].tolist()
     return {
         names[k]: BaseParameter(
-            *x, {names[j]: float(rows[k, j]) for j in [k, *np.flatnonzero(rows[k])]}
+            x[0], x[1], x[2], {names[j]: float(rows[k, j]) for j in [k, *np.flatnonzero(rows[k])]}
         )
         for k, x in zip(kept, figures, strict=True)
     }

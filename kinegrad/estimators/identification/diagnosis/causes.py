@@ -134,6 +134,11 @@ def _refit(probe: MisfitProbe, data: Dataset, trial: _Remedy) -> _Remedy:
 def _refined(probe: MisfitProbe, data: Dataset, trial: _Remedy, before: float) -> _Remedy:
     """After a short fit. While that helps, the amount and the parameters are fitted in turn."""
     trial, grid = _refit(probe, data, trial), np.sort(trial.mistake.amounts)
+    if _NEGLIGIBLE < trial.misfit < before / _TIE:  # the parameters may have absorbed a part of it
+        nearest = np.abs(grid - trial.amount).argmin()
+        others = (grid[k] for k in (nearest - 1, nearest + 1) if 0 <= k < len(grid))
+        trials = [trial, *(_refit(probe, data, trial._replace(amount=x)) for x in others)]
+        trial = min(trials, key=lambda x: x.misfit)
     for _ in range(3 if len(grid) > 1 else 0):
         if not _NEGLIGIBLE < trial.misfit < before:
             break

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kinegrad.dynamics.model.enums import JointType
+from kinegrad.dynamics.model.enums import JointType, Sensor
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.queries.sensors import Sensor
 from kinegrad.estimators import signals
 from kinegrad.estimators.identification.multiple_shooting.initial_states import measured_coordinates
 from kinegrad.estimators.logs.tracks import Dataset, Track

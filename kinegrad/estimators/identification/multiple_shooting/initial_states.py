@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kinegrad.dynamics.model.enums import DynType
+from kinegrad.dynamics.model.enums import DynType, Sensor
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.queries.sensors import Sensor
-from kinegrad.dynamics.smooth import actuators
+from kinegrad.dynamics.smooth.actuation import actuators
 from kinegrad.dynamics.system import System
 from kinegrad.estimators.identification.multiple_shooting.windows import LogWindow
 from kinegrad.estimators.logs.tracks import Dataset
@@ -80,5 +79,9 @@ def guess_starts(sys: System, data: Dataset, windows: Sequence[LogWindow]) -> np
         qvel[:] = np.where(np.isnan(qvel), derived, qvel)
         if not data.by_torque:
             filtered = s.actuator_dyntype[stateful] != DynType.INTEGRATOR
-            start[s.nq + s.nv :] = filtered * window.track.inputs[window.rows.start, stateful]
+            act, inputs = start[s.nq + s.nv :], window.track.inputs[window.rows.start]
+            act[: len(stateful)] = filtered * inputs[stateful]
+            for k in np.flatnonzero(s.actuator_delayed).tolist():
+                first, stop, count = s.delay_lines["actuator", k]
+                act[first:stop] = window.inputs(s.timestep * np.arange(-count, 1))[0][::-1, k]
     return retract(s, starts, np.zeros((len(starts), 2 * s.nv + s.na)))

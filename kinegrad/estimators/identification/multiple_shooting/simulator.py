@@ -17,9 +17,10 @@ from jax import Array
 
 from kinegrad.dynamics import stepping
 from kinegrad.dynamics.constants import resolve
+from kinegrad.dynamics.integrators import stage_of
 from kinegrad.dynamics.model.state import State
-from kinegrad.dynamics.queries import sensors
-from kinegrad.dynamics.queries.sensors import SensorIds
+from kinegrad.dynamics.sensing.readings import readings
+from kinegrad.dynamics.sensing.selection import SensorIds
 from kinegrad.dynamics.system import System
 from kinegrad.numerics.arrays import cat, rows
 from kinegrad.numerics.precision import full_precision
@@ -61,8 +62,8 @@ def _simulate(
             default_state, qpos=qpos, qvel=qvel, act=act, **solver_state, **applied
         )
         after, solution = stepping.advance(model, state)
-        first = jax.tree.map(lambda x: x[0], solution) if s.integrator == "rk4" else solution
-        outputs = cat(qpos, qvel, sensors.readings(model, state, layout.sensors, first))
+        first = stage_of(s, solution, 0)
+        outputs = cat(qpos, qvel, readings(model, state, layout.sensors, first))
         next_x = cat(after["qpos"], after["qvel"], after["act"])
         return (next_x, {name: after[name] for name in solver_state}), rows(outputs, layout.outputs)
 

@@ -86,7 +86,7 @@ class SmoothedShooting:
         """None if any of the motions diverges."""
         brackets = [self._bracket(theta, k) for k in range(len(theta))]
         spans = np.r_[[np.sum(high - low) for high, low in brackets], 2 * self._start_radii]
-        count, errors, differences, bends = len(theta), [], [], []
+        count, (errors, differences, bends) = len(theta), (list[np.ndarray]() for _ in range(3))
         for samples in self._samples(theta, brackets, starts):
             if np.isinf(samples).any():
                 return None

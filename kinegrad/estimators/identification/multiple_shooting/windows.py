@@ -59,7 +59,7 @@ def cut(data: Dataset, seconds: float, timestep: float) -> list[LogWindow]:
     parts = (part for w in whole if len(w.time) >= MIN_SAMPLES for part in w.pieces(seconds))
     if not (windows := [window for window in parts if np.isfinite(window.measured).any()]):
         raise ArgumentError(f"No log has {MIN_SAMPLES} measured samples without a break.")
-    interval = np.median([np.ptp(w.time) / (len(w.time) - 1) for w in windows])
+    interval = np.median([np.median(np.diff(w.time)) for w in windows])
     if interval > max(0.9, 50 * timestep):
         raise ArgumentError(
             f"The samples are {interval:.3g} s apart, which is too far to follow this model. If "

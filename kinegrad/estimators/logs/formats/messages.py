@@ -134,7 +134,7 @@ def _members(value: Any) -> dict[str, Any]:
 
 def _values(value: Any, steps: tuple[str, ...]) -> dict[str | None, list[float]]:
     """The numbers at a path. They go by joint if the message names one for each of them."""
-    joints, chosen = [], None
+    joints, chosen = list[str](), None
     for step in steps:
         members = _members(value)
         names = members.get("name", members.get("joint_names"))

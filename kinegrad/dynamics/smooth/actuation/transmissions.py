@@ -140,7 +140,7 @@ def _tendons(
     model: Model, configuration: Configuration, kin: Kinematics, ids: np.ndarray
 ) -> Transmissions:
     gear, tendon = rows(model.actuator_gear, ids)[:, 0], model.structure.actuator_trnid[ids, 0]
-    lengths, moment = (rows(x, tendon) for x in tendons.paths(model, configuration))
+    lengths, moment = (rows(x, tendon) for x in tendons.paths(model, configuration, kin))
     return Transmissions(gear * lengths, gear[:, None] * moment)
 
 
@@ -219,9 +219,39 @@ def _site_pair_gears(model: Model, ids: np.ndarray) -> tuple[np.ndarray, Array]:
     return pairs, jnp.where((linear == 0).all(-1, keepdims=True), angular, 0.0)
 
 
+def _slider_cranks(
+    model: Model, configuration: Configuration, kin: Kinematics, ids: np.ndarray
+) -> Transmissions:
+    """A rod joins the crank's site to the slider's z axis. If it is too short, it projects."""
+    s, gear = model.structure, rows(model.actuator_gear, ids)[:, 0]
+    (crank, slider), (points, rots) = s.actuator_trnid[ids].T, site_frames(model, kin)
+    world, axis = points + rows(kin.origin, s.site_bodyid), rows(rots, slider)[:, :, 2]
+    arm = rows(world, crank) - rows(world, slider)
+    along = dot(arm, axis)
+    squared = along**2 + rows(model.actuator_cranklength, ids) ** 2 - dot(arm, arm)
+    root = jnp.sqrt(jnp.where(squared > 0, squared, 1.0))
+    # The length's gradient in the crank's position. The slider bears the opposite force there.
+    force = axis + jnp.where(squared > 0, 1 / root, 0.0)[:, None] * (arm - along[:, None] * axis)
+    wrench, moment = cat(force, jnp.zeros_like(force)), []
+    for column, point in enumerate((rows(points, crank), rows(points, slider) + arm)):
+        dofs = _site_dofs(s, ids, column) > _site_dofs(s, ids, 1 - column)
+        moment.append(_site_moment(kin, dofs, point, jnp.eye(3), wrench))
+    lengths = along - jnp.where(squared > 0, root, 0.0)
+    return Transmissions(gear * lengths, gear[:, None] * (moment[0] - moment[1]))
+
+
+def _bodies(
+    model: Model, configuration: Configuration, kin: Kinematics, ids: np.ndarray
+) -> Transmissions:
+    """Adhesion, without contacts. `forward.all_transmissions` adds their moment arms."""
+    return Transmissions(jnp.zeros(len(ids)), jnp.zeros((len(ids), model.structure.nv)))
+
+
 TRANSMISSIONS: dict[int, TransmissionLaw] = {
     TrnType.JOINT: TransmissionLaw(_joints, rotation_gears=_ball_joint_gears),
     TrnType.JOINTINPARENT: TransmissionLaw(_joints, rotation_gears=_ball_joint_gears),
     TrnType.TENDON: TransmissionLaw(_tendons, _tendons_span_branches),
     TrnType.SITE: TransmissionLaw(_sites, _sites_span_branches, _site_pair_gears),
+    TrnType.SLIDERCRANK: TransmissionLaw(_slider_cranks, _sites_span_branches),
+    TrnType.BODY: TransmissionLaw(_bodies),
 }

@@ -16,9 +16,16 @@ from kinegrad.dynamics.model.enums import BiasType, Disable, DynType, GainType
 from kinegrad.dynamics.model.parameters import Model, Parameters
 from kinegrad.dynamics.model.state import State
 from kinegrad.dynamics.model.structure import Structure
-from kinegrad.dynamics.smooth.actuator_types import BIASES, DYNAMICS, GAINS, ActuatorGroup, ForceLaw
-from kinegrad.dynamics.smooth.transmissions import Transmissions, period, spans_branches
-from kinegrad.numerics.arrays import assemble, by_group, clamp_where, rows
+from kinegrad.dynamics.smooth import delay_lines
+from kinegrad.dynamics.smooth.actuation.actuator_types import (
+    BIASES,
+    DYNAMICS,
+    GAINS,
+    ActuatorGroup,
+    ForceLaw,
+)
+from kinegrad.dynamics.smooth.actuation.transmissions import Transmissions, period, spans_branches
+from kinegrad.numerics.arrays import assemble, by_group, cat, clamp, clamp_where, rows
 from kinegrad.numerics.linalg import dot
 
 _LAST_SWITCHABLE_GROUP = 30  # `disableactuator` has one bit for each group up to this one
@@ -42,7 +49,12 @@ class ForceLinearization(NamedTuple):
 def control_bounds(sys: Parameters) -> tuple[Array, Array]:
     """The lowest and highest control (nu,), infinite where an actuator has no limit."""
     limited, (low, high) = sys.structure.actuator_ctrllimited, sys.actuator_ctrlrange.T
-    return jnp.where(limited, low, -jnp.inf), jnp.where(limited, high, jnp.inf)
+    low, high = jnp.where(limited, low, -jnp.inf), jnp.where(limited, high, jnp.inf)
+    if (is_muscle := sys.structure.actuator_dyntype == DynType.MUSCLE).any():
+        return jnp.where(is_muscle, clamp(low, 0, 1), low), jnp.where(
+            is_muscle, clamp(high, 0, 1), high
+        )
+    return low, high
 
 
 def is_enabled(s: Structure) -> np.ndarray:
@@ -55,38 +67,40 @@ def is_enabled(s: Structure) -> np.ndarray:
 
 
 def stateful(s: Structure) -> np.ndarray:
-    """(na,): the actuator that each activation belongs to."""
+    """The actuator that each activation belongs to."""
     return np.flatnonzero(s.actuator_actadr >= 0)
 
 
-def _clamped_control(model: Model, ctrl: Array) -> Array:
-    s = model.structure
+def _clamped_control(model: Model, state: State) -> Array:
+    s, ctrl = model.structure, delay_lines.delayed_control(model, state.act, state.ctrl)
     limited = s.actuator_ctrllimited & s.enabled(Disable.CLAMPCTRL)
     return clamp_where(limited, ctrl, model.actuator_ctrlrange)
 
 
 def activation_rate(model: Model, state: State) -> Array:
-    """(na,), as `act_dot`."""
+    """(na,), as `act_dot`. That of the delay lines is zero."""
     s, ids = model.structure, stateful(model.structure)
-    dynprm, ctrl = rows(model.actuator_dynprm, ids), rows(_clamped_control(model, state.ctrl), ids)
+    dynprm, ctrl = rows(model.actuator_dynprm, ids), rows(_clamped_control(model, state), ids)
 
     def rate(kind: int, k: np.ndarray) -> Array:
         return DYNAMICS[kind].rate(rows(dynprm, k), rows(ctrl, k), rows(state.act, k))
 
-    return jnp.where(is_enabled(s)[ids], by_group(s.actuator_dyntype[ids], rate, 0.0), 0.0)
+    rates = jnp.where(is_enabled(s)[ids], by_group(s.actuator_dyntype[ids], rate, 0.0), 0.0)
+    return jnp.pad(rates, (0, s.na - len(ids))) if s.delay_lines else rates
 
 
 def next_activation(model: Model, act: Array, rate: Array) -> Array:
     """(na,): the activations one time step later, within their limits."""
     s, ids = model.structure, stateful(model.structure)
-    if not s.na or not s.enabled(Disable.ACTUATION):
+    if not len(ids) or not s.enabled(Disable.ACTUATION):
         return act
 
     def step_size(kind: int, k: np.ndarray) -> Array:
-        return DYNAMICS[kind].step_size(rows(model.actuator_dynprm, ids[k]), s.timestep)
+        return DYNAMICS[kind].step_size(rows(model.actuator_dynprm, ids[k]), s.substep)
 
-    act = act + rate * by_group(s.actuator_dyntype[ids], step_size, 0.0)
-    return clamp_where(s.actuator_actlimited[ids], act, rows(model.actuator_actrange, ids))
+    moved = act[: len(ids)] + rate[: len(ids)] * by_group(s.actuator_dyntype[ids], step_size, 0.0)
+    moved = clamp_where(s.actuator_actlimited[ids], moved, rows(model.actuator_actrange, ids))
+    return cat(moved, act[len(ids) :])
 
 
 def _gain_and_bias(model: Model, length: Array, velocity: Array) -> tuple[Array, Array]:
@@ -135,7 +149,7 @@ def nearest_setpoint(model: Model, setpoint: Array, length: Array) -> Array:
 def _inputs(model: Model, state: State) -> Array:
     """(nu,): the control or the activation that each gain multiplies."""
     s, ids = model.structure, stateful(model.structure)
-    ctrl, act = _clamped_control(model, state.ctrl), state.act
+    ctrl, act = _clamped_control(model, state), state.act[: len(ids)]
     if s.actuator_actearly[ids].any():
         early = next_activation(model, act, activation_rate(model, state))
         act = jnp.where(s.actuator_actearly[ids], early, act)

@@ -20,6 +20,8 @@ from jax import Array
 
 from kinegrad.dynamics.model.enums import BiasType, DynType, GainType
 from kinegrad.dynamics.model.parameters import Model
+from kinegrad.dynamics.smooth.actuation import muscles
+from kinegrad.numerics.arrays import rows
 
 _MIN_TIME_CONSTANT = 1e-15  # [s], MuJoCo's mjMINVAL
 
@@ -53,6 +55,7 @@ DYNAMICS: dict[int, ActivationLaw] = {
     DynType.INTEGRATOR: ActivationLaw(lambda dynprm, ctrl, act: ctrl),
     DynType.FILTER: ActivationLaw(_filter_rate),
     DynType.FILTEREXACT: ActivationLaw(_filter_rate, _exact_filter_step),
+    DynType.MUSCLE: ActivationLaw(muscles.activation_rate),
 }
 
 
@@ -76,14 +79,21 @@ def coefficients(constant: Any, per_length: Any = 0.0, per_velocity: Any = 0.0) 
     return jnp.stack(jnp.broadcast_arrays(constant, per_length, per_velocity), 1)
 
 
+def _muscles(group: ActuatorGroup) -> tuple[Array, Array, Array, Array]:
+    fields = group.model.actuator_lengthrange, group.model.actuator_acc0
+    return group.prm, rows(fields[0], group.ids), rows(fields[1], group.ids), group.length
+
+
 ForceLaw = Callable[[ActuatorGroup], Array]  # it returns `coefficients`
 
 GAINS: dict[int, ForceLaw] = {
     GainType.FIXED: lambda group: coefficients(group.prm[:, 0]),
     GainType.AFFINE: lambda group: group.prm[:, :3],
+    GainType.MUSCLE: lambda group: coefficients(muscles.gain(*_muscles(group), group.velocity)),
 }
 
 BIASES: dict[int, ForceLaw] = {
     BiasType.NONE: lambda group: coefficients(jnp.zeros(len(group.ids))),
     BiasType.AFFINE: lambda group: group.prm[:, :3],
+    BiasType.MUSCLE: lambda group: coefficients(muscles.bias(*_muscles(group))),
 }

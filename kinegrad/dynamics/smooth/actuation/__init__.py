@@ -1,0 +1,1 @@
+"""Actuators: their transmissions, their laws of force and activation, and their limits."""
