@@ -57,7 +57,8 @@ def _at_rest(sys: System, key: Array) -> State:
 
 
 def _whole_state(sys: System, transition: Transition) -> Any:
-    return transition.state.qpos, transition.state.qvel, transition.state.act
+    state = transition.state
+    return state.qpos, state.qvel, state.act[: sys.structure.sensor_lines_start]
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,6 +26,7 @@ FILE = "checkpoint.npz"
 History = list[dict[str, float]]
 # How the runs of versions 1 and 2 behaved in what version 3 has options for.
 _EARLIER = {"cooldown": 1.0, "optimizer": "adam", "self_collisions": True}
+_NA = "the model's na"
 _EARLIER_SHAC = {"likelihood_ratio": 0.0}
 
 
@@ -69,6 +70,8 @@ def load(folder: Path, structure: Structure) -> Checkpoint | None:
         added = _EARLIER | (_EARLIER_SHAC if run.get("method") == "SHAC" else {})
         run |= {name: repr(value) for name, value in added.items()}
         defaults = _plain_settings(run)
+    if structure.sensor_lines_start < structure.na:
+        run, arrays = _with_sensor_lines(run, arrays, structure)
     return Checkpoint(path, run, history, arrays, defaults)
 
 
@@ -87,6 +90,18 @@ def _plain_settings(run: Identity) -> Settings:
         with contextlib.suppress(ValueError, SyntaxError):
             settings[name] = ast.literal_eval(run[name])
     return settings
+
+
+def _with_sensor_lines(
+    run: Identity, arrays: dict[str, np.ndarray], structure: Structure
+) -> tuple[Identity, dict[str, np.ndarray]]:
+    """Add empty delay lines of sensors to states that have none. Their run never read them."""
+    start, migrated = structure.sensor_lines_start, dict(arrays)
+    for name, act in arrays.items():
+        state, _, field = name.rpartition("/")
+        if field == "act" and f"{state}/qacc_warmstart" in arrays and act.shape[-1] == start:
+            migrated[name] = np.pad(act, [(0, 0)] * (act.ndim - 1) + [(0, structure.na - start)])
+    return run | ({_NA: structure.na} if run.get(_NA) == start else {}), migrated
 
 
 def _from_version_1(arrays: dict[str, np.ndarray], structure: Structure) -> dict[str, np.ndarray]:

@@ -176,6 +176,11 @@ def test_delays_follow_mujocos_history_and_have_derivatives(integrator):
         sys.replace(actuator_delay=np.full(m.nu, 0.004))
 
 
+def test_a_delayed_sensor_that_cannot_be_read_is_no_obstacle():
+    text = models.DELAYS.replace("<jointvel ", '<jointvel delay=".004" interval=".01" ')
+    assert kg.load(compiled(text)).replace(dof_damping=[0.2]).dof_damping == 0.2
+
+
 @pytest.mark.parametrize(
     "parts", [[models.MUSCLES], [models.FLUID], [models.DELAYS], [*ON_TABLE, models.ADHESION]]
 )

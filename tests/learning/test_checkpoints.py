@@ -9,6 +9,7 @@ from toy_tasks import TETHERED, tethered
 
 import kinegrad as kg
 from kinegrad import apg, envs
+from kinegrad.learning import checkpoints
 from kinegrad.learning.identity import first_difference, identity
 from kinegrad.learning.shac.update import Trainer
 
@@ -116,3 +117,14 @@ def test_collisions_count_but_names_colours_and_more_room_for_contacts_do_not(or
     assert first_difference(
         described(max_contacts=2), described(max_contacts=3)
     )  # it may have dropped some
+
+
+def test_a_run_from_before_sensors_had_delay_lines_opens_with_the_same_observation(tmp_path):
+    sensor = '<sensor><jointpos joint="z" delay=".02" nsample="3"/></sensor></mujoco>'
+    sys = kg.load(mujoco.MjSpec.from_string(TETHERED.replace("</mujoco>", sensor)))
+    env = tethered().replace(sys=sys)
+    assert (sys.na, env.observation_size) == (3, 4)
+    stored(1, tmp_path)
+    assert apg.train(env, 8, method=METHOD, checkpoint_dir=tmp_path).steps == 16
+    stored(2, tmp_path)
+    assert checkpoints.load(tmp_path, sys.structure).run["the model's na"] == 3

@@ -29,12 +29,13 @@ def derived_tables(m: Any) -> dict[str, np.ndarray]:
     opacity = np.where(
         m.geom_matid >= 0, np.r_[m.mat_rgba[:, 3], 0][m.geom_matid], m.geom_rgba[:, 3]
     )
-    lines = [m.sensor_delay[k] > 0 and not why_unreadable(m, k) for k in range(m.nsensor)]
+    readable = np.array([not why_unreadable(m, k) for k in range(m.nsensor)], bool)
     return {
         "wrap_sideid": sides,
         "wrap_may_enter": _may_enter(m, sides),
         "geom_ellipsoid": m.geom_fluid[:, 0] > 0,
         "geom_visible": opacity > 0,
         "actuator_delayed": m.actuator_delay > 0,
-        "sensor_delayed": np.array(lines, bool),
+        "sensor_delayed": readable & (m.sensor_delay > 0),
+        "sensor_readable": readable,
     }

@@ -54,7 +54,7 @@ TABLES = (
 # Those that `io/derived_tables.py` adds.
 DERIVED_TABLES = (
     *("wrap_sideid", "wrap_may_enter", "geom_ellipsoid", "geom_visible"),
-    *("actuator_delayed", "sensor_delayed"),
+    *("actuator_delayed", "sensor_delayed", "sensor_readable"),
 )
 
 
@@ -167,6 +167,12 @@ class Structure:
                 stop = start + samples * (int(self.sensor_dim[k]) if kind == "sensor" else 1)
                 lines[kind, k], start = DelayLine(start, stop, samples), stop
         return lines
+
+    @property
+    def sensor_lines_start(self) -> int:
+        """Where the lines of sensors start in `act`. Only what precedes them affects the motion."""
+        starts = (line.start for (kind, _), line in self.delay_lines.items() if kind == "sensor")
+        return next(starts, self.na)
 
     @cached_property
     def is_indivisible(self) -> bool:

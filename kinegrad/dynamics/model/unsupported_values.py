@@ -30,7 +30,7 @@ def forbidden_entries(s: Structure) -> dict[str, Forbidden]:
     for name, has, reason in (
         ("geom_fluid", s.geom_ellipsoid[:, None], 'a geom that had no fluidshape="ellipsoid"'),
         ("actuator_delay", s.actuator_delayed, "an actuator that had no delay"),
-        ("sensor_delay", s.sensor_delayed, "a sensor that had no delay"),
+        ("sensor_delay", s.sensor_delayed | ~s.sensor_readable, "a sensor that had no delay"),
     ):
         forbidden[name] = Forbidden(~has, f"must stay 0 for {reason} at load.", is_read=False)
     round_geom = np.isin(s.wrap_type, (WrapType.SPHERE, WrapType.CYLINDER))

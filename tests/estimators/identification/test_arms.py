@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 import pinocchio
 import pytest
-from simulated_logs import swinging, two_links
+from simulated_logs import TWO_LINKS, swinging
 
 import kinegrad as kg
 from kinegrad import sysid
@@ -32,7 +32,8 @@ def test_the_regressor_equals_pinocchios_and_has_the_known_rank():
 
 
 def test_regression_comes_close_from_any_guess():
-    true = kg.load(two_links())
+    late_gyro = TWO_LINKS.replace("<gyro ", '<gyro delay=".008" nsample="2" ')  # moves nothing
+    true = kg.load(mujoco.MjModel.from_xml_string(late_gyro))
     guess = true.replace(body_mass=[0, 10, 0.01], dof_damping=[5, 0])
     fit = sysid.regress(guess, swinging(noise=1e-3), ["body_mass", "dof_damping"])
     # The log is that of 4 ms steps, and the regression is in continuous time.

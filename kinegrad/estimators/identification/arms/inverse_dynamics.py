@@ -78,7 +78,7 @@ def random_motion(sys: System, count: int) -> ArmMotion:
 
 def is_arm(sys: System) -> bool:
     s = sys.structure
-    return s.nq == s.nv and not s.na and not s.eq_active0.any()
+    return s.nq == s.nv and not s.sensor_lines_start and not s.eq_active0.any()
 
 
 def check_arm(space: ParameterSpace, what: str, allowed: tuple[str, ...] = ()) -> None:
@@ -86,7 +86,7 @@ def check_arm(space: ParameterSpace, what: str, allowed: tuple[str, ...] = ()) -
     if not is_arm(space.sys):
         raise ArgumentError(
             f"{what} needs only hinges and slides, no equality constraints, and actuators without "
-            "activations. sysid.fit takes any model."
+            "activations or delays. sysid.fit takes any model."
         )
     if names := [e.name for e in space.entries if e.is_log_parameter and e.target not in allowed]:
         raise ArgumentError(f"{what} cannot take {names[0]}. Leave that to sysid.fit.")
