@@ -67,7 +67,7 @@ def excitation():
 def boxes():
     errors, covered, statuses = [], [], collections.Counter()
     cases = itertools.product(("pyramidal", "elliptic"), np.linspace(0.3, 1.0, 30))
-    for seed, (cone, friction) in enumerate(cases, 1000):
+    for seed, (cone, friction) in enumerate(cases, 2000):
         fit = arm.fit_box(arm.throws(friction, cone=cone, seed=seed), seed, cone)
         value, std = fit.values["geom_friction"][0], fit.std["geom_friction"][0]
         errors.append(abs(value / friction - 1))

@@ -82,7 +82,7 @@ def outcome(model, time, qpos, ctrl):
 
 
 if __name__ == "__main__":
-    seed, missed = int(sys.argv[1]) if len(sys.argv) > 1 else 1000, 0
+    seed, missed = int(sys.argv[1]) if len(sys.argv) > 1 else 1001, 0
     for name, model in models().items():
         log = record(model, seed)
         status, _ = outcome(model, *log)

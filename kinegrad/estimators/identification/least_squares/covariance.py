@@ -3,8 +3,8 @@
 There are two sandwich estimates of each variance. One models each channel's residuals as a
 first-order autoregression, AR(1). The other is cluster-robust: it assumes nothing within long
 blocks of windows, and measures how the blocks disagree (Bell and McCaffrey, 2002). It rests on few
-numbers, so it is widened by Student's t. It is used where it is the larger, unless white residuals
-would explain that by chance.
+numbers, so it is widened by Student's t. It is used where it is the larger, unless white residuals,
+or the measured roughness of contact, would explain that by chance.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class _SandwichTerms(NamedTuple):
     scores: np.ndarray  # (blocks, P)
     meat: np.ndarray  # (P, P): the covariance of the whole score, under the autoregression
     start_dofs: int  # the degrees of freedom that the initial states use up
-    correlated: bool  # whether any channel's residuals are significantly autocorrelated
+    correlated: bool  # whether any channel is autocorrelated, with no roughness to explain it
 
 
 class Sandwich(NamedTuple):
@@ -126,7 +126,8 @@ def _sandwich_terms(
         scores @ basis.T / times,
         basis @ meat @ basis.T / times**2,
     )
-    return _SandwichTerms(*terms, start_dofs, bool(np.any(autocorrelation > 4 / np.sqrt(counts))))
+    correlated = not scatter and bool(np.any(autocorrelation > 4 / np.sqrt(counts)))
+    return _SandwichTerms(*terms, start_dofs, correlated)
 
 
 def _whiten(hessian: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray]:
