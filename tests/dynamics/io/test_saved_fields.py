@@ -194,6 +194,7 @@ PLAIN = """<mujoco><worldbody><light/><geom name="floor" type="plane" size="0 0 
 <equality><weld body1="hand" body2="a"/><connect body1="a" body2="b" anchor="0 .1 0"/>
   <joint joint1="j" joint2="k"/></equality>
 <actuator><position joint="j" kp="9" dampratio=".7" inheritrange="1" delay=".01" nsample="5"/>
+  <general cranksite="s" slidersite="hook" cranklength="3"/>
 </actuator><sensor><jointpos joint="j" delay=".01" nsample="5"/></sensor>
 <keyframe><key name="rest"/></keyframe></mujoco>"""
 
@@ -213,6 +214,10 @@ def test_a_replaced_field_is_kept_as_mj_setconst_has_it(name, tmp_path):
         value[0] = old[0]
     if name.endswith("solimp") or "solimp_" in name:
         value[:, 4] = 3
+    if name.startswith(("actuator_armature", "actuator_damping")):  # a slider-crank has neither
+        value[1] = 0
+    if name == "geom_fluid":  # in MJCF the first column is a switch
+        value[:, 0] = old[:, 0]
     if name == "eq_data":
         value[:, 6:10], value[1:, 10], value[:, 11] = old[:, 6:10], old[1:, 10], old[:, 11]
     setattr(holder, name, value[()])
