@@ -141,7 +141,9 @@ PATHS = {
 
 
 @pytest.mark.slow_after(2)
-@pytest.mark.parametrize("name", PATHS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.long] * x.startswith("constrained")) for x in PATHS]
+)
 def test_a_traced_path_lowers_for_cuda_at_full_precision(name):
     sys = kg.load(mujoco.MjSpec.from_string(ROBOT))
     module = for_cuda(lambda state: PATHS[name](sys, state), sys.state())

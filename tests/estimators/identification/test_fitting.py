@@ -116,7 +116,9 @@ def test_a_robust_loss_shrugs_off_outliers(loss):
     )
 
 
-@pytest.mark.parametrize("fault", ["white", "coloured", "torque"])
+@pytest.mark.parametrize(
+    "fault", ["white", "coloured", pytest.param("torque", marks=pytest.mark.long)]
+)
 @pytest.mark.slow
 def test_intervals_cover_the_truth_even_if_residuals_are_correlated(fault):
     truth, time, scores = np.r_[TRUE.dof_damping, TRUE.body_mass[1:]], np.arange(0, 8, 0.004), []
